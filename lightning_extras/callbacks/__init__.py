@@ -1,0 +1,1 @@
+"""The callbacks for a `Trainer`, one file a class."""

@@ -1,0 +1,1 @@
+"""Finding, storing and exactly resuming checkpoints."""

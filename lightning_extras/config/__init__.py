@@ -1,0 +1,1 @@
+"""Names, specs, patterns and durations: the spellings that every other part shares."""

@@ -1,0 +1,33 @@
+"""The wording that errors about a misspelt word share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+def normalize(name: str) -> str:
+    """Return the form in which names are compared: case, `_`, `-` and spaces don't matter.
+
+    >>> normalize("Smooth_L1") == normalize("smooth l1")
+    True
+    """
+    return name.lower().replace("_", "").replace("-", "").replace(" ", "")
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """Return a sentence that names the choices nearest to `word`, or lists them if they are few and none is near.
+
+    >>> suggest("adamww", ["adamw", "sgd"])
+    "Did you mean 'adamw'?"
+    >>> suggest("zzz", ["adamw", "sgd"])
+    "Choose from 'adamw', 'sgd'."
+    """
+    spellings = {normalize(choice): choice for choice in choices}
+    near = difflib.get_close_matches(normalize(str(word))[:200], spellings, n=3)
+    if near:
+        return f"Did you mean {' or '.join(repr(spellings[key]) for key in near)}?"
+    if not spellings:
+        return "There are none to choose from."
+    listed = ", ".join(map(repr, list(spellings.values())[:12]))
+    return f"Choose from {listed}{', ...' if len(spellings) > 12 else '.'}"

@@ -1,0 +1,65 @@
+"""Shell globs on parameter names."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from lightning_extras import _private_api
+from lightning_extras.config.errors import suggest
+
+Patterns = str | Sequence[str]
+
+
+def clean_name(name: str) -> str:
+    """Return a parameter's or module's name without the parts that `torch.compile` and other wrappers add.
+
+    >>> clean_name("net._orig_mod.0.weight")
+    'net.0.weight'
+    """
+    return ".".join(part for part in name.split(".") if part not in _private_api.WRAPPER_ATTRIBUTES)
+
+
+def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """Return every parameter once, in the model's order, with all of its clean names (a tied weight has several)."""
+    names: dict[nn.Parameter, list[str]] = {}
+
+    def visit(module: nn.Module, prefix: str) -> None:
+        while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            names.setdefault(parameter, []).append(clean_name(prefix + name))
+        for name, child in _private_api.all_children(module):
+            visit(child, f"{prefix}{name}.")
+
+    visit(model, "")
+    return names
+
+
+def read_patterns(value: object, setting: str) -> list[str]:
+    """Return one pattern, or several, as a list."""
+    patterns = [value] if isinstance(value, str) else value
+    if not isinstance(patterns, list | tuple) or not patterns or not all(isinstance(item, str) for item in patterns):
+        shown = repr(value)[:80].replace("\n", " ")
+        raise ValueError(f"{setting}: {shown} is not a pattern or a list of them. Write quoted globs, like 'head.*'.")
+    return list(patterns)
+
+
+def select(names: Mapping[nn.Parameter, Iterable[str]], patterns: object, setting: str) -> list[nn.Parameter]:
+    """Return the parameters that have a name that any of the patterns matches, in the order of `names`."""
+    owners = {name: parameter for parameter, aliases in names.items() for name in aliases}
+    chosen: set[Tensor] = set()
+    for pattern in read_patterns(patterns, setting):
+        if pattern in owners:  # so that a long list of plain names costs one look-up each
+            chosen.add(owners[pattern])
+            continue
+        matched = list(filter(re.compile(fnmatch.translate(clean_name(pattern))).match, owners))
+        if not matched:
+            is_module = any(name.startswith(f"{pattern}.") for name in owners)
+            hint = f"Did you mean '{pattern}.*'?" if is_module else suggest(pattern, owners)
+            raise ValueError(f"{setting}: pattern {pattern!r} matches no parameter. {hint}")
+        chosen.update(owners[name] for name in matched)
+    return [parameter for parameter in names if parameter in chosen]

@@ -1,0 +1,96 @@
+"""The names of optimizers, schedulers, losses, metrics, initializers and activations."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from lightning_extras.config.errors import normalize, suggest
+from lightning_extras.config.values import choice
+
+Factory = Callable[..., Any]
+KINDS = ("optimizer", "scheduler", "loss", "metric", "initializer", "activation")
+
+
+@dataclass
+class _Table:
+    """One kind: the base class that a dotted path must name, and (listed spelling, factory) by normalized name."""
+
+    base: type | None = None
+    entries: dict[str, tuple[str, Factory]] = field(default_factory=dict)
+
+
+_TABLES = {kind: _Table() for kind in KINDS}
+
+
+def define(kind: str, base: type | None, factories: Mapping[str, Factory]) -> None:
+    """Fill a kind with its built-in names. The module that builds that kind calls this once."""
+    _TABLES[kind].base = base
+    for name, factory in factories.items():
+        register(kind, name, factory)
+
+
+def register(kind: str, name: str, factory: Callable[..., Any]) -> None:
+    """Add `name` to a kind. Its options reach `factory` as keywords.
+
+    The first argument is the parameter groups for an optimizer, the optimizer for a scheduler, and the tensor to fill
+    for an initializer. A name that is taken by another factory raises.
+    """
+    kind = choice(kind, "register: kind", KINDS)
+    if not isinstance(name, str) or not normalize(name) or "." in name:
+        raise ValueError(f"register: {name!r} can't be a name. Use a word without dots, like 'my_{kind}'.")
+    if not callable(factory):
+        raise ValueError(f"register: the factory for {name!r} is {factory!r}. Pass a class or a function.")
+    listed, present = _TABLES[kind].entries.setdefault(normalize(name), (name, factory))
+    if present is not factory:
+        raise ValueError(f"register: the {kind} name {name!r} is taken by {listed!r}. Choose another name.")
+
+
+def names(kind: str) -> list[str]:
+    """List the names of a kind, with those that other packages add through entry points.
+
+    >>> "adamw" in names("optimizer")
+    True
+    """
+    kind = choice(kind, "names: kind", KINDS)
+    offered = {normalize(point.name): point.name for point in _entry_points(kind)}
+    return sorted((offered | {key: name for key, (name, _) in _TABLES[kind].entries.items()}).values())
+
+
+def lookup(kind: str, name: str, setting: str) -> tuple[str, Factory]:
+    """Return the listed spelling of `name`, and its factory."""
+    table, key = _TABLES[kind], normalize(name)
+    if "." in name:
+        found = _imported_class(kind, name.strip(), setting)
+        return found.__name__, found
+    if key not in table.entries:
+        for point in _entry_points(kind):
+            if normalize(point.name) == key:
+                register(kind, point.name, point.load())
+    if key not in table.entries:
+        raise ValueError(f'{setting}: unknown name {name!r}. {suggest(name, names(kind))} See lx.names("{kind}").')
+    return table.entries[key]
+
+
+def _entry_points(kind: str) -> metadata.EntryPoints:
+    return metadata.entry_points(group=f"lightning_extras.{kind}")
+
+
+def _imported_class(kind: str, path: str, setting: str) -> type:
+    """Find a class without importing anything, since the path may come from a checkpoint."""
+    base = _TABLES[kind].base
+    if base is None:
+        raise ValueError(f"{setting}: {path!r} is a dotted path, but {kind}s are not classes. Use lx.register for it.")
+    module_name, _, attribute = path.rpartition(".")
+    if module_name not in sys.modules:
+        raise ValueError(
+            f"{setting}: {path!r} is in a module that the program has not imported. Add `import {module_name}` to it."
+        )
+    members = vars(sys.modules[module_name])  # not getattr: a lazy module would import
+    fitting = {key: item for key, item in members.items() if isinstance(item, type) and issubclass(item, base)}
+    if attribute not in fitting:
+        raise ValueError(f"{setting}: {path!r} is not a loaded {base.__name__} class. {suggest(attribute, fitting)}")
+    return fitting[attribute]

@@ -1,0 +1,139 @@
+"""Reading a spec: a name, a mapping with `name`, or a class, callable or instance."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_extras.config import registry
+from lightning_extras.config.errors import suggest
+from lightning_extras.config.types import SpecBase
+from lightning_extras.config.values import read_numbers
+
+MAX_DEPTH = 16
+MAX_VALUES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A spec whose name has been looked up.
+
+    `name` is the registry's spelling, or None where the user gave the class, callable or instance in `target`.
+    `fields` has those of the caller's own fields that were set, as written. `options` has every other argument.
+    """
+
+    setting: str
+    name: str | None
+    target: Any
+    fields: dict[str, Any]
+    options: dict[str, Any]
+
+
+def plain(config: Any, setting: str) -> Any:
+    """Return a copy of `config` in which spec classes and other mappings are dicts. Other objects are kept."""
+    budget = MAX_VALUES
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal budget
+        budget -= 1
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{setting}: the spec is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if budget < 0:
+            raise ValueError(f"{setting}: the spec holds more than {MAX_VALUES:,} values. Shorten it.")
+        if isinstance(value, SpecBase):
+            value = value.as_dict()
+        if isinstance(value, Mapping):
+            return {key: copy(item, depth + 1) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(copy(item, depth + 1) for item in value)
+        return value
+
+    return copy(config, 0)
+
+
+def is_labelled(config: Any) -> bool:
+    """Tell a mapping of labels to specs from one spec, which has `name`."""
+    return isinstance(config, Mapping) and "name" not in config
+
+
+def read_spec(
+    kind: str,
+    spec: Any,
+    setting: str,
+    *,
+    fields: Collection[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+) -> Spec:
+    """Look up a spec's name, and sort its keys into `fields` and options. `overrides` are a factory's keywords.
+
+    >>> spec = read_spec("optimizer", {"name": "AdamW", "lr": "1e-3", "no_decay": True}, "opt", fields=["no_decay"])
+    >>> spec.name, spec.fields, spec.options
+    ('adamw', {'no_decay': True}, {'lr': 0.001})
+    """
+    spec = plain(spec, setting)
+    if is_labelled(spec):
+        raise ValueError(f"{setting}: the mapping with keys {list(spec)} has no 'name'. Add the {kind}'s name to it.")
+    given = spec if isinstance(spec, dict) else {"name": spec}
+    target, nested = given.pop("name"), given.pop("options", None)
+    if nested is not None and not isinstance(nested, dict):
+        raise ValueError(f"{setting}.options: {nested!r} is not a mapping. Write it as {{option: value}}.")
+    given = _without_none(given)
+    for key, value in _without_none(nested or {}).items():
+        if key in given:
+            raise ValueError(f"{setting}: {key!r} is {given[key]!r}, and {value!r} under options. Keep one of them.")
+        given[key] = value
+    given |= _without_none(plain(overrides or {}, setting))
+
+    name = None
+    if isinstance(target, str):
+        name, target = registry.lookup(kind, target, setting)
+    elif target is None or isinstance(target, bool | int | float | list | tuple | dict):
+        raise ValueError(
+            f"{setting}: {target!r} names no {kind}. Write a name from lx.names({kind!r}), or a mapping in which "
+            "'name' has one ('name' can't be a label)."
+        )
+    own = {key: given.pop(key) for key in fields if key in given}
+    return Spec(setting, name, target, own, read_numbers(given))
+
+
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def accepted_options(factory: Callable[..., Any], *, skip: int = 0) -> dict[str, inspect.Parameter] | None:
+    """Return the keywords that `factory` takes after its first `skip` arguments, or None if it takes any."""
+    try:
+        parameters = list(inspect.signature(factory).parameters.values())[skip:]
+    except ValueError:  # written in C, without a signature
+        return None
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def check_options(spec: Spec, *, skip: int = 0, also: Collection[str] = (), supplied: Collection[str] = ()) -> None:
+    """Refuse an option that the spec's factory doesn't take, or the lack of one that it needs.
+
+    `also` has further words to suggest, such as the spec's fields. `supplied` has options that the caller will add.
+    """
+    accepted = accepted_options(spec.target, skip=skip)
+    if accepted is None:
+        return
+    for key, value in spec.options.items():
+        if key not in accepted:
+            hint = suggest(key, [*accepted, *also])
+            raise ValueError(f"{spec.setting}: {describe(spec)} has no option {key!r} (given {value!r}). {hint}")
+        if isinstance(accepted[key].default, bool) and isinstance(value, str):
+            raise ValueError(f"{spec.setting}.{key}: {value!r} is text. Write true or false, without quotes.")
+    for key, parameter in accepted.items():
+        if parameter.default is parameter.empty and key not in spec.options and key not in supplied:
+            raise ValueError(f"{spec.setting}: {describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
+
+
+def describe(spec: Spec) -> str:
+    """Return the name by which messages and tables call the spec."""
+    target = spec.target.func if isinstance(spec.target, functools.partial) else spec.target
+    return spec.name or getattr(target, "__name__", type(target).__name__)

@@ -1,0 +1,1 @@
+"""Initializers and activations by name."""

@@ -1,0 +1,1 @@
+"""The mixins for a `LightningModule`, one file a class."""

@@ -1,0 +1,31 @@
+"""What lets a mixin take part in a run without hooks of its own, which a user's hook would override."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
+
+from lightning.pytorch import Callback
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+CallbackT = TypeVar("CallbackT", bound=Callback)
+
+
+def check_order(cls: type, mixin: type) -> None:
+    """Refuse a class in which `LightningModule`, of either Lightning package, hides the mixin's methods."""
+    if any(base.__name__ == "LightningModule" for base in cls.__mro__[: cls.__mro__.index(mixin)]):
+        raise TypeError(
+            f"{cls.__name__}: LightningModule comes before the mixins in the bases, and would hide their methods. "
+            f"Put it last: class {cls.__name__}(lx.{mixin.__name__}, LightningModule)."
+        )
+
+
+def ensure_callback(trainer: Trainer, kind: type[CallbackT]) -> CallbackT:
+    """Return the trainer's callback of this class, after putting one ahead of the user's if it has none."""
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    found = next((callback for callback in callbacks if isinstance(callback, kind)), None)
+    if found is None:
+        found = kind()
+        trainer.callbacks = [found, *callbacks]  # type: ignore[attr-defined]
+    return found

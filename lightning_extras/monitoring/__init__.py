@@ -1,0 +1,1 @@
+"""Histograms, health checks, the machine's description and the log file."""

@@ -1,0 +1,1 @@
+"""Losses, metrics, and the containers that match them to named outputs."""

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+
+os.environ["KERAS_BACKEND"] = "torch"
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Run each test in its own folder, from the same seed, and undo what Lightning writes to the environment."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)

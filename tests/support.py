@@ -1,0 +1,47 @@
+"""What tests of several parts share."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+
+ROOT = Path(__file__).parent.parent
+
+
+def make_trainer(module=L, **options):
+    """A quiet Trainer on the CPU."""
+    quiet = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return module.Trainer(**{**quiet, **options})
+
+
+@contextlib.contextmanager
+def python_process(*arguments, env=None, **options):
+    """Start Python in a process group of its own, which is ended on the way out. It can import `tests`."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", **(env or {})}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, env=environment, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_python(*arguments, code=0, timeout=400, **options):
+    """Run Python to its end, check the exit code, and return what it printed."""
+    with python_process(*arguments, **options) as process:
+        output, _ = process.communicate(timeout=timeout)
+    assert process.returncode == code, output
+    return output
