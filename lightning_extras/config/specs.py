@@ -77,14 +77,8 @@ def read_spec(
     if is_labelled(spec):
         raise ValueError(f"{setting}: the mapping with keys {list(spec)} has no 'name'. Add the {kind}'s name to it.")
     given = spec if isinstance(spec, dict) else {"name": spec}
-    target, nested = given.pop("name"), given.pop("options", None)
-    if nested is not None and not isinstance(nested, dict):
-        raise ValueError(f"{setting}.options: {nested!r} is not a mapping. Write it as {{option: value}}.")
-    given = _without_none(given)
-    for key, value in _without_none(nested or {}).items():
-        if key in given:
-            raise ValueError(f"{setting}: {key!r} is {given[key]!r}, and {value!r} under options. Keep one of them.")
-        given[key] = value
+    target = given.pop("name")
+    given = merge_options(given, setting)
     given |= _without_none(plain(overrides or {}, setting))
 
     name = None
@@ -97,6 +91,19 @@ def read_spec(
         )
     own = {key: given.pop(key) for key in fields if key in given}
     return Spec(setting, name, target, own, read_numbers(given))
+
+
+def merge_options(mapping: Mapping[str, Any], setting: str) -> dict[str, Any]:
+    """Return the keys that are set, with those under `options` among the rest."""
+    given = _without_none(mapping)
+    nested = given.pop("options", {})
+    if not isinstance(nested, dict):
+        raise ValueError(f"{setting}.options: {nested!r} is not a mapping. Write it as {{option: value}}.")
+    for key, value in _without_none(nested).items():
+        if key in given:
+            raise ValueError(f"{setting}: {key!r} is {given[key]!r}, and {value!r} under options. Keep one of them.")
+        given[key] = value
+    return given
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

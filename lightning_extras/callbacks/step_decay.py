@@ -1,0 +1,91 @@
+"""The `StepDecay` callback."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_extras.config.durations import parse_duration
+from lightning_extras.config.values import integer, number
+from lightning_extras.optim.decay import UndecayedSteps, step_decay
+from lightning_extras.optim.rates import DECAY, set_decay
+
+
+class StepDecay(Callback):
+    """Multiply every group's rate by `drop` at epochs `first`, `first + every`, ..., on top of any scheduler.
+
+    Args:
+        drop: The factor, above 0 and at most 1.
+        every: The epochs between drops.
+        first: The epoch of the first drop, counted from 0. The default is `every`.
+    """
+
+    def __init__(self, drop: float = 0.75, every: int | str = 10, first: int | str | None = None) -> None:
+        self.drop = number(drop, "StepDecay: drop", minimum=0, maximum=1)
+        if self.drop == 0:
+            raise ValueError(f"StepDecay: drop: {drop!r} would stop the training. Use a factor such as 0.75.")
+        self.every = _epochs(every, "StepDecay: every", allow_zero=False)
+        self.first = None if first is None else _epochs(first, "StepDecay: first", allow_zero=True)
+        self._patches: list[UndecayedSteps] = []
+        self._applied: tuple[int, int] | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A sharded checkpoint loads only the keys that the groups already have.
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                set_decay(group, group.get(DECAY, 1.0))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
+        if any(item not in scheduled and "initial_lr" in item.param_groups[0] for item in trainer.optimizers):
+            warnings.warn(
+                "StepDecay: an optimizer has a scheduler that Lightning doesn't know, which may overwrite the decay. "
+                "Return that scheduler from configure_optimizers too.",
+                stacklevel=2,
+            )
+        self._applied = None
+        self._apply(trainer, trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._apply(trainer, trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._apply(trainer, trainer.current_epoch)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Ahead of time, for a `LearningRateMonitor` that comes first among the callbacks.
+        self._apply(trainer, trainer.current_epoch + 1)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._unpatch()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._unpatch()
+
+    def _apply(self, trainer: Trainer, epoch: int) -> None:
+        """Set the epoch's factor. It replaces the one before, so no resume or second fit can apply a drop twice."""
+        for config in trainer.lr_scheduler_configs:
+            if "step" not in vars(config.scheduler):
+                self._patches.append(UndecayedSteps(config.scheduler))
+        situation = (epoch, sum(len(optimizer.param_groups) for optimizer in trainer.optimizers))
+        if situation == self._applied:
+            return
+        self._applied = situation
+        decays = [item for item in trainer.callbacks if isinstance(item, StepDecay)]  # type: ignore[attr-defined]
+        factor = math.prod(step_decay(epoch, 1.0, item.drop, item.every, item.first) for item in decays)
+        for optimizer in trainer.optimizers:
+            included = optimizer.param_groups[0].get(DECAY, 1.0)  # a group added in mid-run came with today's rate
+            for group in optimizer.param_groups:
+                set_decay(group, factor, included=included)
+
+    def _unpatch(self) -> None:
+        while self._patches:
+            self._patches.pop().remove()
+
+
+def _epochs(value: int | str, setting: str, *, allow_zero: bool) -> int:
+    duration = parse_duration(value, setting, bare="epochs", units=("epochs",), allow_zero=allow_zero)
+    return integer(duration.amount, setting)

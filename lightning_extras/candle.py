@@ -1,0 +1,120 @@
+"""The functions of CANDLE's `pytorch_utils`, so that its users change one import."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_extras.config.registry import lookup
+from lightning_extras.config.values import integer
+from lightning_extras.layers.activations import build_activation
+from lightning_extras.layers.initialize import Target, initialize
+from lightning_extras.objectives.losses import build_loss
+from lightning_extras.optim.optimizers import build_optimizer
+
+__all__ = [
+    "KERAS_DEFAULTS",
+    "build_pytorch_activation",
+    "build_pytorch_optimizer",
+    "get_pytorch_function",
+    "pytorch_initialize",
+    "pytorch_mse",
+    "pytorch_xent",
+    "set_pytorch_seed",
+    "set_pytorch_threads",
+]
+
+KERAS_DEFAULTS: dict[str, Any] = {
+    "momentum_sgd": 0.0,
+    "nesterov_sgd": False,
+    "rho": 0.9,
+    "epsilon": 1e-8,
+    "beta_1": 0.9,
+    "beta_2": 0.999,
+    "minval_uniform": -0.05,
+    "maxval_uniform": 0.05,
+    "mean_normal": 0.0,
+    "stddev_normal": 0.05,
+}
+
+
+def set_pytorch_seed(seed: int) -> None:
+    """Seed torch's generators."""
+    torch.manual_seed(integer(seed, "set_pytorch_seed: seed"))
+
+
+def set_pytorch_threads(n: int | None = None) -> None:
+    """Set torch's number of threads to `n`, or else to the variable `NUM_INTRA_THREADS`, if that is set."""
+    if n is not None:
+        torch.set_num_threads(integer(n, "set_pytorch_threads: n", minimum=1))
+    elif value := os.environ.get("NUM_INTRA_THREADS"):
+        torch.set_num_threads(integer(value, "NUM_INTRA_THREADS", minimum=1))
+
+
+def get_pytorch_function(name: str) -> nn.Module:
+    """Return a loss, called as `loss(outputs, targets)`."""
+    return build_loss(name)
+
+
+def build_pytorch_activation(activation: str) -> nn.Module:
+    """Return an activation."""
+    return build_activation(activation)
+
+
+def build_pytorch_optimizer(
+    model: nn.Module,
+    optimizer: str,
+    lr: float | None,
+    kerasDefaults: Mapping[str, Any] | None,
+    trainable_only: bool = True,
+) -> Optimizer:
+    """Return an optimizer with the settings in `kerasDefaults`. An `lr` of None is torch's default."""
+    given = {**KERAS_DEFAULTS, **(kerasDefaults or {})}
+    eps = {"eps": given["epsilon"]}
+    options = {
+        "sgd": {"momentum": given["momentum_sgd"], "nesterov": given["nesterov_sgd"]},
+        "rmsprop": {"alpha": given["rho"], **eps},
+        "adadelta": {"rho": given["rho"], **eps},
+        "adagrad": eps,
+        **{
+            name: {"betas": (given["beta_1"], given["beta_2"]), **eps}
+            for name in ("adam", "adamw", "adamax", "nadam", "radam", "sparseadam")
+        },
+    }.get(lookup("optimizer", optimizer, "optimizer")[0], {})
+    return build_optimizer(model, optimizer, trainable_only=trainable_only, lr=lr, **options)
+
+
+def pytorch_initialize(
+    weights: Target,
+    initializer: str,
+    kerasDefaults: Mapping[str, Any] | None,
+    seed: int | None = None,
+    constant: float = 0.0,
+) -> Target:
+    """Initialize `weights` in place with the settings in `kerasDefaults`, and return them."""
+    given = {**KERAS_DEFAULTS, **(kerasDefaults or {})}
+    uniform = {"minval": given["minval_uniform"], "maxval": given["maxval_uniform"]}
+    normal = {"mean": given["mean_normal"], "stddev": given["stddev_normal"]}
+    options = {
+        "constant": {"value": constant},
+        **dict.fromkeys(("uniform", "random_uniform"), uniform),
+        **dict.fromkeys(("normal", "random_normal", "truncated_normal"), normal),
+    }.get(lookup("initializer", initializer, "initializer")[0], {})
+    return initialize(weights, initializer, seed=seed, **options)
+
+
+def pytorch_xent(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """Return the cross-entropy of the logits `y_pred`. Note Keras' order of the arguments."""
+    loss: Tensor = build_loss("cross_entropy")(y_pred, y_true)
+    return loss
+
+
+def pytorch_mse(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """Return the mean squared error."""
+    loss: Tensor = build_loss("mse")(y_pred, y_true)
+    return loss

@@ -1,0 +1,81 @@
+"""Small helpers for labels, splits and single predictions."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from lightning_extras.config.values import integer, number
+
+
+def one_hot(labels: Any, num_classes: int) -> Tensor:
+    """Return `(N,)` or `(N, 1)` labels as float `(N, C)` rows, on the labels' device.
+
+    >>> one_hot(torch.tensor([[2], [0]]), 3)
+    tensor([[0., 0., 1.],
+            [1., 0., 0.]])
+    """
+    num_classes = integer(num_classes, "one_hot: num_classes", minimum=1)
+    labels = torch.as_tensor(labels)
+    if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
+        raise ValueError(f"one_hot: labels has shape {tuple(labels.shape)}. Pass (N,) or (N, 1) class numbers.")
+    labels = labels.reshape(-1, 1)
+    rows: Tensor = labels == torch.arange(num_classes, device=labels.device)
+    if (stray := labels[~rows.any(1)]).numel():
+        raise ValueError(f"one_hot: the label {stray[0].item()} is no class. Use whole numbers below {num_classes}.")
+    return rows.to(torch.get_default_dtype())
+
+
+def split_indices(n: int, val_pct: float, *, seed: int | None = None) -> tuple[list[int], list[int]]:
+    """Shuffle `range(n)` into `(train, val)`, with `int(val_pct * n)` in `val`. `val_pct` is a share from 0 to 1.
+
+    Without a `seed`, the order comes from torch's global generator.
+
+    >>> [len(part) for part in split_indices(10, 0.25, seed=0)]
+    [8, 2]
+    """
+    n = integer(n, "split_indices: n", minimum=0)
+    size = int(number(val_pct, "split_indices: val_pct (a share, such as 0.2)", minimum=0, maximum=1) * n)
+    generator = None if seed is None else torch.Generator().manual_seed(integer(seed, "split_indices: seed"))
+    order = torch.randperm(n, generator=generator, device="cpu").tolist()
+    return order[size:], order[:size]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One sample's result. `label` is the index of the largest score, or None unless `output` is a row of scores."""
+
+    label: int | None
+    output: Any
+    seconds: float
+
+
+def predict_one(model: nn.Module, sample: Any) -> Prediction:
+    """Run one unbatched sample through the model, in eval mode and on its device, and restore the mode."""
+    held = next(itertools.chain(model.parameters(), model.buffers()), None)
+    device = torch.device("cpu") if held is None else held.device
+    batch = move_data_to_device(default_collate([sample]), device)
+    if held is not None and held.is_floating_point() and isinstance(batch, Tensor) and batch.is_floating_point():
+        batch = batch.to(held.dtype)  # NumPy's default is float64
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            start = time.perf_counter()
+            output = getattr(model, "forward_batch", model)(batch)
+            torch.get_device_module(device).synchronize()
+            seconds = time.perf_counter() - start
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not isinstance(output, Tensor):
+        return Prediction(None, output, seconds)
+    output = output[0] if output.shape[:1] == (1,) else output
+    return Prediction(int(output.argmax()) if output.ndim == 1 and len(output) > 1 else None, output, seconds)

@@ -1,0 +1,213 @@
+"""Applying an initializer to a tensor, or to the layers of a module."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_extras.config.patterns import parameter_names, read_patterns, select
+from lightning_extras.config.specs import Spec, check_options, describe, is_labelled, plain, read_spec
+from lightning_extras.config.values import integer, read_numbers
+from lightning_extras.layers.initializers import uses_keras_fans
+
+Target = TypeVar("Target", bound=nn.Module | Tensor)
+
+_FIELDS = ("params", "bias", "seed")
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_LAYERS = (
+    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, *_EMBEDDINGS),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One tensor's draw: in `parts` separate blocks of rows, and sparing the `padding` rows."""
+
+    spec: Spec
+    label: str
+    seed: int | None
+    parts: int = 1
+    embedding: bool = False
+    padding: tuple[int, ...] = ()
+
+
+def initialize(
+    module_or_tensor: Target,
+    spec: Any,
+    *,
+    params: str | list[str] | None = None,
+    bias: Any = "zeros",
+    seed: int | None = None,
+    **options: Any,
+) -> Target:
+    """Initialize a tensor, or a module's linear, convolution, embedding, attention and recurrent layers, in place.
+
+    Args:
+        module_or_tensor: What to initialize. It is returned.
+        spec: An initializer spec, a mapping of labels to specs, which run in order, or None to change nothing.
+        params: Patterns that narrow the choice. One that matches no weight of such a layer sets whatever it matches.
+        bias: The initializer or the value of those layers' biases; None or "keep" leaves them.
+        seed: Repeats the draw, on any device, and leaves the global generator untouched.
+        **options: Options of the initializer.
+
+    >>> initialize(torch.empty(2), "constant", value=0.5)
+    tensor([0.5000, 0.5000])
+    """
+    if not isinstance(module_or_tensor, nn.Module | Tensor):
+        raise ValueError(f"initialize: got a {type(module_or_tensor).__name__}. Pass a module or a tensor.")
+    config = plain(spec, "initializer")
+    if config is None:
+        return module_or_tensor
+    several = is_labelled(config) and config and not set(config) & {*_FIELDS, "options"}
+    configs = {f"initializer.{label}": item for label, item in config.items()} if several else {"initializer": config}
+    overrides = {**options, "params": params, "seed": seed}
+    if bias != "zeros":
+        overrides["bias"] = "keep" if bias is None else bias
+    for checked in [_read(item, setting, overrides) for setting, item in configs.items()]:
+        if isinstance(module_or_tensor, nn.Module):
+            _initialize_module(module_or_tensor, checked)
+        elif "params" in checked.fields:
+            raise ValueError(f"{checked.setting}.params: a tensor has no parameters to match. Pass its module.")
+        elif module_or_tensor.is_meta:
+            raise ValueError(f"{checked.setting}: a tensor on the meta device has no values. Pass its module.")
+        else:
+            _fill(module_or_tensor, _Job(checked, "the tensor", checked.fields.get("seed")))
+    return module_or_tensor
+
+
+def _read(config: Any, setting: str, overrides: dict[str, Any] | None = None) -> Spec:
+    spec = read_spec("initializer", config, setting, fields=_FIELDS, overrides=overrides)
+    check_options(spec, skip=1, also=_FIELDS)
+    if "seed" in spec.fields:
+        spec.fields["seed"] = integer(spec.fields["seed"], f"{setting}.seed", minimum=0)
+    return spec
+
+
+def _bias_spec(spec: Spec) -> Spec | None:
+    bias = read_numbers(spec.fields.get("bias", "zeros"))
+    if isinstance(bias, int | float) and not isinstance(bias, bool):
+        bias = {"name": "constant", "value": bias}
+    return None if bias == "keep" else _read(bias, f"{spec.setting}.bias")
+
+
+def _initialize_module(module: nn.Module, spec: Spec) -> None:
+    names = parameter_names(module)
+    places: dict[Tensor, list[tuple[nn.Module, str]]] = {param: [] for param in names}
+    for layer in module.modules():
+        for attribute, param in layer.named_parameters(recurse=False):
+            places[param].append((layer, attribute))
+    jobs = {}
+    for param, chosen in _choose(module, spec, places).items():
+        label, (layer, attribute) = names[param][0], places[param][0]
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{spec.setting}: {label!r} has no shape yet. Run one batch first, then initialize.")
+        tables = [owner for owner, _ in places[param] if isinstance(owner, _EMBEDDINGS)]
+        seed = spec.fields.get("seed")
+        jobs[param] = _Job(
+            spec=chosen,
+            label=repr(label),
+            # A seed for each tensor, so that the order of materialization doesn't matter.
+            seed=None if seed is None else random.Random(f"{seed}/{label}").getrandbits(32),
+            parts=3 if attribute == "in_proj_weight" else 1,
+            embedding=isinstance(layer, _EMBEDDINGS),
+            padding=tuple(table.padding_idx for table in tables if table.padding_idx is not None),
+        )
+    for param, job in jobs.items():
+        if not param.is_meta:
+            _fill(param, job)
+            continue
+        for layer, attribute in places[param]:
+            original = getattr(layer, "reset_parameters", None)
+            vars(layer)["reset_parameters"] = partial(_reset, original, layer, attribute, job)
+
+
+def _choose(
+    module: nn.Module, spec: Spec, places: dict[Tensor, list[tuple[nn.Module, str]]]
+) -> dict[nn.Parameter, Spec]:
+    """Return the parameters to set, each with its initializer."""
+    names, bias = parameter_names(module), _bias_spec(spec)
+    roles = {param: _role(*places[param][0]) for param in names}
+    # Under a parametrization, the stored tensors belong to a list inside the layer.
+    for layer in module.modules():
+        if isinstance(layer, _LAYERS) and nn.utils.parametrize.is_parametrized(layer):
+            roles.update(dict.fromkeys(layer.get_submodule("parametrizations").parameters(), "derived"))
+    chosen: dict[nn.Parameter, Spec] = {}
+    setting = f"{spec.setting}.params"
+    for pattern in read_patterns(spec.fields["params"], setting) if "params" in spec.fields else [None]:
+        matched = list(names) if pattern is None else select(names, pattern, setting)
+        if derived := [param for param in matched if roles[param] == "derived"]:
+            raise ValueError(
+                f"{spec.setting}: the layer of {names[derived[0]][0]!r} computes its weight from other tensors. "
+                "Initialize it before weight_norm, spectral_norm or another parametrization."
+            )
+        if any(roles[param] == "weight" for param in matched):
+            chosen |= {param: spec for param in matched if roles[param] == "weight"}
+            chosen |= {param: bias for param in matched if roles[param] == "bias" and bias and param not in chosen}
+        elif pattern is not None:
+            chosen |= dict.fromkeys(matched, spec)
+        elif names and not type(module).__module__.startswith("torch.nn.modules."):
+            raise ValueError(
+                f"{spec.setting}: {type(module).__name__} has no linear, convolution, embedding, attention or "
+                f"recurrent layer. Name what to set, like params={next(iter(names.values()))[0]!r}."
+            )
+    return chosen
+
+
+def _role(layer: nn.Module, attribute: str) -> str | None:
+    if not isinstance(layer, _LAYERS) or attribute in ("bias_k", "bias_v"):  # those two are learnt positions
+        return None
+    if attribute.endswith(("_g", "_v")):
+        return "derived"
+    return next((role for role in ("weight", "bias") if role in attribute), None)
+
+
+def _reset(original: Callable[[], None] | None, layer: nn.Module, attribute: str, job: _Job) -> None:
+    """Stand in for `reset_parameters`, which is what materialization from the meta device calls."""
+    if original is not None:
+        original()
+    _fill(getattr(layer, attribute), job)
+
+
+@contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
+@torch.no_grad()
+def _fill(tensor: Tensor, job: _Job) -> None:
+    """Draw in a whole tensor of full precision, which suits every initializer, dtype and sharding, and copy that."""
+    spec = job.spec
+    transposed = job.embedding and uses_keras_fans(spec.target)
+    device = tensor.device if job.seed is None else torch.device("cpu")
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    sharded = hasattr(tensor, "full_tensor")
+    values = (tensor.full_tensor() if sharded else tensor).to(device, dtype, copy=True)  # type: ignore[attr-defined]
+    kept = {row: values[row].clone() for row in job.padding}
+    with _seeded(job.seed), device:
+        for part in values.chunk(job.parts) if job.parts > 1 else [values.T if transposed else values]:
+            try:
+                result = spec.target(part, **spec.options)
+            except (TypeError, ValueError) as error:
+                raise ValueError(
+                    f"{spec.setting}: {describe(spec)} can't fill {job.label}, of shape {tuple(tensor.shape)}: {error}"
+                ) from error
+            if isinstance(result, Tensor) and result is not part:  # a function such as `torch.randn_like`
+                part.copy_(result)
+    for row, content in kept.items():
+        values[row] = content
+    if sharded:
+        from torch.distributed.tensor import distribute_tensor  # a slow import that few need
+
+        values = distribute_tensor(values.to(tensor.device), tensor.device_mesh, tensor.placements)  # type: ignore[attr-defined]
+    tensor.copy_(values)

@@ -1,0 +1,124 @@
+"""`AlternatingMixin`: optimizers that take turns, each on a loss of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_extras.config.errors import suggest
+from lightning_extras.config.values import flag
+from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of
+from lightning_extras.mixins._optimizer_run import scaler_of
+from lightning_extras.mixins.optimizer import OptimizerMixin
+from lightning_extras.optim.assembly import for_lightning
+from lightning_extras.optim.composite import MultiOptimizer
+from lightning_extras.optim.optimizers import needs_closure
+from lightning_extras.optim.phases import PhaseRunner, Phases
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class AlternatingMixin(OptimizerMixin, EpochLogging):
+    """`OptimizerMixin` for GANs and architecture search. Write `phase_loss`, and the Trainer does the rest."""
+
+    _lx_phases: Phases | None = None
+
+    def set_phases(self, phases: Sequence[str], *, same_batch: bool = False) -> None:
+        """Set the order of the turns, as labels of the optimizers.
+
+        Args:
+            phases: For example `["critic"] * 5 + ["generator"]`.
+            same_batch: Run all the phases on each batch, not one phase a step.
+        """
+        if isinstance(phases, str) or not phases or not all(isinstance(phase, str) for phase in phases):
+            raise ValueError(f"set_phases: {phases!r} is not a list of labels. Write ['critic', 'generator'].")
+        self._lx_phases = Phases(tuple(phases), flag(same_batch, "set_phases: same_batch"))
+        if self._lx_optimizer_setups is not None:
+            self._lx_checked_phases()
+
+    def phase_loss(self, phase: str, batch: Any) -> Tensor:
+        """Return the loss that the optimizer labelled `phase` minimizes. Override this."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method phase_loss(self, phase, batch).")
+
+    def configure_optimizers(self) -> Any:
+        """Build the optimizers as one, which Lightning steps once a batch."""
+        module = cast("LightningModule", self)
+        phases, trainer = self._lx_checked_phases(), module.trainer
+        if not module.automatic_optimization:
+            raise ValueError("automatic_optimization is False, but AlternatingMixin does the steps. Remove that line.")
+        assembly = self._lx_assemble_for_run(phases)
+        for label, pair in assembly.pairs.items():
+            if needs_closure(pair.optim):
+                raise ValueError(f"optimizer.{label}: {type(pair.optim).__name__} can't take turns. Use another one.")
+            if pair.monitor is not None and not pair.sched_on_epoch:
+                raise ValueError(f"optimizer.{label}.scheduler: plateau can't follow turns. Use `interval: epoch`.")
+        optimizers, schedulers = for_lightning(
+            list(assembly.pairs.values()), assembly.homes, alternating=True, val_every=trainer.check_val_every_n_epoch
+        )
+        joint = cast(MultiOptimizer, optimizers[0])
+        joint.runner = PhaseRunner(phases, assembly.pairs, joint, scaler_of(trainer))
+        return optimizers, schedulers
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any]) -> None:
+        """Run the updates of this step's phases."""
+        trainer = cast("LightningModule", self).trainer
+        runner = _runner(trainer)
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            runner.begin_window()
+        for position in runner.phases.positions(trainer.global_step):
+            runner.update(position, optimizer.step, optimizer_closure)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """Return the loss of the phase whose turn it is."""
+        module = cast("LightningModule", self)
+        trainer = module.trainer
+        runner = _runner(trainer)
+        if runner.stepping is not None:
+            loss = self._lx_phase_loss(runner.phases.order[runner.stepping], batch)
+            if isinstance(trainer.model, DistributedDataParallel):
+                # DDP waits for a gradient of every parameter. A sum over no elements gives one, and can't be NaN.
+                loss = loss + sum(p.flatten()[:0].sum() for p in runner.idle(runner.stepping) if p.requires_grad)
+            return loss
+
+        # A batch that only accumulates: Lightning calls this once, and runs the backward pass of the last phase.
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            runner.begin_window()
+        *earlier, last = runner.phases.positions(trainer.global_step)
+        for position in earlier:
+            runner.open(position)
+            loss = self._lx_phase_loss(runner.phases.order[position], batch)
+            with torch.autocast(module.device.type, enabled=False):
+                trainer.strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
+        runner.open(last)
+        return self._lx_phase_loss(runner.phases.order[last], batch)
+
+    def _lx_phase_loss(self, phase: str, batch: Any) -> Tensor:
+        loss = self.phase_loss(phase, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            raise ValueError(f"phase_loss: the phase {phase!r} returned {got}. Return a tensor with one number.")
+        self._log_mean(f"{phase}_loss", loss, batch_size_of(batch))
+        return loss
+
+    def _lx_checked_phases(self) -> Phases:
+        if self._lx_phases is None or self._lx_optimizer_setups is None:
+            raise ValueError(
+                f"{type(self).__name__} needs labelled optimizers and their order. "
+                "Call self.set_optimizer({'critic': ..., 'generator': ...}) and self.set_phases([...]) in __init__."
+            )
+        labels = list(filter(None, self._lx_optimizer_setups))
+        for phase in self._lx_phases.order:
+            if phase not in labels:
+                raise ValueError(f"set_phases: no optimizer has the label {phase!r}. {suggest(phase, labels)}")
+        if unused := [label for label in labels if label not in self._lx_phases.order]:
+            raise ValueError(f"set_phases: the optimizer {unused[0]!r} has no turn, so it would never train. Add it.")
+        return self._lx_phases
+
+
+def _runner(trainer: Trainer) -> PhaseRunner:
+    return cast(PhaseRunner, cast(MultiOptimizer, trainer.optimizers[0]).runner)

@@ -1,0 +1,20 @@
+"""`InitializerMixin`: initializers from a config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning_extras.layers.initialize import Target, initialize
+from lightning_extras.mixins._hooks import check_order
+
+
+class InitializerMixin:
+    """Initializes layers where they are built, and never from a hook, so that it can't overwrite loaded weights."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_order(cls, InitializerMixin)
+
+    def initialize(self, module: Target, config: Any, **options: Any) -> Target:
+        """Initialize `module` in place, as `lx.initialize` does, and return it."""
+        return initialize(module, config, **options)

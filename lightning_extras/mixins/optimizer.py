@@ -1,0 +1,81 @@
+"""`OptimizerMixin`: `configure_optimizers` from a config."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
+
+from lightning_extras.config.values import flag
+from lightning_extras.mixins._hooks import check_order, ensure_callback
+from lightning_extras.mixins._optimizer_run import OptimizerRun, allows_lone_fused, refuse_misfits
+from lightning_extras.optim.assembly import Assembly, assemble, for_lightning, for_manual_optimization
+from lightning_extras.optim.phases import Phases
+from lightning_extras.optim.plan import format_plan
+from lightning_extras.optim.rates import set_rate
+from lightning_extras.optim.setups import OptimizerSetup, is_built, read_optimizers
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
+
+class OptimizerMixin:
+    """Builds one optimizer or several, with their groups and schedules, and trains them without a manual loop."""
+
+    _lx_optimizer_setups: dict[str, OptimizerSetup] | None = None
+    _lx_optimizer_config: dict[str, dict[str, Any]] | None = None  # `AutoResume` compares this between runs
+    _lx_trainable_only = True
+    _lx_rate_factor = 1.0  # what `lr_find` has found
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_order(cls, OptimizerMixin)
+
+    def set_optimizer(self, config: Any, *, trainable_only: bool = True) -> None:
+        """Choose the optimizers. Names and options are checked now, and patterns once the parameters exist.
+
+        Args:
+            config: An optimizer spec, or a mapping of labels to them. None is AdamW.
+            trainable_only: With False, frozen parameters join their groups too, and train once they are unfrozen.
+        """
+        setups = read_optimizers("adamw" if config is None else config)
+        self._lx_trainable_only = flag(trainable_only, "set_optimizer: trainable_only")
+        self._lx_optimizer_setups = setups
+        self._lx_optimizer_config = {label: setup.summary() for label, setup in setups.items()}
+        self._lx_rate_factor = 1.0
+
+    def optimizer_plan(self) -> str:
+        """Return a table of each group's optimizer, parameter count, rate, weight decay and schedule."""
+        return format_plan(self._lx_assemble(fuse=False).pairs, cast("LightningModule", self))
+
+    def configure_optimizers(self) -> Any:
+        """Build what `set_optimizer` was given."""
+        module = cast("LightningModule", self)
+        try:
+            trainer = module.trainer
+        except RuntimeError:
+            raise RuntimeError(
+                "configure_optimizers: schedules take their length from a Trainer, and the module has none. "
+                "To look at the optimizers use optimizer_plan(), and for a plain loop lx.MultiOptim.from_config."
+            ) from None
+        assembly = self._lx_assemble_for_run()
+        if not module.automatic_optimization:
+            return for_manual_optimization(list(assembly.pairs.values()))
+        return for_lightning(list(assembly.pairs.values()), assembly.homes, val_every=trainer.check_val_every_n_epoch)
+
+    def _lx_assemble(self, *, fuse: bool) -> Assembly:
+        if self._lx_optimizer_setups is None:
+            raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
+        module, setups = cast("LightningModule", self), self._lx_optimizer_setups
+        assembly = assemble(module, setups, trainable_only=self._lx_trainable_only, fuse=fuse)
+        for label, pair in assembly.pairs.items():
+            if self._lx_rate_factor != 1 and not is_built(setups[label].spec):
+                for group in pair.optim.param_groups:
+                    set_rate(group, float(group["lr"]) * self._lx_rate_factor)
+        return assembly
+
+    def _lx_assemble_for_run(self, phases: Phases | None = None) -> Assembly:
+        module = cast("LightningModule", self)
+        joined = phases is not None or (module.automatic_optimization and len(self._lx_optimizer_setups or ()) > 1)
+        assembly = self._lx_assemble(fuse=joined or allows_lone_fused(module))
+        refuse_misfits(module, assembly.pairs)
+        ensure_callback(module.trainer, OptimizerRun).watch(module, assembly.pairs, phases)
+        return assembly

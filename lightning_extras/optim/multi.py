@@ -1,0 +1,160 @@
+"""`MultiOptim`: several optimizers with their schedulers, for a plain loop or for Lightning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_extras.config.run_length import RunLength
+from lightning_extras.config.values import integer
+from lightning_extras.optim.assembly import assemble, for_lightning
+from lightning_extras.optim.horizon import Horizon
+from lightning_extras.optim.optimizers import needs_closure
+from lightning_extras.optim.pair import OptimSched, count_update, step_scheduler, watches
+from lightning_extras.optim.schedule import Schedule
+from lightning_extras.optim.setups import read_optimizers
+from lightning_extras.optim.states import check_optimizer_state, check_scheduler_state
+
+
+class MultiOptim:
+    """Several optimizers, each with its scheduler, that train disjoint parameters from one loss.
+
+    >>> config = {"matrix": {"name": "sgd", "lr": 0.1, "params": "weight"}, "rest": "adam"}
+    >>> multi = MultiOptim.from_config(nn.Linear(2, 1), config)
+    >>> len(multi), multi.get_lr(0, 0)
+    (2, 0.1)
+    """
+
+    def __init__(self, pairs: Iterable[OptimSched] = ()) -> None:
+        self._pairs: list[OptimSched] = []
+        self._homes: dict[Tensor, int] = {}
+        for pair in pairs:
+            self.append(pair)
+
+    @classmethod
+    def from_config(
+        cls,
+        model: nn.Module,
+        config: Any,
+        *,
+        total_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+        trainable_only: bool = True,
+    ) -> MultiOptim:
+        """Build the optimizers and schedules of an `OptimizerConfig`.
+
+        Schedules that depend on the run's length need `total_steps`, and durations in epochs `steps_per_epoch`.
+        """
+        steps, batches = (
+            math.inf if value in (None, math.inf) else integer(value, f"MultiOptim.from_config: {name}", minimum=1)
+            for name, value in (("total_steps", total_steps), ("steps_per_epoch", steps_per_epoch))
+        )
+        setups = read_optimizers(config)
+        # A lone fused optimizer can't be clipped under mixed precision, and a LightningModule's run is unknown here.
+        fuse = len(setups) > 1 or not hasattr(model, "configure_optimizers")
+        assembly = assemble(model, setups, trainable_only=trainable_only, fuse=fuse)
+        multi = cls(assembly.pairs.values())
+        multi._homes = assembly.homes
+        for pair in multi:
+            if isinstance(pair.sched, Schedule):
+                pair.sched.start(Horizon(RunLength(batches=batches, max_steps=steps)))
+        return multi
+
+    def append(self, optim_sched: OptimSched) -> None:
+        """Add a pair. A parameter that another optimizer trains already raises."""
+        if not isinstance(optim_sched, OptimSched):
+            raise ValueError(f"MultiOptim: got a {type(optim_sched).__name__}. Wrap it: lx.OptimSched(optimizer).")
+        for index, pair in enumerate(self):
+            if shared := _parameters(pair) & _parameters(optim_sched):
+                raise ValueError(
+                    f"MultiOptim: optimizers {index} and {len(self)} share {len(shared)} parameters, which each step "
+                    "would update twice. Give each parameter to one optimizer."
+                )
+        self._pairs.append(optim_sched)
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __getitem__(self, index: int) -> OptimSched:
+        return self._pairs[index]
+
+    def __iter__(self) -> Iterator[OptimSched]:
+        return iter(self._pairs)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear all gradients."""
+        for pair in self:
+            pair.optim.zero_grad(set_to_none=set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None, *, metric: Any = None) -> None:
+        """Step each optimizer, and then its per-step scheduler.
+
+        Only optimizers that need `closure`, such as LBFGS, call it, unless the first needs gradients from it.
+        `metric` is for a per-step plateau scheduler.
+        """
+        self._require_metric(metric, on_epoch=False)
+        for index, pair in enumerate(self):
+            if closure is not None and needs_closure(pair.optim):
+                pair.optim.step(closure)
+            else:
+                if closure is not None and index == 0:
+                    closure()
+                pair.optim.step()
+            count_update(pair, metric)
+
+    def epoch(self, epoch: int | None = None, *, metric: Any = None) -> None:
+        """Step the per-epoch schedulers: once, or until they stand at `epoch`. `metric` is for plateau schedulers."""
+        self._require_metric(metric, on_epoch=True)
+        due = [
+            (pair, 1 if epoch is None or watches(pair.sched) else epoch - pair.sched.last_epoch)
+            for pair in self
+            if pair.sched is not None and pair.sched_on_epoch
+        ]
+        if any(steps < 0 for _, steps in due):
+            raise ValueError(f"MultiOptim.epoch: the schedulers are past epoch {epoch}. To go back, load a state.")
+        for pair, steps in due:
+            for _ in range(steps):
+                step_scheduler(pair, metric)
+
+    def _require_metric(self, metric: Any, *, on_epoch: bool) -> None:
+        if metric is None and any(p.sched and p.sched_on_epoch == on_epoch and watches(p.sched) for p in self):
+            method = "epoch" if on_epoch else "step"
+            raise ValueError(f"MultiOptim.{method}: a plateau scheduler needs the value that it watches. Pass metric=.")
+
+    def get_lr(self, optim_index: int, param_index: int) -> float:
+        """Return the rate of one group of one optimizer."""
+        return float(self[optim_index].optim.param_groups[param_index]["lr"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return `optim_states` and `sched_states`, with None where there is no scheduler."""
+        return {
+            "optim_states": [pair.optim.state_dict() for pair in self],
+            "sched_states": [None if pair.sched is None else pair.sched.state_dict() for pair in self],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load what `state_dict` gave. A mismatch raises before anything changes."""
+        for key in ("optim_states", "sched_states"):
+            if (count := len(state_dict.get(key, ()))) != len(self):
+                raise ValueError(
+                    f"MultiOptim: it holds {len(self)} optimizers, but {key!r} has {count}. Build the same."
+                )
+        states = list(zip(self, state_dict["optim_states"], state_dict["sched_states"], strict=True))
+        for index, (pair, optim_state, sched_state) in enumerate(states):
+            check_optimizer_state(pair.optim, optim_state, f"MultiOptim[{index}]")
+            check_scheduler_state(pair.sched, sched_state, f"MultiOptim[{index}]")
+        for pair, optim_state, sched_state in states:
+            pair.optim.load_state_dict(optim_state)
+            if pair.sched is not None:
+                pair.sched.load_state_dict(sched_state)
+
+    def to_lightning(self) -> Any:
+        """Return this from `configure_optimizers` to train all the optimizers under automatic optimization."""
+        return for_lightning(self._pairs, self._homes)
+
+
+def _parameters(pair: OptimSched) -> set[Tensor]:
+    return {param for group in pair.optim.param_groups for param in group["params"]}

@@ -1,0 +1,119 @@
+"""Building one torch optimizer from a spec."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_extras.config.patterns import clean_name, parameter_names, select
+from lightning_extras.config.specs import describe, is_labelled, plain
+from lightning_extras.optim.fusing import can_fuse, guard_fused_step
+from lightning_extras.optim.groups import Names, Slot, plan_slots, some_names
+from lightning_extras.optim.rates import Group
+from lightning_extras.optim.setups import OptimizerSetup, construct, is_built, read_optimizer
+
+
+def build_optimizer(
+    model_or_params: nn.Module | Iterable[Any], spec: Any, *, trainable_only: bool = True, **options: Any
+) -> Optimizer:
+    """Return the torch optimizer that `spec` names, with torch's defaults, and fused where that is safe.
+
+    Args:
+        model_or_params: A module, its parameters (named or not), or torch's parameter groups. Patterns need names.
+        spec: A name, mapping, class or factory.
+        trainable_only: Leave out frozen parameters.
+        **options: Fields and options, which win over the spec's.
+
+    >>> type(build_optimizer(nn.Linear(2, 1), "RMSProp", lr="1e-3")).__name__
+    'RMSprop'
+    """
+    if is_labelled(given := plain(spec, "optimizer")) and any(isinstance(item, dict) for item in given.values()):
+        raise ValueError(f"optimizer: {list(given)} has no 'name'. For labelled ones, use lx.MultiOptim.from_config.")
+    setup = read_optimizer(spec, "optimizer", options)
+    if setup.schedule is not None:
+        raise ValueError(
+            f"optimizer.scheduler: build_optimizer returns no scheduler, so {describe(setup.schedule.spec)!r} would "
+            "be lost. Use lx.MultiOptim.from_config or lx.OptimizerMixin."
+        )
+    names: Names
+    if isinstance(model_or_params, nn.Module):
+        names = parameter_names(model_or_params)
+    elif isinstance(model_or_params, Tensor):
+        raise ValueError("optimizer: got one tensor for the parameters. Put it in a list.")
+    else:
+        items = list(model_or_params)
+        if any(isinstance(item, dict) for item in items):
+            return _from_groups(setup, items, trainable_only)
+        names = _names_of(items)
+    if (setup.params or setup.groups or isinstance(setup.no_decay, list)) and not all(names.values()):
+        raise ValueError("optimizer: patterns need the parameters' names. Pass the model, or its named_parameters().")
+    params = select(names, setup.params, "optimizer.params") if setup.params else list(names)
+    if not any(param.requires_grad or not trainable_only for param in params):
+        raise ValueError("optimizer: there is no trainable parameter. Unfreeze some, or pass trainable_only=False.")
+    slots = plan_slots("", setup, params, names)
+    return from_slots(setup, slots, names, trainable_only=trainable_only, fuse=True)
+
+
+def from_slots(
+    setup: OptimizerSetup, slots: list[Slot], names: Names, *, trainable_only: bool, fuse: bool
+) -> Optimizer:
+    """Build the optimizer with a group for each slot that has anything to train."""
+    spec = setup.spec
+    if is_built(spec):
+        return cast(Optimizer, spec.target)
+    params = [param for slot in slots for param in slot.params]
+    if spec.target is torch.optim.Muon and (unfit := [p for p in params if p.requires_grad and p.ndim != 2]):
+        raise ValueError(
+            f"{spec.setting}: muon trains only matrices, not {some_names(unfit, names)}. "
+            "Give it `params`, and add an optimizer such as adamw for the rest."
+        )
+    groups: list[Group] = [
+        {"params": [p for p in slot.params if p.requires_grad or not trainable_only], "name": slot.name} | slot.settings
+        for slot in slots
+    ]
+    groups = [group for group in groups if group["params"]] or groups[:1]  # all frozen for now: they may join later
+    if [group["name"] for group in groups] == ["default"]:
+        del groups[0]["name"]
+    optimizer = _construct(setup, groups, params if fuse else [])
+    if setup.no_decay and "weight_decay" not in optimizer.defaults:
+        raise ValueError(f"{spec.setting}.no_decay: {describe(spec)} has no weight decay. Remove `no_decay`.")
+    return optimizer
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Tell whether the optimizer evaluates the loss itself, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _names_of(items: list[Any]) -> Names:
+    names: dict[nn.Parameter, list[str]] = {}
+    for item in items:
+        *name, param = item if isinstance(item, tuple) else (item,)
+        if not isinstance(param, Tensor):
+            raise ValueError(f"optimizer: got a {type(param).__name__} among the parameters. Pass a module or tensors.")
+        names.setdefault(cast(nn.Parameter, param), []).extend(map(clean_name, name))
+    return names
+
+
+def _from_groups(setup: OptimizerSetup, given: list[Group], trainable_only: bool) -> Optimizer:
+    if setup.spec.fields:
+        raise ValueError(f"optimizer.{min(setup.spec.fields)}: the parameters are in groups already. Pass the model.")
+    groups = []
+    for group in given:
+        params = _names_of([group["params"]] if isinstance(group["params"], Tensor) else list(group["params"]))
+        groups.append(group | {"params": [param for param in params if param.requires_grad or not trainable_only]})
+    return _construct(setup, groups, [param for group in groups for param in group["params"]])
+
+
+def _construct(setup: OptimizerSetup, groups: list[Group], to_fuse: list[nn.Parameter]) -> Optimizer:
+    if not to_fuse or not can_fuse(setup, groups, to_fuse):
+        return construct(setup.spec, groups)
+    optimizer = construct(setup.spec, groups, fused=True)
+    optimizer.register_step_pre_hook(guard_fused_step)
+    return optimizer

@@ -1,0 +1,166 @@
+"""The optimizers by name, and the reading of their specs, which needs no model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_extras.config import registry
+from lightning_extras.config.patterns import read_patterns
+from lightning_extras.config.specs import (
+    Spec,
+    check_options,
+    describe,
+    is_labelled,
+    merge_options,
+    plain,
+    read_spec,
+)
+from lightning_extras.config.values import number, read_numbers
+from lightning_extras.optim.horizon import Horizon
+from lightning_extras.optim.schedule import Schedule, ScheduleSetup, read_schedule
+
+_FIELDS = ("params", "no_decay", "groups", "scheduler")
+_COMMON = ("lr", "weight_decay", "momentum", "betas", "eps", "options")
+_TORCH_CLASSES = {
+    name.lower(): member
+    for name in torch.optim.__all__
+    if isinstance(member := getattr(torch.optim, name), type) and issubclass(member, Optimizer) and name != "Optimizer"
+}
+registry.define("optimizer", Optimizer, _TORCH_CLASSES)
+
+
+@dataclass(frozen=True)
+class OptimizerSetup:
+    """A checked optimizer spec. `groups` has the patterns and the settings of each labelled group."""
+
+    spec: Spec
+    params: list[str] | None
+    no_decay: bool | list[str]
+    groups: dict[str, tuple[list[str], dict[str, Any]]]
+    schedule: ScheduleSetup | None
+
+    def summary(self) -> dict[str, Any]:
+        """Return the settings in one spelling, as builtins, to compare with those of an earlier run."""
+        settings = {
+            "name": describe(self.spec),
+            **self.spec.options,
+            "params": self.params,
+            "no_decay": self.no_decay or None,
+            "groups": {label: {"params": item[0], **item[1]} for label, item in self.groups.items()} or None,
+            "scheduler": self.schedule and self.schedule.summary(),
+        }
+        return {key: _builtin(value) for key, value in settings.items() if value is not None}
+
+
+def read_optimizers(config: Any, setting: str = "optimizer") -> dict[str, OptimizerSetup]:
+    """Check one spec, or a mapping of labels to specs. A lone optimizer's label is empty."""
+    config = plain(config, setting)
+    if not is_labelled(config):
+        return {"": read_optimizer(config, setting)}
+    if not config or set(config) <= {*_FIELDS, *_COMMON}:
+        raise ValueError(f"{setting}: {config!r} has no 'name'. Add one, such as `name: adamw`.")
+    setups = {str(label): read_optimizer(spec, f"{setting}.{label}") for label, spec in config.items()}
+    takers = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
+    if len(takers) > 1:
+        raise ValueError(
+            f"{setting}: {' and '.join(map(repr, takers))} have no `params`, and only one can take the rest. "
+            "Give the others patterns, such as `params: ['head.*']`."
+        )
+    return setups
+
+
+def read_optimizer(config: Any, setting: str, overrides: dict[str, Any] | None = None) -> OptimizerSetup:
+    """Check one optimizer spec."""
+    spec = read_spec("optimizer", config, setting, fields=_FIELDS, overrides=overrides)
+    fields = spec.fields
+    if is_built(spec) and (extra := [*spec.options, *(key for key in fields if key != "scheduler")]):
+        raise ValueError(f"{setting}: the {describe(spec)} is built, so {extra[0]!r} can't apply. Pass its class.")
+    spec = _checked(spec)
+    no_decay = fields.get("no_decay", False)
+    groups = fields.get("groups", {})
+    if not is_labelled(groups):
+        raise ValueError(f"{setting}.groups: {groups!r} has no labels. Write {{head: {{params: ['head.*'], lr: 1}}}}.")
+    setup = OptimizerSetup(
+        spec=spec,
+        params=read_patterns(fields["params"], f"{setting}.params") if "params" in fields else None,
+        no_decay=no_decay if isinstance(no_decay, bool) else read_patterns(no_decay, f"{setting}.no_decay"),
+        groups={str(label): _read_group(spec, group, f"{setting}.groups.{label}") for label, group in groups.items()},
+        schedule=read_schedule(fields["scheduler"], f"{setting}.scheduler") if "scheduler" in fields else None,
+    )
+    _rehearse(setup)
+    return setup
+
+
+def is_built(spec: Spec) -> bool:
+    """Tell whether the user gave an optimizer instance."""
+    return isinstance(spec.target, Optimizer)
+
+
+def construct(spec: Spec, groups: list[Any], **options: Any) -> Optimizer:
+    """Call the spec's factory, and name the setting if it refuses."""
+    try:
+        optimizer = spec.target(groups, **spec.options, **options)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{spec.setting}: {describe(spec)} refuses {spec.options or 'this'}: {error}") from error
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"{spec.setting}: {describe(spec)} returned {optimizer!r}. It must return an Optimizer.")
+    return optimizer
+
+
+def _read_group(owner: Spec, group: Any, setting: str) -> tuple[list[str], dict[str, Any]]:
+    if not isinstance(group, dict) or group.get("params") is None:
+        raise ValueError(f"{setting}: {group!r} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
+    settings = merge_options(group, setting)
+    patterns = read_patterns(settings.pop("params"), f"{setting}.params")
+    checked = _checked(replace(owner, setting=setting, options=owner.options | read_numbers(settings)))
+    return patterns, {key: checked.options[key] for key in settings}
+
+
+def _checked(spec: Spec) -> Spec:
+    """Check the options. torch's own classes are tried on one parameter, since torch checks nothing in a group."""
+    if is_built(spec):
+        return spec
+    check_options(spec, skip=1, also=_FIELDS)
+    for key in ("lr", "weight_decay", "momentum"):
+        if key in spec.options and not isinstance(spec.options[key], torch.Tensor):
+            number(spec.options[key], f"{spec.setting}.{key}", minimum=0)
+    if isinstance(betas := spec.options.get("betas"), list | tuple):
+        betas = tuple(float(beta) if isinstance(beta, int) else beta for beta in betas)  # torch refuses (0, 0.9)
+        spec = replace(spec, options=spec.options | {"betas": betas})
+    if spec.target in _TORCH_CLASSES.values():
+        if betas is not None and (not isinstance(betas, tuple) or len(betas) != 2):
+            raise ValueError(f"{spec.setting}.betas: {betas!r} is not two numbers. Write them like [0.9, 0.999].")
+        _stand_in(spec)
+    return spec
+
+
+def _stand_in(spec: Spec) -> Optimizer:
+    return construct(spec, [torch.zeros(2, 2, device="cpu", requires_grad=True)])
+
+
+def _rehearse(setup: OptimizerSetup) -> None:
+    """Build a named schedule for an endless run, so that a bad value stops the program before any data is read."""
+    schedule = setup.schedule
+    if schedule is None or schedule.spec.name is None or setup.spec.target not in _TORCH_CLASSES.values():
+        return
+    if any(isinstance(value, list | tuple) for value in schedule.spec.options.values()):
+        return  # perhaps one value for each group, and those aren't known yet
+    if isinstance(setup.spec.options.get("lr"), torch.Tensor):
+        return  # the schedule would write into it
+    Schedule(_stand_in(setup.spec), schedule).start(Horizon(), trial=True)
+
+
+def _builtin(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _builtin(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_builtin(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return getattr(value, "__name__", type(value).__name__)
