@@ -1,0 +1,23 @@
+"""The private names of Lightning that the logging of losses touches.
+
+`tests/objectives/test_private_names.py` has a test for each, which fails when upstream changes it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from torch import Tensor
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Tell whether `log_every_n_steps` falls on this batch. Lightning's count of steps is not `global_step`."""
+    waiting = trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+    return trainer._logger_connector.should_update_logs and not waiting
+
+
+def log_now(trainer: Trainer, values: dict[str, Tensor]) -> None:
+    """Send values to the loggers at Lightning's step. `self.log` would keep them, and reread them at every batch."""
+    trainer._logger_connector.log_metrics(values)

@@ -1,0 +1,95 @@
+"""The training, validation, test and predict steps of a supervised model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from lightning_extras.mixins._epoch_log import batch_size_of, template
+from lightning_extras.mixins._hooks import check_order
+from lightning_extras.mixins.initializer import InitializerMixin
+from lightning_extras.mixins.loss import LossMixin
+from lightning_extras.mixins.metrics import MetricsMixin
+from lightning_extras.mixins.optimizer import OptimizerMixin
+
+
+class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin):
+    """All four mixins, and the steps for batches `(x, y)`.
+
+    For other batches or models, override `unpack_batch`, `forward_batch` or `extra_losses`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        check_order(cls, SupervisedMixin)  # first, so that the message names this mixin
+        super().__init_subclass__(**kwargs)
+
+    def unpack_batch(self, batch: Any) -> tuple[Any, ...]:
+        """Return `(inputs, targets)`, optionally followed by `sample_weight` and `mask`."""
+        if not isinstance(batch, list | tuple) or len(batch) != 2:
+            raise ValueError(
+                f"{type(self).__name__}: the batch is {_describe(batch)}, not (x, y). Override unpack_batch(self, "
+                "batch) to return (inputs, targets), optionally followed by sample_weight and mask."
+            )
+        return tuple(batch)
+
+    def forward_batch(self, inputs: Any) -> Any:
+        """Return the model's outputs. For a model that takes keywords, return `self(**inputs)`."""
+        return cast(nn.Module, self)(inputs)
+
+    def extra_losses(self, outputs: Any, batch: Any) -> Mapping[str, Tensor]:
+        """Return named terms to add to the loss, each one number for the batch. Each is logged as `<stage>_<name>`."""
+        return {}
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
+        """Return the batch's loss, and add the batch to the epoch's loss and metrics."""
+        return self._supervised_step(batch, needs_loss=True)
+
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
+        """The same, for validation."""
+        return self._supervised_step(batch, needs_loss=False)
+
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
+        """The same, for testing."""
+        return self._supervised_step(batch, needs_loss=False)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """Return the outputs for `x`, `(x,)` or `(x, y)`. An `unpack_batch` of your own gets every batch."""
+        if getattr(self.unpack_batch, "__func__", None) is SupervisedMixin.unpack_batch:
+            if isinstance(batch, Tensor):
+                return self.forward_batch(batch)
+            if isinstance(batch, list | tuple) and len(batch) == 1:
+                return self.forward_batch(batch[0])
+        return self.forward_batch(self._unpacked(batch)[0])
+
+    def _unpacked(self, batch: Any) -> tuple[Any, ...]:
+        parts = self.unpack_batch(batch)
+        if not isinstance(parts, list | tuple) or not 2 <= len(parts) <= 4:
+            raise ValueError(
+                f"{type(self).__name__}.unpack_batch returned {_describe(parts)}. "
+                "Return (inputs, targets), optionally followed by sample_weight and mask."
+            )
+        return (*parts, None, None)[:4]
+
+    def _supervised_step(self, batch: Any, *, needs_loss: bool) -> Tensor | None:
+        inputs, targets, weight, mask = self._unpacked(batch)
+        outputs = self.forward_batch(inputs)
+        extras = self.extra_losses(outputs, batch)
+        loss = None
+        if isinstance(extras, Tensor) or extras:
+            size = batch_size_of(batch)
+            loss = self.compute_loss(
+                outputs, targets, sample_weight=weight, mask=mask, regularization_losses=extras, batch_size=size
+            )
+        elif needs_loss or template(self, "losses").trials:
+            loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask)
+        if template(self, "metrics") is not None:
+            self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)
+        return loss
+
+
+def _describe(batch: Any) -> str:
+    if isinstance(batch, Mapping):
+        return f"a mapping with the keys {list(batch)}"
+    return f"a {type(batch).__name__}" + (f" of {len(batch)}" if isinstance(batch, list | tuple) else "")
