@@ -1,0 +1,99 @@
+"""`AutoResume`: kill the job whenever you like, run the same command, and get the same model."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LearningRateFinder
+
+from lightning_extras import _private_api
+from lightning_extras.checkpoints import state, storage
+from lightning_extras.checkpoints.folder import RunFolder
+from lightning_extras.checkpoints.run import Run
+from lightning_extras.config.durations import TIMED, parse_duration
+from lightning_extras.config.values import flag, integer
+
+
+class AutoResume(Callback):
+    """Saves `step_<n>_epoch_<m>.pt`, and makes a plain `trainer.fit(model)` go on from the newest sound one.
+
+    The end of the run is saved too. SIGTERM saves at the next step and exits with 143.
+
+    Args:
+        dirpath: The run's folder: a path or an fsspec URL.
+        every: How often to save: 500 (steps), "2 epochs", "5%" or "10min".
+        keep: How many checkpoints to keep, or `None` for all.
+        exact: Take over the train loader's randomness, so that a resumed run ends bit-equal to an uninterrupted one.
+            The shuffle then differs from a run without this callback, and still follows the seed.
+        background: Write from a thread, out of one extra copy of the state in CPU memory.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | Path,
+        every: int | str = "1 epoch",
+        keep: int | None = 3,
+        exact: bool = True,
+        *,
+        background: bool = True,
+    ) -> None:
+        if not isinstance(dirpath, str | os.PathLike) or not os.fspath(dirpath):
+            raise ValueError(f"AutoResume: dirpath {dirpath!r} is not a folder. Give a path or URL, like 'runs/first'.")
+        self.dirpath = dirpath
+        self.every = every
+        self.keep = None if keep is None else integer(keep, "AutoResume: keep", minimum=1)
+        self.exact = flag(exact, "AutoResume: exact")
+        self.background = flag(background, "AutoResume: background")
+        self._every = parse_duration(every, "AutoResume: every", units=TIMED)
+        self._rate_was_tuned = False
+        self._run: Run | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Join a real `fit`, and sit out everything else."""
+        self._leave()
+        if not isinstance(trainer, Trainer):
+            raise TypeError(
+                "AutoResume: the Trainer is from `pytorch_lightning`, and this callback from `lightning.pytorch`; the "
+                "two imports don't mix. Import the Trainer and the module from `lightning`."
+            )
+        if len(state.callbacks_of(trainer, AutoResume)) > 1:
+            raise ValueError("AutoResume: the Trainer has several, but a run resumes from one folder. Keep one.")
+        self._rate_was_tuned |= bool(state.callbacks_of(trainer, LearningRateFinder))
+        if stage != "fit" or trainer.fast_dev_run or _private_api.is_tuning(trainer):  # type: ignore[attr-defined]
+            return
+        folder = RunFolder(trainer, storage.absolute(self.dirpath), keep=self.keep, background=self.background)
+        self._run = Run(trainer, folder, self._every, exact=self.exact, tuned=self._rate_was_tuned)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Compare the optimizers with the checkpoint's."""
+        if self._run is not None:
+            self._run.fit_starts()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        """Note the progress."""
+        if self._run is not None:
+            self._run.batch_starts()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Continue the logger's validation steps."""
+        if self._run is not None:
+            self._run.validation_starts()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Leave the run; Lightning calls no `teardown` after an exception."""
+        self._leave()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Leave the run."""
+        self._leave()
+
+    def _leave(self) -> None:
+        if self._run is not None:
+            self._run.close()
+            self._run = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}

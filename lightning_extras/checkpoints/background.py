@@ -1,0 +1,140 @@
+"""Saving while training goes on: a copy of the state in reused buffers, and the thread that writes it."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_log = logging.getLogger(__name__)
+
+
+def _plain_tensors(value: object) -> Iterator[Tensor]:
+    """Yield the tensors in a nest that are no more than a view of their storage."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _plain_tensors(item)
+    elif (
+        type(value) is Tensor
+        and value.layout == torch.strided
+        and value.numel() > 0
+        and not (value.is_meta or value.is_quantized or value.is_conj() or value.is_neg())
+    ):
+        yield value
+
+
+class _Buffers:
+    """CPU memory for one copy of a checkpoint. Fresh pages cost several times the copy itself, so it is kept."""
+
+    def __init__(self) -> None:
+        self._storages: list[torch.UntypedStorage] = []
+
+    def snapshot(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return a deep copy in which tied weights stay tied. It overwrites the copy before."""
+        tensors = list(_plain_tensors(checkpoint))
+        sources = {_address(tensor): tensor.untyped_storage() for tensor in tensors}
+        targets = dict(zip(sources, self._reserve([source.nbytes() for source in sources.values()]), strict=True))
+        for address, source in sources.items():
+            targets[address].copy_(source)
+        copies = {
+            id(tensor): torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+                targets[_address(tensor)], tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+            for tensor in tensors
+        }
+        return copy.deepcopy(checkpoint, copies)
+
+    def _reserve(self, sizes: list[int]) -> list[torch.UntypedStorage]:
+        spare = defaultdict(list)
+        while self._storages:
+            spare[self._storages[-1].nbytes()].append(self._storages.pop())
+        reused = [spare[size].pop() if spare[size] else None for size in sizes]
+        spare.clear()  # before anything new is allocated, so that there is never a second copy
+        self._storages = [
+            torch.UntypedStorage(size, device="cpu") if storage is None else storage
+            for size, storage in zip(sizes, reused, strict=True)
+        ]
+        return self._storages
+
+
+def _address(tensor: Tensor) -> tuple[torch.device, int, int]:
+    storage = tensor.untyped_storage()
+    return tensor.device, storage.data_ptr(), storage.nbytes()
+
+
+class _Job(threading.Thread):
+    """Work that follows the job before it, and is dropped if that one failed. The interpreter's exit waits for it."""
+
+    def __init__(self, work: Callable[[], None], previous: _Job | None) -> None:
+        super().__init__(name="checkpoint writer", daemon=False)
+        self._queue = [(work, previous)]
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        work, previous = self._queue.pop()  # a finished job must not keep its checkpoint alive
+        if previous is not None:
+            previous.join()
+            self.error = previous.error
+        if self.error is None:
+            try:
+                work()
+            except BaseException as error:  # noqa: BLE001  # `Writer.wait` raises it
+                _log.error("A checkpoint could not be saved: %r", error)
+                self.error = error
+
+
+def wait_for_saves() -> None:
+    """Block until this process has no save under way. A failure is left for the writer's owner to raise."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _Job) and thread.is_alive():
+            thread.join()
+
+
+class Writer:
+    """Runs saves in order, either at once or one at a time in the background."""
+
+    def __init__(self, background: bool) -> None:
+        self._background = background
+        self._buffers = _Buffers()
+        self._job: _Job | None = None
+
+    def save(self, checkpoint: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
+        """Have `write` called with the checkpoint as it is now."""
+        self.wait()
+        frozen = self._buffers.snapshot(checkpoint) if self._background else checkpoint
+        self.then(lambda: write(frozen))
+
+    def then(self, work: Callable[[], None]) -> None:
+        """Have `work` called once everything before it has succeeded."""
+        if self._background:
+            self._job = _Job(work, self._job)
+            self._job.start()
+        else:
+            work()
+
+    def check(self) -> None:
+        """Raise the failure of a finished save, without waiting for an unfinished one."""
+        if self._job is not None and not self._job.is_alive():
+            self.wait()
+
+    def wait(self) -> None:
+        """Block until everything is written, and raise what failed."""
+        if self._job is not None:
+            self._job.join()
+            error, self._job = self._job.error, None
+            if error is not None:
+                raise error
+
+    def close(self) -> None:
+        """Wait, and give the buffers back. The writer can be used again."""
+        self._buffers = _Buffers()
+        self.wait()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Writer, (self._background,)

@@ -1,0 +1,119 @@
+"""The bytes of a checkpoint: `torch.save`'s zip file, with a SHA-256 of the whole as its comment."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import pickle
+import zipfile
+import zlib
+from typing import IO, Any, cast
+
+import torch
+
+_MARK = b"lightning_extras sha256 "
+_DIGITS = 64
+_COMMENT = len(_MARK) + _DIGITS
+_CHUNK = 4 << 20
+# A zip file without a comment ends in a record of 22 bytes, whose last two are the comment's length.
+_END_SIGNATURE, _END_SIZE = b"PK\x05\x06", 22
+_DOS_DIRECTORY = 0x10
+
+
+class DamagedCheckpointError(RuntimeError):
+    """A checkpoint can be read, but is not what was written."""
+
+
+class _Sink:
+    """Hashes what it passes on, and holds back the last two bytes, which `seal` replaces."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._hash = hashlib.sha256()
+        self._held = b""
+        self.error: BaseException | None = None
+
+    def write(self, data: bytes | memoryview) -> int:
+        view = memoryview(data)
+        if len(view) < 2:
+            view, self._held = memoryview(self._held + view), b""
+        self._pass_on(self._held)
+        body = view[:-2]
+        for start in range(0, len(body), _CHUNK):  # a remote file would buffer a whole tensor
+            self._pass_on(body[start : start + _CHUNK])
+        self._held = bytes(view[-2:])
+        return len(data)
+
+    def flush(self) -> None:
+        """Leave the flush to the file's owner."""
+
+    def seal(self) -> None:
+        self._pass_on(_COMMENT.to_bytes(2, "little") + _MARK)
+        self._pass_on(self._hash.hexdigest().encode())
+
+    def _pass_on(self, data: bytes | memoryview) -> None:
+        if self.error is None:
+            try:
+                self._hash.update(data)
+                self._file.write(data)
+            except BaseException as error:  # noqa: BLE001  # `dump` raises it; torch would make it "unexpected pos"
+                self.error = error
+
+
+def dump(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+    """Write `checkpoint` and its checksum in one pass, without a copy in memory."""
+    sink = _Sink(file)
+    torch.save(checkpoint, cast(IO[bytes], sink))
+    sink.seal()
+    if sink.error is not None:
+        raise sink.error
+
+
+def has_checksum(file: IO[bytes]) -> bool:
+    """Return whether `dump` wrote this file, by its last bytes alone."""
+    return _tail(file, _COMMENT).startswith(_MARK)
+
+
+def find_damage(file: IO[bytes]) -> str | None:
+    """Return what is wrong with a checkpoint file, or `None` if it is sound."""
+    if has_checksum(file):
+        return None if _matches_checksum(file) else "its checksum does not match"
+    end = _tail(file, _END_SIZE)
+    if not (end.startswith(_END_SIGNATURE) and end.endswith(b"\0\0")):
+        return "it is cut short, or its end is damaged"
+    try:
+        return _find_zip_damage(file)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a seek to a damaged offset; any other failure says nothing about the file
+            raise
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, EOFError, OverflowError):
+        pass
+    return "its zip structure is damaged"
+
+
+def _tail(file: IO[bytes], length: int) -> bytes:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - length))
+    return file.read(length)
+
+
+def _matches_checksum(file: IO[bytes]) -> bool:
+    covered = file.seek(0, os.SEEK_END) - _DIGITS
+    file.seek(0)
+    digest = hashlib.sha256()
+    for start in range(0, covered, _CHUNK):
+        digest.update(file.read(min(_CHUNK, covered - start)))
+    return file.read() == digest.hexdigest().encode()
+
+
+def _find_zip_damage(file: IO[bytes]) -> str | None:
+    """Check a file that has no checksum as well as its format allows."""
+    with zipfile.ZipFile(file) as archive:
+        # torch reads nothing from a member that is marked as a directory, and returns whatever was in memory.
+        if any(member.external_attr & _DOS_DIRECTORY for member in archive.infolist()) or archive.testzip():
+            return "one of its zip members is damaged"
+    file.seek(0)
+    with contextlib.suppress(pickle.UnpicklingError):  # classes that the safe loader refuses are not damage
+        torch.load(file, map_location="cpu", weights_only=True)
+    return None

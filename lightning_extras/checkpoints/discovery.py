@@ -1,0 +1,121 @@
+"""Finding checkpoints by the numbers in their names, and pruning old ones."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lightning_extras.checkpoints import storage
+from lightning_extras.checkpoints.background import wait_for_saves
+from lightning_extras.checkpoints.checksum import DamagedCheckpointError
+from lightning_extras.checkpoints.storage import Location
+
+_OURS = re.compile(r"step_(?P<step>[0-9]+)_epoch_(?P<epoch>[0-9]+)\.pt")
+_LIGHTNINGS = re.compile(r"epoch=(?P<epoch>[0-9]+)-step=(?P<step>[0-9]+)(?:-v(?P<version>[0-9]+))?\.ckpt")
+
+
+class Entry(NamedTuple):
+    """A checkpoint's name, behind the numbers that order it. At the same step and epoch, ours is the newer."""
+
+    step: int
+    epoch: int
+    ours: bool
+    version: int
+    name: str
+
+
+def file_name(step: int, epoch: int) -> str:
+    """Return the name of the checkpoint after `step` optimizer steps and `epoch` whole epochs.
+
+    >>> file_name(500, 2)
+    'step_500_epoch_2.pt'
+    """
+    return f"step_{step}_epoch_{epoch}.pt"
+
+
+def _newest_first(names: Iterable[str]) -> list[Entry]:
+    entries = []
+    for name in names:
+        if match := _OURS.fullmatch(name):
+            entries.append(Entry(int(match["step"]), int(match["epoch"]), True, 0, name))
+        elif match := _LIGHTNINGS.fullmatch(name):
+            entries.append(Entry(int(match["step"]), int(match["epoch"]), False, int(match["version"] or 0), name))
+    return sorted(entries, reverse=True)
+
+
+def list_checkpoints(path: Location) -> list[Entry]:
+    """Return the checkpoints in a folder, newest first, once this process has finished writing."""
+    wait_for_saves()
+    return _newest_first(storage.list_names(path))
+
+
+def find_latest_epoch_and_step(path: Location) -> tuple[int, int]:
+    """Return `(step, epoch)` of the newest `step_<n>_epoch_<m>.pt` in a folder, or `(0, -1)`. It reads names only."""
+    return next(((entry.step, entry.epoch) for entry in list_checkpoints(path) if entry.ours), (0, -1))
+
+
+def find_latest_step(path: Location) -> int:
+    """Return the highest step among the names `step_<n>_epoch_<m>.pt` in a folder, or 0."""
+    return find_latest_epoch_and_step(path)[0]
+
+
+def find_latest_epoch(path: Location, step: int) -> int:
+    """Return the highest epoch among the names `step_<step>_epoch_<m>.pt` in a folder, or -1."""
+    return next((entry.epoch for entry in list_checkpoints(path) if entry.ours and entry.step == step), -1)
+
+
+def newest_sound(path: Location) -> Entry | None:
+    """Return the entry behind `latest_checkpoint`."""
+    damaged: list[str] = []
+    for entry in list_checkpoints(path):
+        if damage := storage.find_damage(storage.join(path, entry.name)):
+            damaged.append(f"{entry.name} ({damage})")
+            continue
+        if damaged:
+            message = f"Damaged in {os.fspath(path)!r}: {_some(damaged)}. Using {entry.name} instead."
+            warnings.warn(message, stacklevel=3)
+        return entry
+    if damaged:
+        raise DamagedCheckpointError(
+            f"No checkpoint in {os.fspath(path)!r} is sound: {_some(damaged)}.\n"
+            "Restore one from a backup, or move them away to start afresh."
+        )
+    return None
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+
+
+def latest_checkpoint(path: Location) -> str | None:
+    """Return the newest sound checkpoint in a folder, or `None` if it holds no checkpoints.
+
+    It knows `step_<n>_epoch_<m>.pt` and Lightning's `epoch=<m>-step=<n>.ckpt`. It passes over damaged files with a
+    warning, and raises if all are damaged or the folder can't be read.
+    """
+    entry = newest_sound(path)
+    return None if entry is None else storage.join(path, entry.name)
+
+
+def prune(folder: Location, written: str, keep: int | None, spare: str | None = None) -> None:
+    """Delete leftovers, and our checkpoints that are more than `keep` behind `written`, if that one reads back sound.
+
+    Files ahead of `written` are damaged or belong to another history, so they neither count nor go; nor does the path
+    `spare`.
+    """
+    names = storage.list_names(folder)
+    storage.clear_leftovers(folder, names, _OURS.fullmatch)
+    if keep is None:
+        return
+    (newest,) = _newest_first([written])
+    older = [storage.join(folder, entry.name) for entry in _newest_first(names) if entry.ours and entry < newest]
+    surplus = [path for path in older if path != spare and storage.is_ours(path)][keep - 1 :]
+    if surplus and (damage := storage.find_damage(storage.join(folder, written))):
+        raise DamagedCheckpointError(
+            f"{storage.join(folder, written)!r} was just written, but {damage}. Check the disk; older files were kept."
+        )
+    for path in surplus:
+        storage.remove(path)

@@ -1,0 +1,93 @@
+"""A run's train loaders, and the care of every loader's workers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from lightning_extras import _private_api
+from lightning_extras.checkpoints.loaders import ResumableLoader
+from lightning_extras.checkpoints.random_state import derive
+from lightning_extras.checkpoints.signals import Shield, sigterm_held
+
+
+class Feed:
+    """Feeds the training loop from resumable stand-ins for its loaders."""
+
+    def __init__(self, trainer: Trainer, seed: int) -> None:
+        self._trainer, self.seed = trainer, seed
+        self._loaders: list[ResumableLoader] = []
+        self._generators: dict[torch.Generator, tuple[int, torch.Tensor]] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Stand in for the loaders that Lightning builds from now on, and leave the user's generators as they were."""
+        try:
+            with _private_api.train_loaders_replaced(self._trainer, self._replace):
+                yield
+        finally:
+            self._replace([])
+            for generator, (_, state) in self._generators.items():
+                generator.set_state(state)
+
+    def _replace(self, loaders: list[Any]) -> list[ResumableLoader]:
+        for old in self._loaders:
+            old.close()
+        # Not the global rank: the ranks of one tensor-parallel group must be given the same batches.
+        rank = (self._trainer.distributed_sampler_kwargs or {}).get("rank", 0)
+        self._loaders = [
+            ResumableLoader(loader, seed=derive(self.seed, index), rank=rank, generators=self._generators)
+            for index, loader in enumerate(loaders)
+        ]
+        return self._loaders
+
+    def open(self, places: list[dict[str, Any]] | None) -> None:
+        """Start fetching at the loop's current batch, from the places that `places()` returned there."""
+        trainer = self._trainer
+        for index, loader in enumerate(self._loaders):
+            loader.open(
+                trainer.current_epoch,
+                _private_api.batches_done(trainer),
+                places[index] if places else None,
+                fetches_ahead=math.isinf(trainer.num_training_batches),  # Lightning does, to notice the last batch
+            )
+        _private_api.start_fetching(trainer)
+
+    def pause(self) -> None:
+        """Fetch nothing until the next `open`."""
+        for loader in self._loaders:
+            loader.pause()
+
+    def places(self, consumed: int) -> list[dict[str, Any]]:
+        """Return each loader's place after `consumed` batches of this epoch."""
+        return [loader.place(consumed) for loader in self._loaders]
+
+
+@contextlib.contextmanager
+def workers_shielded(trainer: Trainer, *, exact: bool) -> Iterator[None]:
+    """Let the workers of each loader that Lightning prepares outlive a SIGTERM to the process group."""
+
+    def start_workers(start: Callable[[], Any], isolate: bool) -> Any:
+        # Persistent workers draw a seed once in each process, which would shift a resumed run's random numbers.
+        with sigterm_held(), torch.random.fork_rng(devices=[], enabled=isolate):
+            return start()
+
+    def prepare(process: Callable[[Any], Any], given: Any) -> Any:
+        loader = process(given)
+        if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, Shield):
+            undo.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
+            _private_api.add_worker_seeding(loader, trainer.global_rank)
+            loader.worker_init_fn = Shield(loader.worker_init_fn)
+            isolate = exact and loader.persistent_workers and not trainer.training
+            undo.enter_context(_private_api.around_worker_start(loader, lambda start: start_workers(start, isolate)))
+        return loader
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_private_api.intercept(trainer.strategy, "process_dataloader", prepare))
+        yield

@@ -1,0 +1,207 @@
+"""One `fit` under `AutoResume`: the choice of a checkpoint, the points at which to save, and the way out.
+
+Saves are made where nothing is half done: ahead of an epoch's first hook, or ahead of a batch's fetch. No public hook
+runs there. By `on_train_batch_start`, transfer hooks and other callbacks may have drawn random numbers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_extras import _private_api
+from lightning_extras.checkpoints import discovery, optimizer_config, signals, state, storage
+from lightning_extras.checkpoints.cadence import Cadence
+from lightning_extras.checkpoints.feed import Feed, workers_shielded
+from lightning_extras.checkpoints.folder import RunFolder
+from lightning_extras.checkpoints.resumption import Resumption
+from lightning_extras.config.durations import Duration
+from lightning_extras.config.run_length import RunLength
+
+
+class Run:
+    """Joins a Trainer from `setup` on, until `close`."""
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, every: Duration, *, exact: bool, tuned: bool) -> None:
+        self._trainer, self._folder, self._every, self._exact, self._tuned = trainer, folder, every, exact, tuned
+        self._path, self._named = "", False
+        self._checkpoint: dict[str, Any] = {}
+        self._saved: dict[str, Any] | None = None
+        self._optimizers: dict[str, Any] = {}
+        self._resumption: Resumption | None = None
+        self._feed: Feed | None = None
+        self._cadence: Cadence | None = None
+        self._epoch_is_open = False
+        self._unsaved = False
+        self._terminated = False
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(_private_api.around_restore(trainer, self._restore))
+        self._undo.enter_context(_private_api.instead_of_sigterm_handler(trainer, self._note_sigterm))
+        self._undo.enter_context(workers_shielded(trainer, exact=exact))
+
+    def close(self) -> None:
+        """Leave the Trainer as it was."""
+        self._undo.close()
+
+    def _note_sigterm(self) -> None:
+        self._terminated = True
+
+    def _restore(self, restore: Callable[..., None], given: storage.Location | None, *options: Any) -> None:
+        path, self._named = self._folder.choose(given)
+        if path is not None:
+            self._path = path
+            with _private_api.around_read(self._trainer, self._read):
+                restore(path, *options)
+        else:
+            restore(None, *options)
+
+    def _read(self, read: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        with contextlib.nullcontext() if self._named else self._folder.reading():
+            read(*arguments, **options)
+        checkpoint = _private_api.pending_checkpoint(self._trainer)
+        self._saved = state.read(checkpoint, self._path)
+        if self._named:
+            self._folder.warn_if_behind(checkpoint.get("global_step", 0))
+        elif self._saved is None:
+            rank_zero_warn(f"AutoResume: going on from {self._path!r}, but not exactly: it has no random state.")
+        if not self._optimizers:  # FSDP reads later, when the optimizers exist
+            self._checkpoint = checkpoint
+            if declared := _private_api.declared_optimizer_config(self._trainer.lightning_module):
+                self._optimizers = {**optimizer_config.from_config(declared), "tuned": self._tuned}
+        if self._optimizers:
+            self._compare_optimizers()
+
+    def fit_starts(self) -> None:
+        """Go on once the optimizers exist, and any `LearningRateFinder` has run."""
+        trainer = self._trainer
+        if self._checkpoint:  # such a finder has made Lightning forget it, and would leave the run at step 0
+            _private_api.set_pending_checkpoint(trainer, self._checkpoint)
+            self._checkpoint = {}
+        if not self._optimizers:
+            declared = _private_api.declared_optimizer_config(trainer.lightning_module)
+            built = optimizer_config.from_objects(trainer.optimizers, trainer.lr_scheduler_configs)
+            self._optimizers = {**(optimizer_config.from_config(declared) if declared else built), "tuned": self._tuned}
+            self._compare_optimizers()
+        self._undo.enter_context(_private_api.around_fit_loop(trainer, self._train))
+
+    def _compare_optimizers(self) -> None:
+        if self._saved is None or not (
+            changes := optimizer_config.differences(self._saved["optimizers"], self._optimizers)
+        ):
+            return
+        message = f"AutoResume: the optimizer config has changed since {self._path!r}: {'; '.join(changes)}.\n"
+        if not self._named:
+            raise ValueError(
+                f"{message}Resuming would bring the old values back. Undo the change, or use another dirpath."
+            )
+        rank_zero_warn(f"{message}Lightning loads the old values.")
+
+    def _train(self, train: Callable[[], None]) -> None:
+        trainer = self._trainer
+        if self._cadence is not None:
+            raise RuntimeError(
+                "AutoResume: a tuner was started in the middle of training, where its trial steps would be saved as "
+                "the run's. Tune before `fit`, or from `on_fit_start`."
+            )
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._folder.writer.close)
+            if self._saved is not None:
+                self._resumption = Resumption(trainer, self._saved, exact=self._exact, named=self._named)
+                undo.callback(self._resumption.close)
+            if self._exact:
+                seed = self._resumption.seed if self._resumption else None
+                self._feed = Feed(trainer, int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
+                undo.enter_context(self._feed.installed())
+            if self._resumption is not None:
+                self._resumption.before_training(self._path)
+            undo.enter_context(_private_api.before_epoch(trainer, self._before_epoch))
+            undo.enter_context(_private_api.before_batch(trainer, self._before_batch))
+            train()
+            if self._unsaved:  # after every `on_train_end`, since a rerun gets none, and some set the weights
+                limited = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+                cut_short = limited and not _private_api.epoch_is_complete(trainer)
+                self._save(_private_api.batches_done(trainer) if cut_short else 0, finished=True)
+            self._folder.wait()
+            if self._agree(due=False)[0]:
+                self._exit()
+
+    def _before_epoch(self) -> None:
+        trainer = self._trainer
+        if self._cadence is None:
+            now = {"step": trainer.global_step, "epoch": trainer.current_epoch}
+            self._cadence = Cadence(self._every, RunLength.of(trainer), "AutoResume: every", **now)
+            if self._resumption is not None:
+                self._resumption.before_first_epoch()
+        elif self._resumption is not None:
+            self._resumption.close()
+            self._resumption = None
+        self._epoch_is_open = False
+        if self._feed is not None:
+            self._feed.pause()
+        self._consider_saving(0)
+
+    def _before_batch(self) -> None:
+        trainer = self._trainer
+        if not self._epoch_is_open:
+            self._epoch_is_open = True
+            if self._resumption is not None:
+                self._resumption.before_first_batch()
+            if self._feed is not None:
+                self._feed.open(self._resumption.places if self._resumption else None)
+        elif (batch := _private_api.batches_done(trainer)) % trainer.accumulate_grad_batches == 0:
+            self._consider_saving(batch)
+
+    def batch_starts(self) -> None:
+        """Note that there will be something to save."""
+        self._unsaved = True
+
+    def validation_starts(self) -> None:
+        """Go on with the steps at which validation logs. Lightning makes the table anew with the loaders."""
+        if self._saved is not None and not self._trainer.sanity_checking:
+            steps, self._saved = self._saved["validation_log_steps"], None
+            if not self._trainer.reload_dataloaders_every_n_epochs:
+                _private_api.validation_log_steps(self._trainer).update(steps)
+
+    def _consider_saving(self, batch: int) -> None:
+        assert self._cadence is not None
+        self._folder.writer.check()
+        step, epoch = self._trainer.global_step, self._trainer.current_epoch
+        terminated, due = self._agree(due=self._cadence.is_due(step=step, epoch=epoch))
+        if self._unsaved and (terminated or due):
+            self._save(batch, finished=False)
+            self._cadence.restart(step=step, epoch=epoch)
+        if terminated:
+            self._folder.wait()
+            self._exit()
+
+    def _agree(self, *, due: bool) -> tuple[bool, bool]:
+        """Return whether any rank has had a SIGTERM, and whether any finds a save due; their clocks differ."""
+        if self._trainer.world_size == 1:
+            return self._terminated, due
+        strategy = self._trainer.strategy
+        votes = torch.tensor([self._terminated, due], dtype=torch.float32, device=strategy.root_device)
+        terminated, wanted = strategy.reduce(votes, reduce_op="sum").tolist()
+        return terminated > 0, wanted > 0
+
+    def _save(self, batch: int, *, finished: bool) -> None:
+        trainer = self._trainer
+        checkpoint = _private_api.dump_checkpoint(trainer)
+        ours = state.capture(trainer, self._feed, batch=batch, finished=finished, optimizers=self._optimizers)
+        if self._saved is not None:  # no validation has run since the resume
+            ours["validation_log_steps"] = self._saved["validation_log_steps"]
+        self._folder.save(
+            {**checkpoint, state.KEY: ours}, discovery.file_name(trainer.global_step, trainer.current_epoch)
+        )
+        self._unsaved = False
+
+    def _exit(self) -> None:
+        rank_zero_info(f"AutoResume: SIGTERM at step {self._trainer.global_step}. Run the same command to go on.")
+        _private_api.let_ranks_exit(self._trainer)
+        self._trainer.strategy.barrier()
+        raise SIGTERMException(signals.EXIT_CODE)
