@@ -18,6 +18,7 @@ from lightning_extras.mixins._epoch_log import (
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
 from lightning_extras.objectives.loss_tracker import LossTracker
+from lightning_extras.objectives.outputs import specs_in
 
 
 class LossMixin(EpochLogging):
@@ -37,8 +38,8 @@ class LossMixin(EpochLogging):
         """
         tracker = LossTracker(config, weights, output_names, weights_setting="weights")
         owned = {id(parameter) for parameter in cast(nn.Module, self).parameters()}
-        for setting, parameters in tracker.parameters().items():
-            if any(id(parameter) not in owned for parameter in parameters):
+        for setting, loss in specs_in(tracker.built, "loss"):
+            if any(id(parameter) not in owned for parameter in loss.parameters()):
                 raise ValueError(
                     f"{setting}: this loss has parameters, which would be neither trained nor saved. Make it an "
                     "attribute first: `self.criterion = ...`, then `self.set_loss(self.criterion)`."
@@ -53,7 +54,7 @@ class LossMixin(EpochLogging):
         *,
         sample_weight: Any = None,
         mask: Any = None,
-        regularization_losses: Sequence[Tensor] | Mapping[str, Tensor] | None = None,
+        regularization_losses: Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None = None,
         batch_size: int | None = None,
     ) -> Tensor | None:
         """Return the batch's loss, or None if no output has a target. In a step, add it to the epoch's.
@@ -69,7 +70,7 @@ class LossMixin(EpochLogging):
         log = active_log(self)
         tracker: LossTracker = template(self, "losses") if log is None else log.tracker(self, "losses")
         extras = regularization_losses
-        if extras is None and not tracker.trials:
+        if extras is None and tracker.is_empty:
             raise ValueError(f"{type(self).__name__}: no loss is set. Call self.set_loss(...) in __init__.")
         rows = tracker.rows(outputs, targets, sample_weight, mask)
         samples = batch_size or batch_size_of(targets if isinstance(targets, Tensor) else (targets, outputs))

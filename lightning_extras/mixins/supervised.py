@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
-from lightning_extras.mixins._epoch_log import batch_size_of, template
+from lightning_extras.mixins._epoch_log import batch_size_of, template, uncompiled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
@@ -44,15 +45,15 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
         """Return the batch's loss, and add the batch to the epoch's loss and metrics."""
-        return self._supervised_step(batch, needs_loss=True)
+        return self._lx_step(batch, needs_loss=True)
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
         """The same, for validation."""
-        return self._supervised_step(batch, needs_loss=False)
+        return self._lx_step(batch, needs_loss=False)
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
         """The same, for testing."""
-        return self._supervised_step(batch, needs_loss=False)
+        return self._lx_step(batch, needs_loss=False)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """Return the outputs for `x`, `(x,)` or `(x, y)`. An `unpack_batch` of your own gets every batch."""
@@ -61,9 +62,9 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
                 return self.forward_batch(batch)
             if isinstance(batch, list | tuple) and len(batch) == 1:
                 return self.forward_batch(batch[0])
-        return self.forward_batch(self._unpacked(batch)[0])
+        return self.forward_batch(self._lx_unpack(batch)[0])
 
-    def _unpacked(self, batch: Any) -> tuple[Any, ...]:
+    def _lx_unpack(self, batch: Any) -> tuple[Any, ...]:
         parts = self.unpack_batch(batch)
         if not isinstance(parts, list | tuple) or not 2 <= len(parts) <= 4:
             raise ValueError(
@@ -72,17 +73,22 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
             )
         return (*parts, None, None)[:4]
 
-    def _supervised_step(self, batch: Any, *, needs_loss: bool) -> Tensor | None:
-        inputs, targets, weight, mask = self._unpacked(batch)
+    def _lx_step(self, batch: Any, *, needs_loss: bool) -> Tensor | None:
+        inputs, targets, weight, mask = self._lx_unpack(batch)
         outputs = self.forward_batch(inputs)
-        extras = self.extra_losses(outputs, batch)
+        return self._lx_score(batch, outputs, targets, weight, mask, self.extra_losses(outputs, batch), needs_loss)
+
+    @uncompiled
+    def _lx_score(
+        self, batch: Any, outputs: Any, targets: Any, weight: Any, mask: Any, extras: Any, needs_loss: bool
+    ) -> Tensor | None:
         loss = None
-        if isinstance(extras, Tensor) or extras:
+        if torch.is_tensor(extras) or extras:
             size = batch_size_of(batch)
             loss = self.compute_loss(
                 outputs, targets, sample_weight=weight, mask=mask, regularization_losses=extras, batch_size=size
             )
-        elif needs_loss or template(self, "losses").trials:
+        elif needs_loss or not template(self, "losses").is_empty:
             loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask)
         if template(self, "metrics") is not None:
             self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)

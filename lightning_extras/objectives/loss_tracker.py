@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_extras.config.specs import plain, read_spec
 from lightning_extras.config.values import number
 from lightning_extras.objectives.loss_base import Loss
 from lightning_extras.objectives.losses import make_loss
-from lightning_extras.objectives.outputs import Form, Outputs, Row, check_names, flatten, is_spec, specs_in
+from lightning_extras.objectives.outputs import Form, Outputs, Row, check_names, flatten, is_spec, map_specs, specs_in
 from lightning_extras.objectives.reading import Reading
 from lightning_extras.objectives.shapes import upcast
 from lightning_extras.objectives.sums import Means, gather, pool, reported
@@ -36,9 +36,9 @@ class LossTracker:
     def __init__(self, losses: Any, weights: Any, output_names: Sequence[str] | None, *, weights_setting: str) -> None:
         self.config, self.weights = plain(losses, "loss"), plain(weights, weights_setting)
         self.output_names, self._weights_setting = check_names(output_names), weights_setting
-        self.trials = {where: _build(spec, where) for where, spec in specs_in(self.config, "loss")}
-        for where, weight in specs_in(self.weights, weights_setting):
-            number(weight, where)
+        self.built = map_specs(self.config, "loss", _build)
+        self.is_empty = not any(specs_in(self.built, "loss"))
+        self._factors = map_specs(self.weights, weights_setting, number)
         self._losses: dict[str, Loss] = {}  # by output; forks share them, so that each has only one first batch
         self._terms: list[_Term] = []
         self._outputs: Outputs | None = None
@@ -50,13 +50,9 @@ class LossTracker:
         vars(forked).update(_terms=[], _outputs=None, _sums=Means(), _samples=0)
         return forked
 
-    def parameters(self) -> dict[str, list[nn.Parameter]]:
-        """Return the parameters of the losses, by setting."""
-        return {where: list(loss.parameters()) for where, loss in self.trials.items()}
-
     def readings(self, outputs: Any) -> list[Reading | None]:
         """Return what each output's loss says of it."""
-        if not self.trials:
+        if self.is_empty:
             return []
         structure = self._outputs or self._match(flatten(outputs, []))
         readings: list[Reading | None] = [None] * len(structure.names)
@@ -67,18 +63,16 @@ class LossTracker:
 
     def _match(self, form: Form) -> Outputs:
         outputs = Outputs(form, self.output_names)
-        specs = outputs.spread(self.config, "loss", is_spec)
-        weights = outputs.spread(self.weights, self._weights_setting, is_spec)
+        losses = outputs.spread(self.built, "loss", is_spec)
+        weights = outputs.spread(self._factors, self._weights_setting, is_spec)
         terms = []
-        for index, (output, spec, weight) in enumerate(zip(outputs.names, specs, weights, strict=True)):
-            if spec is None:
+        for index, (output, built, weight) in enumerate(zip(outputs.names, losses, weights, strict=True)):
+            if built is None:
                 continue
-            prefix = outputs.prefix(index)
-            if output not in self._losses:
-                self._losses[output] = _build(spec, f"loss.{output}" if prefix else "loss")
-            loss = self._losses[output]
-            factor = loss.scale * (1.0 if weight is None else number(weight, self._weights_setting))
+            prefix, loss = outputs.prefix(index), self._losses.setdefault(output, built.fork())
+            factor = loss.scale * (1.0 if weight is None else weight)
             for label, scale, term in loss.terms():
+                term.reading.setting = ".".join(filter(None, ("loss", prefix and output, label and f"terms.{label}")))
                 terms.append(_Term(index, term, f"{prefix}{label}{'_' * bool(label)}loss", scale, scale * factor))
         names = [term.name for term in terms]
         if len(set(names)) < len(names):
@@ -88,7 +82,7 @@ class LossTracker:
 
     def rows(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[Row | None]:
         """Pair each output with its part of the batch."""
-        if not self.trials:  # outputs that no loss reads may have any structure
+        if self.is_empty:  # outputs that no loss reads may have any structure
             return []
         return (self._outputs or self._match(flatten(outputs, []))).rows(outputs, targets, weight, mask)
 
@@ -170,7 +164,8 @@ class LossTracker:
 
 
 def _build(spec: Any, setting: str) -> Loss:
-    loss = make_loss(read_spec("loss", spec, setting))
+    with torch.inference_mode(False):  # its class weights must serve a later fit
+        loss = make_loss(read_spec("loss", spec, setting))
     if any(term.reduction == "none" for _, _, term in loss.terms()):
         raise ValueError(f"{setting}: its reduction is 'none', but training needs one number. Use 'mean' or 'sum'.")
     return loss

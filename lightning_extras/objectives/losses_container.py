@@ -39,7 +39,7 @@ class LossesContainer:
         *,
         sample_weight: Any = None,
         mask: Any = None,
-        regularization_losses: Sequence[Tensor] | Mapping[str, Tensor] | None = None,
+        regularization_losses: Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None = None,
     ) -> Tensor | None:
         """Return the weighted losses plus the regularization terms, or None if there is nothing to add up."""
         rows = self._tracker.rows(outputs, targets, sample_weight, mask)

@@ -71,6 +71,15 @@ def specs_in(config: Any, setting: str) -> Iterator[tuple[str, Any]]:
         yield setting, config
 
 
+def map_specs(config: Any, setting: str, build: Callable[[Any, str], Any]) -> Any:
+    """Return the same nest with `build(spec, setting)` in place of each spec."""
+    if is_labelled(config):
+        return {key: map_specs(item, f"{setting}.{key}", build) for key, item in config.items()}
+    if isinstance(config, list | tuple):
+        return [map_specs(item, f"{setting}[{index}]", build) for index, item in enumerate(config)]
+    return None if config is None else build(config, setting)
+
+
 def check_names(names: Sequence[str] | str | None) -> list[str] | None:
     """Return the user's `output_names` as a list."""
     if names is None:
