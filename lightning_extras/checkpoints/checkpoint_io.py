@@ -11,7 +11,6 @@ from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
 from lightning_extras.checkpoints import storage
 from lightning_extras.checkpoints.background import Writer, wait_for_saves
-from lightning_extras.checkpoints.checksum import DamagedCheckpointError
 from lightning_extras.config.values import flag
 
 
@@ -45,8 +44,7 @@ class SafeCheckpointIO(CheckpointIO):
         """Verify a checkpoint and load it, onto the CPU unless `map_location` says otherwise."""
         self._writer.wait()
         wait_for_saves()
-        if damage := storage.find_damage(path):
-            raise DamagedCheckpointError(f"{str(path)!r} is damaged: {damage}. Load an earlier checkpoint.")
+        storage.require_sound(path)
         # Lightning would fall back to the unsafe unpickler for an http URL.
         safe = True if weights_only is None and not storage.is_local(path) else weights_only
         return TorchCheckpointIO().load_checkpoint(path, map_location or (lambda data, _: data), weights_only=safe)

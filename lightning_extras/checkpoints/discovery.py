@@ -36,6 +36,11 @@ def file_name(step: int, epoch: int) -> str:
     return f"step_{step}_epoch_{epoch}.pt"
 
 
+def has_our_name(path: str) -> bool:
+    """Return whether a path ends in a name that `file_name` gives."""
+    return _OURS.fullmatch(os.path.basename(path)) is not None
+
+
 def _newest_first(names: Iterable[str]) -> list[Entry]:
     entries = []
     for name in names:

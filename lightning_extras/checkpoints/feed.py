@@ -79,7 +79,10 @@ def workers_shielded(trainer: Trainer, *, exact: bool) -> Iterator[None]:
             return start()
 
     def prepare(process: Callable[[Any], Any], given: Any) -> Any:
-        loader = process(given)
+        loader, undo = process(given), shields[trainer.training]
+        if epochs.get(trainer.training) != trainer.current_epoch:  # let go of the loaders that a reload replaces
+            epochs[trainer.training] = trainer.current_epoch
+            undo.close()
         if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, Shield):
             undo.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
             _private_api.add_worker_seeding(loader, trainer.global_rank)
@@ -88,6 +91,8 @@ def workers_shielded(trainer: Trainer, *, exact: bool) -> Iterator[None]:
             undo.enter_context(_private_api.around_worker_start(loader, lambda start: start_workers(start, isolate)))
         return loader
 
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(_private_api.intercept(trainer.strategy, "process_dataloader", prepare))
-        yield
+    epochs: dict[bool, int] = {}
+    with contextlib.ExitStack() as for_training, contextlib.ExitStack() as for_validation:
+        shields = {True: for_training, False: for_validation}
+        with _private_api.intercept(trainer.strategy, "process_dataloader", prepare):
+            yield

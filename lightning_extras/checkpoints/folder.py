@@ -36,18 +36,20 @@ class RunFolder:
                 "Use a folder that every rank has mounted."
             )
 
-    def choose(self, given: storage.Location | None) -> tuple[str | None, bool]:
+    def choose(self, given: storage.Location | None, weights_only: bool | None) -> tuple[str | None, bool]:
         """Return the checkpoint to resume from, and whether the user named it. `given` is Lightning's choice."""
-        path, named = self._on_rank_zero(lambda: self._choose(None if given is None else str(given)))
+        path, named = self._on_rank_zero(lambda: self._choose(None if given is None else str(given), weights_only))
         self._given = storage.absolute(path) if path and named else None
         return path, named
 
-    def _choose(self, given: str | None) -> tuple[str | None, bool]:
+    def _choose(self, given: str | None, weights_only: bool | None) -> tuple[str | None, bool]:
         storage.make_folder(self.path)  # a place that can't be written fails now, not after the first epoch
         if given is not None and given != _private_api.requeue_checkpoint(self._trainer):
+            if discovery.has_our_name(given):  # any other may be meant for a plugin of the user's
+                storage.require_sound(given)
             return given, True
         newest = discovery.newest_sound(self.path)
-        if given is not None and (newest is None or _step_of(given) > newest.step):
+        if given is not None and (newest is None or _step_of(given, weights_only) > newest.step):
             return given, False
         return None if newest is None else storage.join(self.path, newest.name), False
 
@@ -121,10 +123,10 @@ class RunFolder:
             strategy.checkpoint_io = users
 
 
-def _step_of(path: str) -> int:
+def _step_of(path: str, weights_only: bool | None) -> int:
     """Return the step of a requeue's checkpoint, whose name doesn't tell, or -1 if it is damaged."""
     if damage := storage.find_damage(path):
         warnings.warn(f"AutoResume: passing over {path!r}, since {damage}.", stacklevel=2)
         return -1
     with storage.open_state(path) as file:
-        return int(torch.load(file, map_location="meta", weights_only=True)["global_step"])
+        return int(torch.load(file, map_location="meta", weights_only=weights_only)["global_step"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -154,7 +155,7 @@ class ResumableLoader:
 
     def pause(self) -> None:
         """Yield nothing until the next `open`, however often Lightning starts an iteration."""
-        self._passes: Iterator[Iterator[Any]] = iter(())
+        self._passes = iter(())
         self._batches: Iterator[Any] = iter(())
 
     def close(self) -> None:
@@ -230,14 +231,17 @@ class ResumableLoader:
                     generator, (generator.initial_seed(), generator.get_state())
                 )
                 generator.manual_seed(derive(first_seed, *key[1:]) >> 64)
-        if self._source is self.loader:
-            return iter(self.loader)
+        if self._source is not self.loader:
+            self._prepare_copy(key, skip)
+        with sigterm_held() if isinstance(self.loader, DataLoader) else contextlib.nullcontext():
+            batches: Iterator[Any] = iter(self._source)
+        return batches
+
+    def _prepare_copy(self, key: tuple[int, int, int], skip: int) -> None:
         sampler = getattr(self.loader, self._field)
         self._plan.indices = self._map_indices(sampler, key, skip) if self._indexed else self._slots(sampler, key)
         # Persistent workers get their base seed once, in whichever epoch this process begins.
         self._source.generator.manual_seed(derive(*key[: 1 if self.loader.persistent_workers else 3]) >> 64)
-        with sigterm_held():
-            return iter(self._source)
 
     def _map_indices(self, sampler: Iterable[Any], key: tuple[int, int, int], skip: int) -> Iterator[Any]:
         """Yield the indices of each batch from `skip` on, each with the seed for loading it."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 def derive(*key: object) -> int:
@@ -36,13 +37,13 @@ class Borrowed:
         self._stand_in = np.random.MT19937(0)
 
     def __enter__(self) -> None:
-        self._owners = random.getstate(), np.random.get_bit_generator(), torch.default_generator.get_state()
-        np.random.set_bit_generator(self._stand_in)
+        self._owners = random.getstate(), get_bit_generator(), torch.default_generator.get_state()
+        set_bit_generator(self._stand_in)
 
     def __exit__(self, *_: object) -> None:
         python, numpy, cpu = self._owners
         random.setstate(python)
-        np.random.set_bit_generator(numpy)
+        set_bit_generator(numpy)
         torch.default_generator.set_state(cpu)
 
 

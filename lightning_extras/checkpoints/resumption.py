@@ -66,7 +66,7 @@ class Resumption:
         """Move to the same share of an epoch whose length has changed. Return why the resume can't be exact."""
         trainer = self._trainer
         old, new = self._saved["layout"], state.layout(trainer)
-        if trainer.reload_dataloaders_every_n_epochs and not self._batch:  # the loaders may change by design
+        if state.reloads_loaders(trainer) and not self._batch:  # the loaders may change by design
             old = {**new, "world size": old["world size"], "accumulation": old["accumulation"]}
         reasons = [f"the {key} was {old[key]} and is {new[key]}" for key in old if old[key] != new[key]]
         if reasons and self._batch:

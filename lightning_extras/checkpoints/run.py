@@ -16,11 +16,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_extras import _private_api
-from lightning_extras.checkpoints import discovery, optimizer_config, signals, state, storage
+from lightning_extras.checkpoints import discovery, optimizer_config, signals, state
 from lightning_extras.checkpoints.cadence import Cadence
 from lightning_extras.checkpoints.feed import Feed, workers_shielded
 from lightning_extras.checkpoints.folder import RunFolder
 from lightning_extras.checkpoints.resumption import Resumption
+from lightning_extras.checkpoints.storage import Location
 from lightning_extras.config.durations import Duration
 from lightning_extras.config.run_length import RunLength
 
@@ -37,6 +38,7 @@ class Run:
         self._resumption: Resumption | None = None
         self._feed: Feed | None = None
         self._cadence: Cadence | None = None
+        self._pending_log_steps: dict[int, int] = {}
         self._epoch_is_open = False
         self._unsaved = False
         self._terminated = False
@@ -52,14 +54,11 @@ class Run:
     def _note_sigterm(self) -> None:
         self._terminated = True
 
-    def _restore(self, restore: Callable[..., None], given: storage.Location | None, *options: Any) -> None:
-        path, self._named = self._folder.choose(given)
-        if path is not None:
-            self._path = path
-            with _private_api.around_read(self._trainer, self._read):
-                restore(path, *options)
-        else:
-            restore(None, *options)
+    def _restore(self, restore: Callable[..., None], given: Location | None, weights_only: bool | None = None) -> None:
+        path, self._named = self._folder.choose(given, weights_only)
+        self._path = path or ""
+        with _private_api.around_read(self._trainer, self._read) if path else contextlib.nullcontext():
+            restore(path, weights_only)
 
     def _read(self, read: Callable[..., None], *arguments: Any, **options: Any) -> None:
         with contextlib.nullcontext() if self._named else self._folder.reading():
@@ -114,6 +113,8 @@ class Run:
             if self._saved is not None:
                 self._resumption = Resumption(trainer, self._saved, exact=self._exact, named=self._named)
                 undo.callback(self._resumption.close)
+                self._pending_log_steps = {} if state.reloads_loaders(trainer) else self._saved["validation_log_steps"]
+                self._saved = None
             if self._exact:
                 seed = self._resumption.seed if self._resumption else None
                 self._feed = Feed(trainer, int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
@@ -163,10 +164,9 @@ class Run:
 
     def validation_starts(self) -> None:
         """Go on with the steps at which validation logs. Lightning makes the table anew with the loaders."""
-        if self._saved is not None and not self._trainer.sanity_checking:
-            steps, self._saved = self._saved["validation_log_steps"], None
-            if not self._trainer.reload_dataloaders_every_n_epochs:
-                _private_api.validation_log_steps(self._trainer).update(steps)
+        if not self._trainer.sanity_checking:
+            _private_api.validation_log_steps(self._trainer).update(self._pending_log_steps)
+            self._pending_log_steps = {}
 
     def _consider_saving(self, batch: int) -> None:
         assert self._cadence is not None
@@ -192,12 +192,15 @@ class Run:
     def _save(self, batch: int, *, finished: bool) -> None:
         trainer = self._trainer
         checkpoint = _private_api.dump_checkpoint(trainer)
-        ours = state.capture(trainer, self._feed, batch=batch, finished=finished, optimizers=self._optimizers)
-        if self._saved is not None:  # no validation has run since the resume
-            ours["validation_log_steps"] = self._saved["validation_log_steps"]
-        self._folder.save(
-            {**checkpoint, state.KEY: ours}, discovery.file_name(trainer.global_step, trainer.current_epoch)
+        checkpoint[state.KEY] = state.capture(
+            trainer,
+            self._feed,
+            batch=batch,
+            finished=finished,
+            optimizers=self._optimizers,
+            validation_log_steps=self._pending_log_steps or _private_api.validation_log_steps(trainer),
         )
+        self._folder.save(checkpoint, discovery.file_name(trainer.global_step, trainer.current_epoch))
         self._unsaved = False
 
     def _exit(self) -> None:

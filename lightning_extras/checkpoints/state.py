@@ -34,7 +34,13 @@ def read(checkpoint: dict[str, Any], path: str) -> dict[str, Any] | None:
 
 
 def capture(
-    trainer: Trainer, feed: Feed | None, *, batch: int, finished: bool, optimizers: dict[str, Any]
+    trainer: Trainer,
+    feed: Feed | None,
+    *,
+    batch: int,
+    finished: bool,
+    optimizers: dict[str, Any],
+    validation_log_steps: dict[int, int],
 ) -> dict[str, Any]:
     """Return the state after `batch` batches of an epoch, or between two epochs for 0. Every rank must call it."""
     mine = {
@@ -56,7 +62,7 @@ def capture(
         "optimizers": optimizers,
         "layout": layout(trainer),
         "last_reload": _private_api.last_reload(trainer),
-        "validation_log_steps": dict(_private_api.validation_log_steps(trainer)),
+        "validation_log_steps": dict(validation_log_steps),
         "gradients": _pending_gradients(trainer, batch),
         "ranks": ranks,
     }
@@ -78,6 +84,11 @@ def layout(trainer: Trainer) -> dict[str, Any]:
 def accumulation_scheduler(trainer: Trainer) -> GradientAccumulationScheduler | None:
     """Return the callback that sets `accumulate_grad_batches` at the start of each epoch, if there is one."""
     return next(iter(callbacks_of(trainer, GradientAccumulationScheduler)), None)
+
+
+def reloads_loaders(trainer: Trainer) -> bool:
+    """Return whether the Trainer builds its loaders anew from time to time."""
+    return bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
 
 
 def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:

@@ -152,6 +152,12 @@ def find_damage(path: Location) -> str | None:
         return checksum.find_damage(file)
 
 
+def require_sound(path: Location) -> None:
+    """Raise if a checkpoint is damaged."""
+    if damage := find_damage(path):
+        raise checksum.DamagedCheckpointError(f"{os.fspath(path)!r} is damaged: {damage}. Load an earlier checkpoint.")
+
+
 def is_ours(path: Location) -> bool:
     """Return whether this is a file with our checksum or a finished sharded folder, without reading it through."""
     filesystem, inner = _resolve(path)

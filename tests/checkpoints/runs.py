@@ -2,17 +2,21 @@
 
 import contextlib
 import random
+import sys
+import threading
 import warnings
 from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import lightning_extras as lx
+from lightning_extras.checkpoints import checksum
 from tests.support import make_trainer
 
 
@@ -84,6 +88,37 @@ class Plain(L.LightningModule):
 
     def configure_optimizers(self):
         return self.configure(self) if self.configure else torch.optim.AdamW(self.parameters(), lr=self.lr)
+
+
+TWO = {
+    "body": {"name": "muon", "lr": 0.02, "params": "net.0.weight", "scheduler": {"name": "cosine", "warmup": "10%"}},
+    "rest": {"name": "adamw", "scheduler": {"name": "step", "interval": "epoch", "options": {"step_size": 1}}},
+}
+
+
+class Supervised(lx.SupervisedMixin, L.LightningModule):
+    def __init__(self, optimizer=TWO):
+        super().__init__()
+        self.net = layers()
+        self.set_optimizer(optimizer)
+        self.set_loss("cross_entropy")
+        self.set_metrics(["accuracy"])
+
+    def forward(self, x):
+        return self.net(x)
+
+
+class Alternating(lx.AlternatingMixin, L.LightningModule):
+    loss, validation_step = Plain.loss, Plain.validation_step
+
+    def __init__(self, same_batch=False):
+        super().__init__()
+        self.net = layers()
+        self.set_optimizer(TWO)
+        self.set_phases(["rest"] * 3 + ["body"], same_batch=same_batch)
+
+    def phase_loss(self, phase, batch):
+        return self.loss(batch) * (1 + 0.1 * noise())
 
 
 class Records(Logger):
@@ -191,3 +226,35 @@ def caught():
         warnings.filters[:] = [("always", *rule[1:]) if rule[0] == "error" else rule for rule in warnings.filters]
         yield texts
     texts.extend(str(record.message) for record in records)
+
+
+@contextlib.contextmanager
+def full_disk(after):
+    """Have the kernel refuse to grow any file beyond `after` bytes, which holds for root too."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (after, before[1]))
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "dont_write_bytecode", True)  # Python would keep a truncated .pyc
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextlib.contextmanager
+def held_writes():
+    """Hold every write back until the block ends, or the event that it gives is set."""
+    gate, dump = threading.Event(), checksum.dump
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checksum, "dump", lambda *arguments: (gate.wait(), dump(*arguments)))
+        try:
+            yield gate
+        finally:
+            gate.set()
+
+
+def flip_a_bit(path):
+    data = bytearray(Path(path).read_bytes())
+    data[len(data) // 2] ^= 4
+    Path(path).write_bytes(data)
