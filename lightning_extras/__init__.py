@@ -5,8 +5,8 @@ from typing import Any
 
 _WHERE = {
     "config.registry": "names register",
-    "config.types": "OptimizerConfig LossConfig MetricsConfig InitializerConfig OptimizerSpec SchedulerSpec GroupSpec"
-    " LossSpec MetricSpec InitializerSpec",
+    "config.annotations": "OptimizerConfig LossConfig MetricsConfig InitializerConfig",
+    "config.types": "OptimizerSpec SchedulerSpec GroupSpec LossSpec MetricSpec InitializerSpec",
     "helpers": "one_hot split_indices predict_one",
     "layers.activations": "build_activation",
     "layers.initialize": "initialize",

@@ -23,15 +23,26 @@ def clean_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _private_api.WRAPPER_ATTRIBUTES)
 
 
+def unwrap(model: nn.Module) -> nn.Module:
+    """Return the module inside `torch.compile`, DDP and other wrappers."""
+    while True:
+        children = dict(model.named_children())
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif wrapped := _private_api.WRAPPER_ATTRIBUTES & children.keys():
+            model = children[min(wrapped)]
+        else:
+            return model
+
+
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     """Return every parameter once, in the model's order, with all of its clean names (a tied weight has several)."""
     names: dict[nn.Parameter, list[str]] = {}
 
     def visit(module: nn.Module, prefix: str) -> None:
-        while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            module = module.module
+        module = unwrap(module)
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            names.setdefault(parameter, []).append(clean_name(prefix + name))
+            names.setdefault(parameter, []).append(prefix + name)
         for name, child in _private_api.all_children(module):
             visit(child, f"{prefix}{name}.")
 

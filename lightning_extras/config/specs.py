@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import yaml
+
 from lightning_extras.config import registry
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.types import SpecBase
@@ -35,6 +37,8 @@ class Spec:
 def plain(config: Any, setting: str) -> Any:
     """Return a copy of `config` in which spec classes and other mappings are dicts. Other objects are kept."""
     budget = MAX_VALUES
+    if isinstance(config, str) and config.lstrip().startswith(("{", "[")):
+        config = _inline(config, setting)
 
     def copy(value: Any, depth: int) -> Any:
         nonlocal budget
@@ -52,6 +56,14 @@ def plain(config: Any, setting: str) -> Any:
         return value
 
     return copy(config, 0)
+
+
+def _inline(text: str, setting: str) -> Any:
+    """Read a mapping or list from the command line, which jsonargparse hands on as text if a part doesn't fit."""
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{setting}: {text[:80]!r} is not readable YAML. Check its brackets and quotes.") from error
 
 
 def is_labelled(config: Any) -> bool:

@@ -1,9 +1,15 @@
-"""The spec classes, and the annotations that let `LightningCLI` check and override a config field by field."""
+"""The spec classes: typed forms of the mappings, which also tell `LightningCLI` their fields."""
 
 import copy
 from collections import OrderedDict
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NewType
+
+# In a union with `str` itself, jsonargparse would turn any value that fits nothing else into the whole argument's text.
+if TYPE_CHECKING:
+    Name = str
+else:
+    Name = NewType("Name", str)
 
 
 @dataclass
@@ -40,8 +46,8 @@ class SchedulerSpec(SpecBase):
 
     name: str
     interval: str | None = None
-    warmup: int | float | str | None = None
-    total: int | float | str | None = None
+    warmup: int | float | Name | None = None
+    total: int | float | Name | None = None
     monitor: str | None = None
     options: dict[str, Any] | None = None
 
@@ -60,7 +66,7 @@ class GroupSpec(SpecBase):
         options: Any other setting of a parameter group.
     """
 
-    params: list[str] | str
+    params: list[str] | Name
     lr: float | None = None
     weight_decay: float | None = None
     momentum: float | None = None
@@ -93,10 +99,10 @@ class OptimizerSpec(SpecBase):
     momentum: float | None = None
     betas: list[float] | None = None
     eps: float | None = None
-    params: list[str] | str | None = None
-    no_decay: bool | list[str] | str | None = None
+    params: list[str] | Name | None = None
+    no_decay: bool | list[str] | Name | None = None
     groups: dict[str, GroupSpec] | None = None
-    scheduler: str | SchedulerSpec | None = None
+    scheduler: Name | SchedulerSpec | None = None
     options: dict[str, Any] | None = None
 
 
@@ -128,7 +134,7 @@ class LossSpec(SpecBase):
 
     name: str
     scale: float | None = None
-    terms: dict[str, TermSpec] | dict[str, str | TermSpec] | None = None
+    terms: dict[str, Name | TermSpec] | None = None
     options: dict[str, Any] | None = None
 
 
@@ -158,13 +164,7 @@ class InitializerSpec(SpecBase):
     """
 
     name: str
-    params: list[str] | str | None = None
+    params: list[str] | Name | None = None
     bias: str | None = None
     seed: int | None = None
     options: dict[str, Any] | None = None
-
-
-OptimizerConfig = str | dict[str, OptimizerSpec] | OptimizerSpec
-LossConfig = str | dict[str, LossSpec] | LossSpec
-MetricsConfig = str | dict[str, MetricSpec] | MetricSpec | list[str | MetricSpec]
-InitializerConfig = str | dict[str, InitializerSpec] | InitializerSpec

@@ -16,37 +16,39 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from lightning_extras.config import registry
 from lightning_extras.config.values import choice, number
 
-
-def _straight(progress: float) -> float:
-    return 1 - progress
+Shape = Callable[[int, int], float]
 
 
-def _half_cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
+def _straight(step: int, span: int) -> float:
+    return 1 - step / span
 
 
-def _root(progress: float) -> float:
-    return 1 - math.sqrt(progress)
+def _half_cosine(step: int, span: int) -> float:
+    return (1 + math.cos(math.pi * step / span)) / 2
 
 
-def _power(power: float, progress: float) -> float:
-    return math.pow(1 - progress, power)
+def _root(step: int, span: int) -> float:
+    return 1 - math.sqrt(step / span)
+
+
+def _power(power: float, step: int, span: int) -> float:
+    return math.pow(1 - step / span, power)
 
 
 _SHAPES = {"linear": _straight, "cosine": _half_cosine, "sqrt": _root}
 
 
-def falling(step: int, *, shape: Callable[[float], float], start: int, end: int, final: float) -> float:
+def falling(step: int, *, shape: Shape, start: int, end: int, final: float) -> float:
     """Return a factor that is 1 up to `start`, falls along `shape` to `final` at `end`, and stays there.
 
     >>> [falling(step, shape=_straight, start=2, end=4, final=0.5) for step in range(6)]
     [1.0, 1.0, 1.0, 0.75, 0.5, 0.5]
     """
-    progress = min(1.0, max(0.0, (step - start) / max(1, end - start)))
-    return final + (1 - final) * shape(progress)
+    span = max(1, end - start)
+    return final + (1 - final) * shape(min(span, max(0, step - start)), span)
 
 
-def _fall(optimizer: Optimizer, shape: Callable[[float], float], start: int, end: int, final: float) -> LRScheduler:
+def _fall(optimizer: Optimizer, shape: Shape, start: int, end: int, final: float) -> LRScheduler:
     final = number(final, "final (a share of the rate)", minimum=0, maximum=1)
     return LambdaLR(optimizer, partial(falling, shape=shape, start=start, end=end, final=final))
 

@@ -1,0 +1,46 @@
+"""Histograms of a transformer's weights and gradients, against `SummaryWriter.add_histogram`, writing included."""
+
+import statistics
+import tempfile
+import time
+
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+import lightning_extras as lx
+
+
+def main(rounds=7):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(4)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model(torch.randn(4, 32, 512)) * torch.randn(4, 32, 512)).mean().backward()
+        optimizer.step()
+    tensors = {name: param.detach() for name, param in model.named_parameters()}
+    tensors |= {f"{name}/grad": param.grad for name, param in model.named_parameters()}
+    contenders = {
+        "add_histogram": lambda writer: [writer.add_histogram(tag, tensor, 0) for tag, tensor in tensors.items()],
+        "write_histograms": lambda writer: lx.write_histograms(writer, model, 0),
+        "max_samples=None": lambda writer: lx.write_histograms(writer, model, 0, max_samples=None),
+        "one read (the limit)": lambda writer: [tensor.sum() for tensor in tensors.values()],
+    }
+    seconds = {name: [] for name in contenders}
+    with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
+        for _ in range(rounds):
+            for name, run in contenders.items():
+                start = time.perf_counter()
+                run(writer)
+                writer.flush()
+                seconds[name].append(time.perf_counter() - start)
+    print(f"{len(tensors)} tensors, {sum(map(torch.numel, tensors.values())):,} values; medians of {rounds} rounds")
+    for name, times in seconds.items():
+        ratio = statistics.median(stock / own for stock, own in zip(seconds["add_histogram"], times, strict=True))
+        print(f"{name:22} {statistics.median(times) * 1e3:8.1f} ms {ratio:7.1f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""The `Histograms` callback."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_extras.config.durations import TIMED, parse_duration
+from lightning_extras.config.patterns import read_patterns
+from lightning_extras.monitoring.gradients import GradientCatcher, Interval, is_sharded, loss_scale, refuse_flat_shards
+from lightning_extras.monitoring.histograms import check_settings, summarize_named, tags_of, write_summaries
+from lightning_extras.monitoring.summaries import Summary
+
+
+class Histograms(Callback):
+    """Write histograms of the weights, and of the gradients that led to them, to TensorBoard.
+
+    Args:
+        every: How often: a number of optimizer steps, "1 epoch", "5%" or "10min".
+        params: Patterns that narrow the choice of parameters.
+        weights: Write the weights.
+        gradients: Write the gradients: accumulated, unscaled and unclipped.
+        max_samples: The most values of a tensor that shape its bars, or None for all. Statistics use all.
+    """
+
+    def __init__(
+        self,
+        every: int | str = "1 epoch",
+        params: list[str] | str | None = None,
+        weights: bool = True,
+        gradients: bool = True,
+        max_samples: int | None = 65536,
+    ) -> None:
+        self._every = parse_duration(every, "Histograms: every", units=TIMED)
+        self.every, self.weights, self.gradients = every, weights, gradients
+        self.params = None if params is None else read_patterns(params, "Histograms: params")
+        self.max_samples = check_settings("Histograms", weights, gradients, max_samples)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._interval: Interval | None = None  # None on a rank that has nothing to do
+        self._tags: dict[Tensor, str] = {}
+        self._catcher = GradientCatcher(self._measure)
+        self._ready: dict[str, Summary] = {}
+        self._weights_due = False
+        self._warned: set[str] = set()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit" or getattr(trainer, "fast_dev_run", False):
+            return
+        refuse_flat_shards(trainer, "Histograms")
+        if not _tensorboards(trainer):
+            raise ValueError(
+                f"Histograms: the Trainer's loggers are {[type(logger).__name__ for logger in trainer.loggers]}, and "
+                "none writes to TensorBoard. Add one: Trainer(logger=TensorBoardLogger('runs'))."
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reset()
+        self._tags.update(tags_of(pl_module, self.params, "Histograms: params").items())
+        if (sharded := is_sharded(self._tags)) or trainer.is_global_zero:
+            self._interval = Interval(self._every, trainer, "Histograms: every", agree=sharded)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not pl_module.automatic_optimization:
+            self._arm(trainer)
+            self._catcher.after_backward(trainer)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._arm(trainer)
+        caught = self._catcher.before_step(trainer, optimizer)
+        if any(summary.nonfinite for summary in caught.values()) and (loss_scale(trainer) or 1) > 1:
+            self._catcher.wanted.update(caught)  # the scaler drops this step, so the next one counts
+        else:
+            self._ready |= {f"{self._tags[param]}/grad": summary for param, summary in caught.items()}
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._every.unit == "epochs" and self._every.amount % 1 == 0 and trainer.is_last_batch:
+            self._arm(trainer)  # the epoch's last batch may have had no step
+        summaries, self._ready = self._ready, {}
+        if self._weights_due:
+            self._weights_due = False
+            summaries |= summarize_named({tag: param for param, tag in self._tags.items()}, self.max_samples)
+        if summaries and trainer.is_global_zero:
+            for logger in _tensorboards(trainer):
+                write_summaries(logger.experiment, summaries, trainer.global_step, self._warned)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._reset()
+
+    def _arm(self, trainer: Trainer) -> None:
+        if self._interval is not None and self._interval.ends(trainer):
+            self._weights_due = self.weights
+            self._catcher.want(trainer, self._tags if self.gradients else ())
+
+    def _measure(self, gradients: Mapping[Tensor, Tensor], scale: float) -> dict[Tensor, Summary]:
+        found = summarize_named({self._tags[param]: grad for param, grad in gradients.items()}, self.max_samples, scale)
+        return {param: found[self._tags[param]] for param in gradients if self._tags[param] in found}
+
+
+def _tensorboards(trainer: Trainer) -> list[Any]:
+    """Find the loggers by name, since each Lightning package has its own class."""
+    return [item for item in trainer.loggers if any(k.__name__ == "TensorBoardLogger" for k in type(item).__mro__)]

@@ -1,0 +1,89 @@
+"""Writing histograms of a model's weights and gradients to TensorBoard."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_extras.config.patterns import parameter_names, select, unwrap
+from lightning_extras.config.values import flag, integer
+from lightning_extras.monitoring.bars import choose_bars
+from lightning_extras.monitoring.summaries import Summary, summarize
+
+
+def write_histograms(
+    writer: Any,
+    model: nn.Module,
+    step: int,
+    *,
+    params: str | list[str] | None = None,
+    weights: bool = True,
+    gradients: bool = True,
+    max_samples: int | None = 65536,
+) -> None:
+    """Write `<Class>/<a>/<b>` and `<Class>/<a>/<b>/grad` for each parameter `a.b`, with the gradients as they stand.
+
+    Args:
+        writer: A `SummaryWriter`. For a sharded model every rank must call this, and all but one pass None.
+        model: The model.
+        step: The position on TensorBoard's axis.
+        params: Patterns that narrow the choice.
+        weights: Write the weights.
+        gradients: Write the gradients.
+        max_samples: The most values of a tensor that shape its bars, or None for all. Statistics use all.
+    """
+    max_samples = check_settings("write_histograms", weights, gradients, max_samples)
+    tensors: dict[str, Tensor] = {}
+    for param, tag in tags_of(model, params, "write_histograms: params").items():
+        if weights:
+            tensors[tag] = param
+        if gradients and param.grad is not None:
+            tensors[f"{tag}/grad"] = param.grad
+    write_summaries(writer, summarize_named(tensors, max_samples), step, set())
+
+
+def check_settings(owner: str, weights: bool, gradients: bool, max_samples: int | None) -> int | None:
+    """Refuse settings that can't work, and return `max_samples`."""
+    if not flag(weights, f"{owner}: weights") | flag(gradients, f"{owner}: gradients"):
+        raise ValueError(f"{owner}: weights and gradients are both false, which leaves nothing. Turn one on.")
+    return None if max_samples is None else integer(max_samples, f"{owner}: max_samples", minimum=1)
+
+
+def tags_of(model: nn.Module, params: str | list[str] | None, setting: str) -> dict[nn.Parameter, str]:
+    """Return each chosen parameter's tag, which no wrapper around the model changes."""
+    names = parameter_names(model)
+    # FSDP2 gives the model a subclass of its own.
+    kind = next(kind for kind in type(unwrap(model)).__mro__ if not kind.__module__.startswith("torch.distributed"))
+    chosen = names if params is None else select(names, params, setting)
+    return {param: "/".join([kind.__name__, *names[param][0].split(".")]) for param in chosen}
+
+
+def summarize_named(tensors: Mapping[str, Tensor], max_samples: int | None, scale: float = 1.0) -> dict[str, Summary]:
+    """Summarize the tensors that have values."""
+    filled = {tag: item for tag, item in tensors.items() if not nn.parameter.is_lazy(item) and item.numel()}
+    return dict(zip(filled, summarize(list(filled.values()), max_samples, scale=scale), strict=True))
+
+
+def write_summaries(writer: Any, summaries: Mapping[str, Summary], step: int, warned: set[str]) -> None:
+    """Write the histograms, and warn of NaN and infinity in each tensor that is not yet in `warned`."""
+    if writer is None:
+        return
+    if faulty := [tag for tag, summary in summaries.items() if summary.nonfinite and tag not in warned]:
+        warned.update(faulty)
+        warnings.warn(f"NaN or infinity is left out of the histogram of {', '.join(faulty)}.", stacklevel=3)
+    filled = {tag: summary for tag, summary in summaries.items() if summary.count}
+    from tensorboard.compat.proto.summary_pb2 import Summary as Event  # a slow import that a writer has paid for
+
+    event = Event()
+    for (tag, item), (limits, counts) in zip(filled.items(), choose_bars(list(filled.values())), strict=True):
+        fields = {"min": item.minimum, "max": item.maximum, "num": item.count, "sum": item.total}
+        fields["sum_squares"] = item.squares
+        if writer.file_writer is None:  # closed, and only the writer's own methods open it again
+            writer.add_histogram_raw(tag, **fields, bucket_limits=limits, bucket_counts=counts, global_step=step)
+        else:  # one event for all takes half the time of one each
+            event.value.add(tag=tag, histo={**fields, "bucket_limit": limits, "bucket": counts})
+    if event.value:
+        writer.file_writer.add_summary(event, step)

@@ -1,0 +1,66 @@
+"""A run's `log.txt`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import fsspec
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+
+FILE_NAME = "log.txt"
+_TIME = "%Y-%m-%d %H:%M:%S"
+
+
+def append_lines(dirpath: str | os.PathLike[str], lines: Iterable[str]) -> None:
+    """Add lines, each with the time, to the file in a folder or at an fsspec URL."""
+    text = "".join(f"{time.strftime(_TIME)} {line}\n" for line in lines)
+    with fsspec.open(f"{os.fspath(dirpath).rstrip('/')}/{FILE_NAME}", "ab") as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        rank = getattr(rank_zero_only, "rank", 0)
+        several = rank or (torch.distributed.is_available() and torch.distributed.is_initialized())
+        mark = f"[rank {rank}] " if several else ""
+        return f"{self.formatTime(record, _TIME)} {mark}{record.levelname} {record.name}: {super().format(record)}"
+
+
+class _LogFile(logging.FileHandler):
+    """The handler that `setup_logging` knows for its own."""
+
+
+def setup_logging(dirpath: str | os.PathLike[str]) -> None:
+    """Send Python's logging, from INFO up, to the console and to `log.txt` in a local folder.
+
+    A second call moves the file, and doubles nothing. Other handlers stay.
+    """
+    if "://" in os.fspath(dirpath):
+        raise ValueError(f"setup_logging: dirpath {dirpath!r} is a URL, and logging needs a file. Use a local folder.")
+    folder = Path(dirpath).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    file = _prepared(_LogFile(folder / FILE_NAME, encoding="utf-8", errors="backslashreplace"))
+    root = logging.getLogger()
+    # Lightning's loggers print for themselves, and pass nothing on, unless logging was set up before the import.
+    lightning = map(logging.getLogger, ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning"))
+    for logger in (root, *lightning):
+        for handler in [item for item in logger.handlers if isinstance(item, _LogFile)]:
+            logger.removeHandler(handler)
+            handler.close()
+        if logger is root or not logger.propagate:
+            logger.addHandler(file)
+    if not any(getattr(handler, "stream", None) in (sys.stderr, sys.stdout) for handler in root.handlers):
+        root.addHandler(_prepared(logging.StreamHandler()))
+    root.setLevel(min(root.level, logging.INFO))
+
+
+def _prepared(handler: logging.Handler) -> logging.Handler:
+    handler.setLevel(logging.INFO)
+    handler.setFormatter(_Formatter())
+    return handler

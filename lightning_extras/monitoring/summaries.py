@@ -1,0 +1,185 @@
+"""Reducing a tensor, on its own device and in bounded memory, to what a histogram needs.
+
+Values are counted without sorting or searching. Each one's distance from the centre is scaled into a half-precision
+float, whose top bits are its bin. So bins are under 1% as wide as their distance from the centre, which resolves
+weights near 1 and gradients near 1e-9 alike, across 29 powers of two below the farthest outlier.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_DROPPED_BITS = 3
+_SIDE = 1 << (15 - _DROPPED_BITS)  # the bins on each side of the centre
+_REACH = 2.0**15
+_PILOT = 128
+_TAIL = [1e-12, 1e-4, 3e-4, 1e-3, 2.5e-3, 5e-3]
+_LEVELS = [*_TAIL, *(percent / 100 for percent in range(1, 100)), *(1 - share for share in reversed(_TAIL))]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Exact statistics of the finite values, and their distribution: `below[i]` of them are under `edges[i]`."""
+
+    count: int
+    nonfinite: int
+    minimum: float
+    maximum: float
+    total: float
+    squares: float
+    edges: NDArray[np.float64]
+    below: NDArray[np.float64]
+
+
+def summarize(tensors: Sequence[Tensor], max_samples: int | None, *, scale: float = 1.0) -> list[Summary]:
+    """Summarize non-empty tensors, divided by `scale`. Unless one has NaN or infinity, the device is read once."""
+    if not tensors:
+        return []
+    with torch.no_grad():
+        rows = _fetch([_reduce(tensor, max_samples, finite_only=False) for tensor in tensors])
+        faulty = [index for index, row in enumerate(rows) if not np.isfinite(row[:2]).all()]
+        if faulty:
+            rows[faulty] = _fetch([_reduce(tensors[index], max_samples, finite_only=True) for index in faulty])
+    low, high, total, squares, centre, unit, count = rows[:, :7].T
+    bins, under, upto = np.split(rows[:, 7:], 3, axis=1)
+    sides = _bin_edges()[bins.astype(np.intp)[..., None] + (0, 1)].reshape(len(rows), -1)
+    with np.errstate(invalid="ignore"):  # a tensor with no finite value
+        edges = (centre[:, None] + sides / unit[:, None]) / scale
+    below = np.stack([under, upto], axis=-1).reshape(len(rows), -1)
+    return [
+        Summary(
+            count=int(count[i]),
+            nonfinite=tensor.numel() * (1 + tensor.is_complex()) - int(count[i]),
+            minimum=low[i] / scale,
+            maximum=high[i] / scale,
+            total=total[i] / scale,
+            squares=squares[i] / scale**2,
+            edges=edges[i],
+            below=below[i],
+        )
+        for i, tensor in enumerate(tensors)
+    ]
+
+
+def _fetch(rows: list[Tensor]) -> NDArray[np.float64]:
+    device = next((row.device for row in rows if row.device.type != "cpu"), rows[0].device)
+    return torch.stack([row.to(device) for row in rows]).cpu().double().numpy()
+
+
+def _values(tensor: Tensor) -> tuple[Tensor, int]:
+    """Return the stored values as one row, without a copy where they are dense in memory, and the implicit zeros."""
+    tensor, size = tensor.detach(), tensor.numel()
+    if hasattr(tensor, "full_tensor"):  # sharded: every rank comes here
+        tensor = tensor.full_tensor()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_sparse().coalesce().values()
+    zeros = (size - tensor.numel()) * (1 + tensor.is_complex())
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return tensor.reshape(-1), zeros
+
+
+def _sample(flat: Tensor, most: int | None) -> Tensor:
+    """Take every nth value, with n sharing no factor with any dimension, so that no column is favoured."""
+    if most is None or flat.numel() <= most:
+        return flat
+    stride = math.ceil(flat.numel() / most)
+    while math.gcd(stride, flat.numel()) != 1:
+        stride += 1
+    return flat[::stride]
+
+
+def _chunk_size(flat: Tensor) -> int:
+    return 1 << 16 if flat.is_cpu else 1 << 22  # the first stays in the cache between its passes
+
+
+def _chunks(flat: Tensor, finite_only: bool) -> Iterator[Tensor]:
+    size = _chunk_size(flat)
+    dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
+    for chunk in flat.split(size) if flat.numel() > size else (flat,):
+        chunk = chunk if chunk.dtype is dtype else chunk.to(dtype)
+        chunk = chunk[chunk.isfinite()] if finite_only else chunk
+        if chunk.numel():
+            yield chunk
+
+
+def _reduce(tensor: Tensor, max_samples: int | None, *, finite_only: bool) -> Tensor:
+    """Return min, max, sum, sum of squares, centre, unit and count, then each level's bin and the counts around it."""
+    flat, zeros = _values(tensor)
+    wide = torch.float32 if flat.device.type == "mps" else torch.float64
+    stats, stored = _moments(flat, wide, finite_only)
+    if zeros:
+        stats[0].clamp_(max=0)
+        stats[1].clamp_(min=0)
+
+    pilot = None if zeros else next(_chunks(_sample(flat, _PILOT), finite_only), None)
+    centre = flat.new_zeros((), dtype=wide).clamp(stats[0], stats[1]) if pilot is None else pilot.median().to(wide)
+    unit = (_REACH / (stats[:2] - centre).abs().max()).clamp(max=1e38)
+    counts = flat.new_zeros(2 * _SIDE, dtype=torch.int64)
+    sampled = 0
+    for source in (_sample(flat, max_samples), flat):
+        for chunk in _chunks(source, finite_only):
+            _count((chunk - centre).mul_(unit), counts)
+            sampled += chunk.numel()
+        if sampled or not stored:  # else the few finite values all fell outside the sample
+            break
+    upto = torch.cat([counts[_SIDE:].flip(0), counts[:_SIDE]]).cumsum(0, dtype=wide).mul_(stored / max(1, sampled))
+    if zeros:
+        upto[_SIDE:] += zeros
+    bins = torch.searchsorted(upto, _levels(flat.device, wide) * (stored + zeros)).clamp_(1, 2 * _SIDE - 1)
+    head = torch.stack([centre, unit, centre.new_full((), stored + zeros)])
+    return torch.cat([stats, head, bins.to(wide), upto.take(bins - 1), upto.take(bins)])
+
+
+def _moments(flat: Tensor, wide: torch.dtype, finite_only: bool) -> tuple[Tensor, int]:
+    """Return the min, max, sum and sum of squares, and the count."""
+    buffer = flat.new_empty(min(flat.numel(), _chunk_size(flat)), dtype=wide)
+    rows: list[tuple[Tensor, ...]] = []
+    count = 0
+    for chunk in _chunks(flat, finite_only):
+        exact = (buffer if chunk.shape == buffer.shape else buffer[: chunk.numel()]).copy_(chunk)
+        rows.append((*chunk.aminmax(), exact.sum(), exact.dot(exact)))
+        count += chunk.numel()
+        if len(rows) == 256:
+            rows = [_merge(rows, wide)]
+    return torch.stack(_merge(rows, wide)) if rows else buffer.new_zeros(4), count
+
+
+def _merge(rows: list[tuple[Tensor, ...]], wide: torch.dtype) -> tuple[Tensor, ...]:
+    if len(rows) == 1:
+        low, high, total, squares = rows[0]
+        return low.to(wide), high.to(wide), total, squares
+    low, high, total, squares = map(torch.stack, zip(*rows, strict=True))
+    return low.min().to(wide), high.max().to(wide), total.sum(), squares.sum()
+
+
+def _count(scaled: Tensor, counts: Tensor) -> None:
+    keys = scaled.half().view(torch.int16).bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(2 * _SIDE - 1)
+    if keys.is_cpu:
+        counts += torch.bincount(keys, minlength=2 * _SIDE)
+    else:  # `bincount` would wait for the device, to learn the largest key
+        counts.index_add_(0, keys.int(), counts.new_ones(()).expand(len(keys)))
+
+
+@functools.cache
+def _levels(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(_LEVELS, device=device, dtype=dtype)
+
+
+@functools.cache
+def _bin_edges() -> NDArray[np.float64]:
+    """Return the edges of all bins, in order: each lies where rounding to half precision changes the top bits."""
+    firsts = np.arange(1, _SIDE + 1, dtype=np.uint16) << _DROPPED_BITS
+    lower, upper = (np.minimum(bits, 0x7BFF).view(np.float16).astype(np.float64) for bits in (firsts - 1, firsts))
+    positive = (lower + upper) / 2
+    return np.concatenate([-positive[::-1], [0.0], positive])

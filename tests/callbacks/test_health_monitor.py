@@ -1,0 +1,179 @@
+import pytest
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+
+import lightning_extras as lx
+from tests.callbacks.test_histograms import SCALED, Fused, Manual, every_kind_of_run, first_gradients
+from tests.mixins.test_alternating import Gan
+from tests.monitoring.reader import scalars
+from tests.optim.plain import Configured, assert_same, loader, make_batches, make_net
+from tests.optim.test_multi_optim import CONFIG, scaler_plugin
+from tests.support import make_trainer
+
+MARK = 77.0
+
+
+class Fault(nn.Module):
+    """Goes wrong on a batch whose first value is the mark."""
+
+    def __init__(self, direction):
+        super().__init__()
+        self.direction, self.armed = direction, False
+
+    def forward(self, x):
+        if not self.armed:
+            return x
+        return x + (x - x.detach()).sqrt() if self.direction == "backward" else x / 0
+
+
+def plant(model, direction):
+    model.net.insert(2, fault := Fault(direction))
+    model.net.register_forward_pre_hook(lambda _, args: setattr(fault, "armed", bool(args[0][0, 0] == MARK)))
+    return model
+
+
+def marked(*indices, value=MARK, part=0):
+    batches = make_batches()
+    for index in indices:
+        batches[index][part][0, 0] = value
+    return batches
+
+
+def fit(model, batches, monitor=None, **options):
+    trainer = make_trainer(**{"max_epochs": 1, **options}, callbacks=monitor or lx.HealthMonitor())
+    trainer.fit(model, loader(batches))
+    return trainer
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("options", "step"), [({}, 4), ({"accumulate_grad_batches": 3}, 1), ({"precision": "bf16-mixed"}, 4)]
+)
+def test_it_names_the_module_and_the_step(direction, options, step):
+    model = plant(Configured(CONFIG), direction)
+    with pytest.raises(FloatingPointError, match=rf"at step {step}, .* the {direction} pass of 'net\.2' \(Fault\)"):
+        fit(model, marked(4), **options)
+    assert all(param.isfinite().all() for param in model.parameters())
+
+
+def test_it_names_a_module_inside_a_compiled_model():
+    model = plant(Configured("sgd"), "backward")
+    model.net = torch.compile(model.net, backend="eager")
+    with pytest.raises(FloatingPointError, match=r"backward pass of 'net\.2' \(Fault\), in SqrtBackward0"):
+        fit(model, marked(1))
+
+
+def test_it_replays_the_dropout_that_caused_the_fault():
+    class Inverse(nn.Module):
+        def forward(self, x):
+            return 1 / x
+
+    model = Configured("sgd", nn.Sequential(nn.Linear(4, 2), nn.Dropout(0.003), Inverse(), nn.Tanh()))
+    with pytest.raises(FloatingPointError, match=r"forward pass of 'net\.2' \(Inverse\)"):
+        fit(model, make_batches(), max_epochs=50)
+
+
+@pytest.mark.parametrize(
+    ("part", "place"), [(0, "the input of 'net' .*from the batch"), (1, "the loss.*check the targets")]
+)
+def test_it_tells_bad_data_from_a_bad_layer(part, place):
+    with pytest.raises(FloatingPointError, match=place):
+        fit(Configured("sgd"), marked(2, value=torch.nan, part=part))
+
+
+@pytest.mark.parametrize(
+    ("direction", "place"), [("forward", r"forward pass of 'net\.2'"), ("backward", r"gradient of 'net\.0\.bias'")]
+)
+def test_under_manual_optimization(direction, place):
+    class Unclipped(Manual):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.net(batch[0]).mean())
+            self.optimizers().step()
+
+    with pytest.raises(FloatingPointError, match=f"at step 3, .*{place}"):
+        fit(plant(Unclipped(), direction), marked(3))
+
+
+def test_under_alternating_phases():
+    with pytest.raises(FloatingPointError, match=r"at step 2, .*the input of 'generator'"):
+        fit(Gan(True), marked(2, value=torch.inf), accumulate_grad_batches=1)
+
+
+class Normed(lx.MetricsMixin, Configured):
+    def __init__(self):
+        super().__init__("adamw", make_net().append(nn.BatchNorm1d(2)))
+        self.set_metrics("mae")
+
+    def training_step(self, batch, batch_idx):
+        self.update_metrics(batch[0], 2 * batch[0])
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_skip_equals_a_run_without_that_batch(direction):
+    batches = marked(3)
+    with pytest.warns(UserWarning, match=r"at step 3, .*'net\.2'.*dropped"):
+        trainer = fit(
+            model := plant(Normed(), direction), batches, lx.HealthMonitor(on_nonfinite="skip"), gradient_clip_val=1
+        )
+    fit(clean := plant(Normed(), direction), batches[:3] + batches[4:], gradient_clip_val=1)
+    assert_same(model, clean)
+    assert trainer.callback_metrics["train_mae"] == pytest.approx(torch.cat([x for x, _ in batches]).abs().mean())
+
+
+@pytest.mark.filterwarnings("ignore:.*The update is dropped")
+def test_skip_gives_up_after_too_many_in_a_row():
+    monitor = lx.HealthMonitor(on_nonfinite="skip", max_skips=2)
+    assert fit(plant(Configured("sgd"), "forward"), marked(0, 1, 3, 4), monitor).global_step == 7
+    with pytest.raises(FloatingPointError, match=r"at step 3, .*Giving up, after 2"):
+        fit(plant(Configured("sgd"), "forward"), marked(1, 2, 3), monitor)
+
+
+@pytest.mark.parametrize("make", [lambda: Configured("adam"), Fused, Manual])
+@pytest.mark.parametrize("scale", [2.0**20, 2.0**127])
+def test_a_scalers_overflow_is_no_alarm(make, scale):
+    plugin = scaler_plugin(scale)
+    fit(make(), marked(0, value=10.0, part=1), lx.HealthMonitor(every=1), plugins=plugin)
+    assert plugin.scaler.get_scale() < scale
+
+
+@pytest.mark.parametrize(("direction", "step"), [("forward", 0), ("backward", 3)])
+def test_a_real_fault_under_a_scaler_is_one(direction, step):
+    with pytest.raises(FloatingPointError, match=rf"at step {step}, .*{direction} pass of 'net\.2'"):
+        fit(plant(Configured("adam"), direction), marked(*range(7)), plugins=scaler_plugin(8.0))
+
+
+@pytest.mark.parametrize("epochs", [1, 20])
+def test_parameters_without_a_gradient_are_named_once(epochs):
+    model = Configured("sgd")
+    model.unused, model.frozen = nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False)
+    with pytest.warns(UserWarning, match="no gradient has reached unused.weight, unused.bias in") as caught:
+        fit(model, make_batches(), max_epochs=epochs)
+    assert sum("HealthMonitor" in str(warning.message) for warning in caught) == 1
+
+
+@every_kind_of_run
+def test_a_healthy_run_is_silent_and_logs_true_norms(make, options, reference):
+    logger = TensorBoardLogger(".", "run", "")
+    fit(model := make(), make_batches()[:2], lx.HealthMonitor(every=1), logger=logger, **options())
+    found, start = scalars("run"), make_net().state_dict()
+    gradients = first_gradients(**(SCALED if reference is None else reference))
+    total = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm()
+    assert found["health/grad_norm"] == {1: pytest.approx(total.item(), rel=1e-5)}
+    for name, gradient in gradients.items():
+        ratio = (model.net.state_dict()[name] - start[name]).norm() / start[name].norm()
+        assert found[f"grad_norm/net.{name}"] == {1: pytest.approx(gradient.norm().item(), rel=1e-5)}
+        assert found[f"update_ratio/net.{name}"] == {1: pytest.approx(ratio.item(), rel=1e-5)}
+
+
+def test_idle_phases_are_not_named_as_unreached():
+    assert fit(Gan(False), make_batches(), lx.HealthMonitor(every=1), max_epochs=9).global_step == 63
+
+
+def test_bad_settings():
+    with pytest.raises(ValueError, match="on_nonfinite: unknown value 'skipp'. Did you mean 'skip'"):
+        lx.HealthMonitor(on_nonfinite="skipp")
+    with pytest.raises(ValueError, match="every: 0 must be more than zero"):
+        lx.HealthMonitor(every=0)

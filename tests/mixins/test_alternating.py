@@ -1,0 +1,178 @@
+import contextlib
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+
+import lightning_extras as lx
+from tests.optim.plain import assert_same, loader, make_batches
+from tests.optim.test_multi_optim import scaler_plugin
+from tests.support import make_trainer
+
+
+class Problem(lx.AlternatingMixin, L.LightningModule):
+    def __init__(self, same_batch, scheduler=None):
+        super().__init__()
+        torch.manual_seed(1)
+        self.build()
+        scheduler = scheduler or {"name": "exponential", "interval": "step", "gamma": 0.9}
+        spec = {"name": "adamw", "lr": 0.01, "scheduler": scheduler}
+        self.set_optimizer({label: spec | {"params": f"{label}.*"} for label in self.order})
+        self.set_phases(self.order, same_batch=same_batch)
+
+
+class Gan(Problem):
+    order = ["critic"] * 2 + ["generator"]
+
+    def build(self):
+        self.critic = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+        self.generator = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+
+    def phase_loss(self, phase, batch):
+        noise, real = batch
+        fake = self.generator(noise)
+        if phase == "generator":
+            return -self.critic(fake).float().mean()
+        between = ((real + fake.detach()) / 2).requires_grad_()
+        (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
+        gap = self.critic(fake.detach()).float().mean() - self.critic(real).float().mean()
+        return gap + 10 * (slope.norm(dim=1) - 1).square().mean()
+
+
+class Darts(Problem):
+    order = ["architecture", "weights"]
+
+    def build(self):
+        self.architecture = nn.ParameterList([torch.zeros(3)])
+        self.weights = nn.ModuleList(nn.Linear(4, 2) for _ in range(3))
+
+    def phase_loss(self, phase, batch):
+        x, y = (tensor.chunk(2)[phase == "weights"] for tensor in batch)
+        mixed = sum(
+            share * layer(x) for share, layer in zip(self.architecture[0].softmax(0), self.weights, strict=True)
+        )
+        return (mixed.float() - y).square().mean()
+
+
+def plain_turns(model, batches, same_batch, *, accumulate=1, clip=None, scaler=None, reduce=None):
+    """Train for two epochs with torch alone, and return each phase's losses in the last."""
+    params = {label: list(getattr(model, label).parameters()) for label in model.order}
+    optimizers = {label: torch.optim.AdamW(params[label], lr=0.01, fused=True) for label in params}
+    schedulers = {label: torch.optim.lr_scheduler.ExponentialLR(optimizers[label], 0.9) for label in params}
+    windows = [batches[start : start + accumulate] for start in range(0, len(batches), accumulate)]
+    for step, window in enumerate(windows * 2):
+        if step % len(windows) == 0:
+            losses = {label: [] for label in params}
+        phases = model.order if same_batch else [model.order[step % len(model.order)]]
+        sums = [[0] * len(params[label]) for label in phases]  # unscaled
+        for batch in window:
+            for position, label in enumerate(phases):
+                with torch.autocast("cpu", torch.float16) if scaler else contextlib.nullcontext():
+                    loss = model.phase_loss(label, batch)
+                losses[label].append(loss.item())
+                scale = scaler.get_scale() if scaler else 1
+                grads = torch.autograd.grad(
+                    scaler.scale(loss / accumulate) if scaler else loss / accumulate,
+                    params[label],
+                    materialize_grads=False,
+                    allow_unused=True,
+                )
+                sums[position] = [
+                    old + new / scale if new is not None else None
+                    for old, new in zip(sums[position], grads, strict=True)
+                ]
+                if batch is not window[-1]:
+                    continue
+                for param, grad in zip(params[label], sums[position], strict=True):
+                    param.grad = grad.contiguous() * scale
+                if reduce:
+                    reduce(params[label])
+                if scaler:
+                    scaler.unscale_(optimizers[label])
+                if clip:
+                    clip(params[label])
+                if scaler:
+                    scaler.step(optimizers[label])
+                    scaler.update()
+                else:
+                    optimizers[label].step()
+                schedulers[label].step()
+    return losses
+
+
+CLIP = partial(nn.utils.clip_grad_norm_, max_norm=0.3)
+both_modes = pytest.mark.parametrize("same_batch", [False, True])
+
+
+@both_modes
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("clip", [None, CLIP])
+@pytest.mark.parametrize("problem", [Gan, Darts])
+def test_it_equals_a_plain_loop(problem, clip, accumulate, same_batch):
+    trainer = make_trainer(max_epochs=2, accumulate_grad_batches=accumulate, gradient_clip_val=clip and 0.3)
+    trainer.fit(model := problem(same_batch), loader())
+    losses = plain_turns(plain := problem(same_batch), make_batches(), same_batch, accumulate=accumulate, clip=clip)
+    assert_same(model, plain)
+    assert trainer.global_step == (14 if accumulate == 1 else 6)
+    for label, values in losses.items():
+        assert trainer.callback_metrics[f"train_{label}_loss"] == pytest.approx(sum(values) / len(values), abs=1e-6)
+
+
+@both_modes
+def test_a_scale_that_changes_between_phases_spoils_no_pending_gradient(same_batch):
+    plugin, reference = (scaler_plugin(2.0**10, growth_interval=1) for _ in range(2))
+    make_trainer(max_epochs=2, accumulate_grad_batches=2, plugins=plugin).fit(model := Darts(same_batch), loader())
+    plain_turns(plain := Darts(same_batch), make_batches(), same_batch, accumulate=2, scaler=reference.scaler)
+    assert_same(model, plain)
+    assert plugin.scaler.get_scale() == reference.scaler.get_scale() > 2**10
+
+
+@both_modes
+def test_each_schedule_runs_over_its_own_updates(same_batch):
+    class Noting(Gan):
+        def on_before_optimizer_step(self, optimizer):
+            (group,) = optimizer.param_groups
+            rates[group["name"]].append(group["lr"])
+
+    rates = {"critic": [], "generator": []}
+    make_trainer(max_steps=12).fit(Noting(same_batch, {"name": "linear", "warmup": "25%"}), loader())
+    for label, total in {"critic": 8, "generator": 4}.items():
+        total *= 3 if same_batch else 1
+        rising = [(t + 1) / (total // 4) for t in range(total // 4)]
+        falling = [1 - t / (total * 3 // 4) for t in range(total * 3 // 4)]
+        assert rates[label] == pytest.approx([0.01 * factor for factor in rising + falling])
+
+
+def test_a_resume_goes_on_inside_the_cycle():
+    trainer = make_trainer(max_epochs=1)
+    trainer.fit(Gan(False), loader())
+    trainer.save_checkpoint("half.ckpt")
+    make_trainer(max_epochs=2).fit(model := Gan(False), loader(), ckpt_path="half.ckpt")
+    plain_turns(plain := Gan(False), make_batches(), False)
+    assert_same(model, plain)
+
+
+@pytest.mark.parametrize(
+    ("phases", "message"),
+    [
+        (["critic", "generater"], "no optimizer has the label 'generater'. Did you mean 'generator'"),
+        (["critic"], "'generator' has no turn"),
+        ("critic", "not a list of labels"),
+    ],
+)
+def test_bad_phases_are_refused_at_once(phases, message):
+    with pytest.raises(ValueError, match=message):
+        Gan(False).set_phases(phases)
+
+
+def test_what_cannot_take_turns_is_refused():
+    model = Darts(False)
+    model.set_optimizer({"architecture": {"name": "lbfgs", "params": "architecture.*"}, "weights": "sgd"})
+    with pytest.raises(ValueError, match="LBFGS can't take turns"):
+        make_trainer(max_epochs=1).fit(model, loader())
+    model = Darts(False)
+    model.phase_loss = lambda phase, batch: None
+    with pytest.raises(ValueError, match="'architecture' returned None"):
+        make_trainer(max_epochs=1).fit(model, loader())

@@ -1,0 +1,124 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+import lightning_extras as lx
+from tests.monitoring.reader import assert_statistics, drawn_bars, histograms
+
+
+class Holder(nn.Module):
+    def __init__(self, tensor):
+        super().__init__()
+        self.value = nn.Parameter(tensor, requires_grad=False)
+
+
+def written(tensor, **options):
+    with SummaryWriter("run") as writer:
+        lx.write_histograms(writer, Holder(tensor), 3, **options)
+    return histograms("run").get("Holder/value", {}).get(3)
+
+
+def with_outlier(tensor):
+    tensor.view(-1)[12345] = 1e4
+    return tensor
+
+
+TENSORS = {
+    "normal": lambda: torch.randn(700, 500) * 0.02,
+    "uniform": lambda: torch.rand(700, 500) - 0.5,
+    "near one": lambda: 1 + torch.randn(4096) * 1e-4,
+    "tiny": lambda: torch.randn(700, 500) * 1e-9,
+    "tinier": lambda: torch.randn(700, 500) * 1e-30,
+    "huge": lambda: torch.randn(700, 500) * 1e30,
+    "heavy tails": lambda: torch.distributions.StudentT(1.5).sample((700, 500)),
+    "skewed": lambda: torch.randn(700, 500).mul(2).exp(),
+    "outlier": lambda: with_outlier(torch.randn(700, 500) * 0.02),
+    "columns": lambda: torch.randn(1024, 1024) + torch.arange(1024) % 16,
+    "odd columns": lambda: torch.randn(4352, 255) * (1 + torch.arange(255) % 17),
+    "rows": lambda: torch.randn(1024, 1024) + torch.arange(1024)[:, None] / 100,
+    "mostly zero": lambda: (torch.randn(700, 500) - 0.6).relu(),
+    "bf16": lambda: torch.randn(700, 500).bfloat16(),
+    "fp16": lambda: torch.randn(700, 500).half(),
+    "fp64": lambda: torch.randn(700, 500).double(),
+    "channels last": lambda: torch.randn(64, 64, 5, 5).to(memory_format=torch.channels_last),
+    "sparse": lambda: (torch.randn(700, 500) * (torch.rand(700, 1) < 0.45)).to_sparse(1),
+}
+
+
+@pytest.mark.parametrize("max_samples", [65536, None])
+@pytest.mark.parametrize("name", TENSORS)
+def test_statistics_are_exact_and_quantiles_true(name, max_samples):
+    tensor = TENSORS[name]()
+    assert_statistics(written(tensor, max_samples=max_samples), tensor)
+    left, right, counts = drawn_bars("run", "Holder/value").T
+    assert (right > left).all()
+    assert len(counts) < 80
+    values, levels = tensor.to_dense().double().numpy().ravel(), np.linspace(0.1, 0.9, 81)
+    drawn = np.interp(levels, np.append(0, counts.cumsum()) / counts.sum(), np.append(left[0], right))
+    bulk = np.clip(values, *np.quantile(values, [0.001, 0.999]))  # stricter than the whole tensor's deviation
+    assert abs(drawn - np.quantile(values, levels)).max() < 0.05 * bulk.std()
+
+
+def test_without_sampling_the_bars_count_every_value():
+    tensor = torch.randn(300_000)
+    histogram = written(tensor, max_samples=None)
+    expected, _ = np.histogram(tensor.double().numpy(), [histogram.min, *histogram.bucket_limit])
+    assert histogram.bucket == pytest.approx(expected.tolist(), abs=1)  # a value on an edge may round across it
+
+
+def test_an_outlier_that_the_sample_misses_stretches_no_bar():
+    written(with_outlier(torch.randn(1_000_000)), max_samples=1000)
+    left, _, counts = drawn_bars("run", "Holder/value")[-1]
+    assert left < 5
+    assert counts == 1
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_small_tensors_with_ties_keep_their_mass_in_place(seed):
+    rng = random.Random(seed)
+    pool = [rng.choice([0, 1, 1 + 2**-23, -1, 1e-9, rng.gauss(0, 1)]) for _ in range(rng.randint(1, 5))]
+    tensor = torch.tensor([float(rng.choice(pool)) for _ in range(rng.choice([1, 2, 3, 50]))])
+    assert_statistics(written(tensor), tensor)
+    left, right, counts = drawn_bars("run", "Holder/value").T
+    assert (right > left).all() or tensor.min() == tensor.max()
+    spread = max(float(tensor.max() - tensor.min()), 1e-5)
+    assert ((left + right) / 2) @ counts / len(tensor) == pytest.approx(
+        tensor.double().mean().item(), abs=0.02 * spread
+    )
+
+
+@pytest.mark.parametrize("finite", [0, 1, 100_000])
+def test_nan_and_infinity_are_left_out_with_a_warning(finite):
+    tensor = torch.tensor([torch.nan, torch.inf, -torch.inf]).repeat(70_000)
+    tensor[7 : 7 + finite] = torch.randn(finite)
+    with pytest.warns(UserWarning, match="left out of the histogram of Holder/value"):
+        histogram = written(tensor)
+    if finite:
+        assert_statistics(histogram, tensor)
+    else:
+        assert histogram is None
+
+
+def test_an_empty_tensor_is_passed_over():
+    assert written(torch.empty(0, 3)) is None
+
+
+def test_tags_choices_and_a_closed_writer():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False))
+    model(torch.ones(2)).sum().backward()
+    state = torch.get_rng_state()
+    (writer := SummaryWriter("run")).close()
+    lx.write_histograms(writer, torch.compile(model, backend="eager"), 0, params="*.weight")
+    lx.write_histograms(writer, model, 1, weights=False)
+    writer.close()
+    assert torch.equal(state, torch.get_rng_state())
+    assert {tag: list(steps) for tag, steps in histograms("run").items()} == {
+        "Sequential/0/weight": [0],
+        "Sequential/0/weight/grad": [0, 1],
+        "Sequential/0/bias/grad": [1],
+        "Sequential/1/weight": [0],
+    }
