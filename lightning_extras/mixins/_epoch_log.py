@@ -231,6 +231,9 @@ class EpochLog(Callback):
 
     # Validation and test
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.book = None  # it may come in the middle of a training epoch
+
     def on_validation_batch_start(
         self,
         trainer: Trainer,

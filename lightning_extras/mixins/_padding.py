@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -20,19 +20,13 @@ def repeat_at(loaders: Any, index: int) -> tuple[int, int] | None:
         return None
     batches = loader.batch_sampler
     sampler, size = getattr(batches, "sampler", None), getattr(batches, "batch_size", None)
-    if (
-        not isinstance(sampler, DistributedSampler)
-        or not isinstance(size, int)
-        or not isinstance(sampler.dataset, Sized)
-    ):
+    if not isinstance(sampler, DistributedSampler) or not isinstance(size, int) or len(sampler) != sampler.num_samples:
         return None
     # Samples are dealt out in turn, and the deal starts again from the first when they run out.
-    if len(sampler) != sampler.num_samples or sampler.rank + (len(sampler) - 1) * sampler.num_replicas < len(
-        sampler.dataset
-    ):
+    last = len(sampler) - 1
+    if sampler.rank + last * sampler.num_replicas < len(cast(Sized, sampler.dataset)):
         return None
-    number, place = divmod(len(sampler) - 1, size)
-    return number, place + 1
+    return last // size, last % size + 1
 
 
 def without_repeat(rows: Sequence[Row | None], size: int) -> Sequence[Row | None]:

@@ -51,11 +51,10 @@ class Confusion(SummedMetric):
         if batch.mask is not None:
             factors = factors.where(batch.mask, 0)
 
-        # Above rank 2, scores without a class axis are so many positions of one yes/no question.
-        one_question = outputs.ndim > 2 and self.reading.class_dim is None and self.average == "binary"
-        dim = self.reading.layout(outputs, targets)[1] if multilabel and not one_question else None
-        if dim is not None and outputs.shape[dim] > 1:
-            self._need_average(f"{outputs.shape[dim]} labels")
+        if multilabel:
+            self._need_average("several labels")
+            # Pooled labels need no class axis, which the shapes can't give above rank 2.
+            dim = None if self.average == "micro" else self.reading.layout(outputs, targets)[1]
             return self._of_columns(batch, factors, dim)
         if batch.kind != "binary" and batch.scores.shape[-1] > 2:
             self._need_average(f"{batch.scores.shape[-1]} classes")
@@ -69,23 +68,23 @@ class Confusion(SummedMetric):
                 "Add `options: {average: macro}`, or micro, weighted, or none for a value for each."
             )
 
-    def _of_columns(self, batch: Classified, factors: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    def _of_columns(self, batch: Classified, factors: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
         said, true = self.above(batch, self.threshold), batch.truth > 0.5
         others = [axis for axis in range(said.ndim) if axis != dim]
         cells = (said & true, said & ~true, ~said & true, ~said & ~true)
-        counts = torch.stack([(factors * cell).sum(others) for cell in cells])
+        counts = torch.stack([(factors * cell).sum(others) for cell in cells]).reshape(4, -1)
         return counts, torch.ones_like(counts[0])
 
     def _of_classes(self, batch: Classified, factors: Tensor) -> tuple[Tensor, Tensor]:
         if batch.kind == "binary":
-            classes, said, true = 2, self.above(batch, self.threshold), batch.truth > 0.5
+            classes, said, true = 2, self.above(batch, self.threshold), batch.labels()
         elif batch.scores.shape[-1] == 2 and self.threshold != 0.5:
             classes, said, true = 2, self.above(batch, self.threshold)[..., 1], batch.labels()
         elif self.threshold != 0.5:
             raise ValueError(f"{self.reading.setting}: threshold has no effect where the highest of many scores wins.")
         else:
             classes, said, true = batch.scores.shape[-1], batch.scores.argmax(-1), batch.labels()
-        true = true.long() if batch.mask is None else true.long().where(batch.mask, 0)
+        true = true if batch.mask is None else true.where(batch.mask, 0)
         said, true, factors = said.long().ravel(), true.ravel(), factors.ravel()
         zeros = factors.new_zeros(classes)  # index_add, since bincount waits for the device
         hits = zeros.index_add(0, true, factors * (said == true))

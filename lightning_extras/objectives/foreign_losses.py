@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -145,8 +146,8 @@ class Function(Loss):
         result = self.function(outputs, targets)
         if isinstance(self.function, nn.AdaptiveLogSoftmaxWithLoss):
             result = -result.output
-        if isinstance(result, int | float):
-            result = torch.tensor(result, device=outputs.device)
+        if isinstance(result, numbers.Real):
+            result = torch.tensor(float(result), device=outputs.device)
         if not isinstance(result, Tensor):
             raise ValueError(
                 f"{self.reading.setting}: {self.name} returned a {type(result).__name__}. Return a tensor."

@@ -14,10 +14,12 @@ from torchmetrics.text import Perplexity
 
 from lightning_extras.objectives.loss_base import as_mask
 from lightning_extras.objectives.metric_base import OutputMetric
+from lightning_extras.objectives.reading import Classified
 from lightning_extras.objectives.shapes import align, fit, is_column_of, upcast
 from lightning_extras.objectives.sums import reported, widest
 
 TASKS = ("binary", "multiclass", "multilabel")
+_FROM_THE_BATCH = {"task", "num_classes", "num_labels", "num_outputs"}
 # These take the highest score, so logits and probabilities are alike to them.
 _BY_RANK = (
     classification.MulticlassStatScores,
@@ -45,9 +47,10 @@ class Foreign(OutputMetric):
     def __init__(self, source: Metric | Callable[..., Metric], options: Mapping[str, Any]) -> None:
         super().__init__(sync_on_compute=False)
         self.options = dict(options)
-        self.found: dict[str, Any] | None = None
+        self.found: dict[str, Any] = {}  # the arguments that the first batch supplied
         self.inner: Metric | None = None
-        self.has_data = False
+        self.has_data = self.is_placed = False
+        self.batch_values: list[Any] | None = None  # where `update` leaves the batch's own value for `forward`
         if isinstance(source, Metric):
             self.factory, self.takes = None, set()
             self._hold(source)
@@ -55,7 +58,37 @@ class Foreign(OutputMetric):
         else:
             self.factory, self.takes = source, set(inspect.signature(source).parameters)
             self.family = self.options.get("task") or (_family(source) if isinstance(source, type) else None)
-            self._try()
+            if self.takes & _FROM_THE_BATCH:
+                self._try()
+            else:
+                self._build({})
+
+    def _try(self) -> None:
+        """Build it for a made-up batch, so that a bad option fails now. It must suit one task at least."""
+        errors = []
+        for task in (self.family,) if self.family in TASKS else ("multiclass", "binary", "multilabel"):
+            try:
+                self._construct(self._arguments(task, 100))
+                return
+            except ValueError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _arguments(self, task: str | None, size: int) -> dict[str, Any]:
+        sizes = {"binary": [], "multilabel": ["num_labels"]}.get(task or "", ["num_classes", "num_outputs"])
+        return {"task": task, **dict.fromkeys(sizes, size)}
+
+    def _construct(self, found: Mapping[str, Any]) -> Metric:
+        assert self.factory is not None
+        try:
+            return self.factory(**{**{key: found[key] for key in found.keys() & self.takes}, **self.options})
+        except TypeError as error:  # an argument that it needs, or one that the task doesn't take
+            raise ValueError(str(error)) from error
+
+    def _build(self, found: Mapping[str, Any]) -> None:
+        self.found = dict(found)
+        with torch.inference_mode(False):  # its state is updated in place, perhaps outside of inference mode
+            self._hold(self._construct(found))
 
     def _hold(self, inner: Metric) -> None:
         self.inner = inner
@@ -63,97 +96,70 @@ class Foreign(OutputMetric):
         self.family = next((family for family in families if family != "wrappers"), None)
         self.by_rank = any(isinstance(module, _BY_RANK) for module in inner.modules())
 
-    def _try(self) -> None:
-        """Build it once for a made-up batch, so that a bad option fails now. It must suit one task at least."""
-        errors = []
-        for task in (self.family,) if self.family in TASKS else ("multiclass", "binary", "multilabel"):
-            try:
-                built = self._construct({"task": task, "size": 100}, validate=True)
-            except (ValueError, TypeError) as error:
-                errors.append(error)
-                continue
-            if not isinstance(built, Metric):
-                raise ValueError(f"its factory returned {built!r}. Return a torchmetrics.Metric.")
-            if not self.takes & {"task", "num_classes", "num_labels", "num_outputs"}:
-                self._build({"task": None, "size": 1})
-            return
-        raise ValueError(str(errors[0])) from errors[0]
-
-    def _construct(self, found: Mapping[str, Any], *, validate: bool) -> Metric:
-        assert self.factory is not None
-        size = {"multilabel": "num_labels", "binary": ""}.get(found["task"], "num_classes")
-        supplied = {"task": found["task"], size: found["size"], "num_outputs": found["size"], "validate_args": validate}
-        return self.factory(**{**{key: supplied[key] for key in supplied.keys() & self.takes}, **self.options})
-
-    def _build(self, found: Mapping[str, Any]) -> None:
-        self.found = dict(found)
-        with torch.inference_mode(False):  # its state is updated in place, perhaps outside of inference mode
-            self._hold(self._construct(found, validate=False))  # torchmetrics' checks wait for the device
-
-    def update(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> None:
-        if (batch := self._prepare(outputs, targets, sample_weight, mask)) and self.inner is not None:
-            self.inner.update(*batch)
-
-    def forward(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> Any:
-        """Update, and return the value of this batch alone."""
-        self.update(outputs, targets, sample_weight, mask=mask)
-        if self.inner is None or not (batch := self._prepare(outputs, targets, None, mask)):
-            return torch.tensor(torch.nan)
-        alone = self.inner.clone()
-        alone.reset()
-        return alone(*batch)
-
-    def _prepare(self, outputs: Tensor, targets: Tensor, weight: Any, mask: Any) -> tuple[Tensor, Tensor] | None:
-        if weight is not None:
-            raise self.refuse_weights()
-        outputs, mask = outputs.detach(), as_mask(mask, outputs)
-        if self.family in (*TASKS, "classification") and outputs.is_floating_point():
-            outputs, targets = self._classes(upcast(outputs), targets, mask)
-        else:
-            outputs, targets = self._values(outputs, targets, mask)
-        if not targets.numel() or self.inner is None:
-            return None
-        if self.inner.device != outputs.device:
-            with torch.inference_mode(False):
-                self.inner.to(outputs.device)
-        if self.family == "regression" and self.inner.dtype != outputs.dtype:
-            with torch.inference_mode(False):
-                self.inner.set_dtype(outputs.dtype)
-        self.has_data = True
-        return outputs, targets
-
     def refuse_weights(self) -> ValueError:
         return ValueError(
             f"{self.reading.setting}: {self.label} comes from torchmetrics, and takes no sample weights. "
             "List it among the plain metrics."
         )
 
+    def update(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> None:
+        if sample_weight is not None:
+            raise self.refuse_weights()
+        outputs, mask = outputs.detach(), as_mask(mask, outputs)
+        if not outputs.is_floating_point() or self.family not in (*TASKS, "classification", "segmentation"):
+            outputs, targets = self._values(outputs, targets, mask)
+        elif self.family == "segmentation":
+            outputs, targets = self._maps(upcast(outputs), targets, mask)
+        else:
+            outputs, targets = self._classes(upcast(outputs), targets, mask)
+        if not targets.numel() or self.inner is None:
+            return
+        if not self.is_placed or self.inner.device != outputs.device:
+            with torch.inference_mode(False):
+                self.inner.to(outputs.device)
+                if self.family == "regression" and self.factory is not None:
+                    self.inner.set_dtype(outputs.dtype)
+            self.is_placed = True
+        self.has_data = True
+        if self.batch_values is None:
+            self.inner.update(outputs, targets)
+        else:
+            self.batch_values.append(self.inner(outputs, targets))
+
+    def forward(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> Any:
+        """Update, and return the value of this batch alone."""
+        values = self.batch_values = [torch.tensor(torch.nan)]
+        try:
+            self.update(outputs, targets, sample_weight, mask=mask)
+        finally:
+            self.batch_values = None
+        return _reported(values[-1])
+
     def _classes(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the probabilities and labels of the positions that count, one after another."""
         reading, task = self.reading, self.family
         reading.has_classes = True
-        if task == "classification" and self.is_multilabel(outputs, targets, mask):
-            flat = outputs.ndim > 2 and reading.class_dim is None  # so many positions of one yes/no question
-            task = "binary" if flat or reading.layout(outputs, targets)[0] == "binary" else "multilabel"
-        elif task == "classification":
-            task = "binary" if reading.layout(outputs, targets)[0] == "binary" else "multiclass"
-        dim = None if task == "binary" and outputs.shape == targets.shape else reading.layout(outputs, targets)[1]
+        is_flat = task == "binary" and outputs.shape == targets.shape
+        kind, dim = ("binary", None) if is_flat else reading.layout(outputs, targets)
         size = 1 if dim is None else outputs.shape[dim]
+        if task == "classification":
+            several = "multilabel" if self.is_multilabel(outputs, targets, mask) else "multiclass"
+            task = "binary" if kind == "binary" else several
         if self.inner is None:
-            self._build({"task": task, "size": size})
+            # It never sees an ignored position, but leaves an ignored class out of its average if it is told.
+            ignored = {"ignore_index": reading.ignored} if task == "multiclass" and 0 <= reading.ignored < size else {}
+            # Its own checks would wait for the device at every batch.
+            self._build({**self._arguments(task, max(size, 2)), **ignored, "validate_args": False})
 
         if task == "multiclass" or (task == "binary" and size == 2):
             batch = self.classify(outputs, targets, mask, ranks_only=self.by_rank)
-            chances = reading.probabilities(batch)
-            chances = chances[..., 1:].squeeze(-1) if task == "binary" else chances
-            if batch.kind == "binary":  # two classes, as one score
-                chances, labels = torch.stack([1 - chances, chances], -1), (batch.truth > 0.5).long()
-            else:
-                labels = batch.labels()
-            return batch._replace(
-                kind="binary" if task == "binary" else "labels", scores=chances, truth=labels
-            ).selected()
+            chances, labels = reading.probabilities(batch), batch.labels()
+            if task == "binary":
+                return batch._replace(kind="binary", scores=chances[..., 1], truth=labels).selected()
+            chances = torch.stack([1 - chances, chances], -1) if kind == "binary" else chances
+            return batch._replace(kind="labels", scores=chances, truth=labels).selected()
         batch = reading.binary(outputs, targets, mask)
-        batch = batch._replace(scores=reading.probabilities(batch), truth=(batch.truth > 0.5).long())
+        batch = batch._replace(scores=reading.probabilities(batch), truth=batch.labels())
         if task == "binary" or dim is None:
             return batch.selected()
         kept = None if batch.mask is None else batch.mask.expand(outputs.shape).movedim(dim, -1)
@@ -162,35 +168,49 @@ class Foreign(OutputMetric):
                 f"{reading.setting}: {self.label} can leave out whole rows of labels, but not single ones."
             )
         scores, truth = batch.scores.movedim(dim, -1), batch.truth.movedim(dim, -1)
-        return batch._replace(
-            kind="rows", scores=scores, truth=truth, mask=None if kept is None else kept[..., 0]
-        ).selected()
+        return Classified("rows", scores, truth, None if kept is None else kept[..., 0], dim).selected()
+
+    def _maps(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the answers and the truth as `(N, C, ...)` maps of 0 and 1, both 0 where a position doesn't count."""
+        self.reading.has_classes = True
+        if self.reading.multilabel or self.reading.layout(outputs, targets)[0] == "binary":
+            batch = self.reading.binary(outputs, targets, mask)
+            maps, kept = (self.above(batch, 0.5), batch.truth > 0.5), batch.mask
+        else:
+            batch = self.classify(outputs, targets, mask, ranks_only=True)
+            classes = torch.arange(batch.scores.shape[-1], device=outputs.device).view(-1, *[1] * (outputs.ndim - 2))
+            maps = batch.scores.argmax(-1).unsqueeze(1) == classes, batch.labels().unsqueeze(1) == classes
+            kept = None if batch.mask is None else batch.mask.expand(batch.positions).unsqueeze(1)
+        if self.inner is None:
+            self._build(self._arguments(None, maps[0].shape[1]))
+        answers, truth = ((item if kept is None else item & kept).long() for item in maps)
+        return answers, truth
 
     def _values(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the outputs as they are, without the positions that don't count."""
         if self.family == "classification":
             raise ValueError(
-                f"{self.reading.setting}: {self.label} finds its task from scores, but the outputs are {outputs.dtype}."
+                f"{self.reading.setting}: {self.label} finds its task from scores, but the outputs are "
+                f"{outputs.dtype}. Pass the scores, or set `task` and `num_classes`."
             )
         if self.family == "regression" or is_column_of(outputs.shape, targets.shape):
             outputs, targets = align(outputs, targets, self.reading.setting)
-        size = outputs.shape[1] if outputs.ndim > 1 else 1
         mask = self.reading.keep(targets, mask)
         if mask is not None and not fit(mask, targets.shape, "mask").all():
             outputs, targets = self.reading.select(outputs, targets, mask)
             if isinstance(self.inner, Perplexity):  # it wants sequences
                 outputs, targets = outputs[None], targets[None]
+        outputs = upcast(outputs) if outputs.is_floating_point() else outputs
         if self.family == "regression":
             # Sums of squares cancel in float32 when the targets' mean is large beside their spread.
-            outputs, targets = (item.to(widest(item.device)) for item in (outputs, targets))
+            dtype = upcast(outputs).dtype if self.factory is None else widest(outputs.device)
             outputs, targets = (
-                item.flatten(0, -2).squeeze(1) if item.ndim > 1 else item for item in (outputs, targets)
+                (x.flatten(0, -2).squeeze(1) if x.ndim > 1 else x).to(dtype) for x in (outputs, targets)
             )
-            size = outputs.shape[1] if outputs.ndim > 1 else 1
-        elif outputs.is_floating_point():
-            outputs = upcast(outputs)
-            targets = targets.to(outputs.dtype) if targets.is_floating_point() else targets
+        elif outputs.is_floating_point() and targets.is_floating_point():
+            targets = targets.to(outputs.dtype)
         if self.inner is None:
-            self._build({"task": None, "size": size})
+            self._build({"num_outputs": outputs.shape[1] if outputs.ndim > 1 else 1})
         return outputs, targets
 
     def compute(self) -> Any:
@@ -199,8 +219,7 @@ class Foreign(OutputMetric):
             return torch.tensor(torch.nan)
         with warnings.catch_warnings():  # it can't know that restored state came from updates
             warnings.filterwarnings("ignore", "The ``compute`` method of metric")
-            value = self.inner.compute()
-        return reported(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+            return _reported(self.inner.compute())
 
     def reset(self) -> None:
         super().reset()
@@ -219,27 +238,30 @@ class Foreign(OutputMetric):
 
     def load(self, state: Mapping[str, Any]) -> None:
         super().load(state)
-        if self.inner is None and state["found"] is not None:
+        if self.inner is None and state["found"]:
             self._build(state["found"])
         if state["states"] is not None:
-            self.has_data = True
+            self.has_data, self.is_placed = True, False
             for path, part in self._parts().items():
                 for key, value in _copied(state["states"][path]).items():
                     setattr(part, key, value)
 
     def summary(self) -> Any:
-        return (self.found or {}) if self.has_data else {"empty": True} if self.update_called else None
+        return {"has_data": self.has_data, **self.found} if self.has_data or self.update_called else None
 
     def pooled(self, summaries: Sequence[Any]) -> Any:
-        filled = [summary for summary in summaries if summary is not None and "empty" not in summary]
-        if not filled:
+        if not any(summary and summary["has_data"] for summary in summaries):
             return torch.tensor(torch.nan)
-        if any(summary != filled[0] for summary in summaries):  # torchmetrics would hang
+        if any(summary != summaries[0] for summary in summaries):  # torchmetrics would hang
             raise ValueError(
                 f"{self.reading.setting}: {self.label} can't be pooled, since some ranks had no data for it or found "
-                f"another task: {list(summaries)}. Give every rank some of its targets, and set `task`."
+                "another task. Give every rank some of its targets, and set `task`."
             )
-        return type(self).compute(self)
+        return type(self).compute(self)  # past torchmetrics' wrapper, which would warn after a restore
+
+
+def _reported(value: Any) -> Any:
+    return reported(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _copied(value: Any) -> Any:

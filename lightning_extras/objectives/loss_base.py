@@ -117,6 +117,11 @@ class Loss(nn.Module):
 
     def measure(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> Measure:
         """Return the loss before `scale`."""
+        if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
+            raise ValueError(
+                f"{self.reading.setting}: takes two tensors, not a {type(outputs).__name__} and a "
+                f"{type(targets).__name__}. For several outputs use lx.LossesContainer."
+            )
         if outputs.device != self._device:
             with torch.inference_mode(False):  # or a later fit could not use the moved buffers
                 self.to(outputs.device)

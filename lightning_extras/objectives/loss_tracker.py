@@ -41,6 +41,7 @@ class LossTracker:
         self._factors = map_specs(self.weights, weights_setting, number)
         self._losses: dict[str, Loss] = {}  # by output; forks share them, so that each has only one first batch
         self._terms: list[_Term] = []
+        self._used: set[int] = set()
         self._outputs: Outputs | None = None
         self._sums, self._samples = Means(), 0
 
@@ -77,14 +78,15 @@ class LossTracker:
         names = [term.name for term in terms]
         if len(set(names)) < len(names):
             raise ValueError(f"loss: two of the names {names} are the same. Rename a term or an output.")
-        self._terms, self._outputs = terms, outputs
+        self._terms, self._used, self._outputs = terms, {term.output for term in terms}, outputs
         return outputs
 
     def rows(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[Row | None]:
         """Pair each output with its part of the batch."""
         if self.is_empty:  # outputs that no loss reads may have any structure
             return []
-        return (self._outputs or self._match(flatten(outputs, []))).rows(outputs, targets, weight, mask)
+        structure = self._outputs or self._match(flatten(outputs, []))
+        return structure.rows(outputs, targets, weight, mask, self._used)
 
     def total(self, rows: Sequence[Row | None], extras: Any, samples: int, *, track: bool = True) -> Tensor | None:
         """Return the batch's loss, and add it to the epoch's. `samples` is the weight of the `extras` there."""

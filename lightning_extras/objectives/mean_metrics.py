@@ -119,7 +119,7 @@ class LossMean(SummedMetric):
     def sums(
         self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, Count]:
-        measures = [term.measure(outputs, targets, weight, mask) for term in self.terms]
+        measures = [term.measure(outputs.detach(), targets, weight, mask) for term in self.terms]
         if self.reading.class_dim is None:
             self.reading.class_dim = self.terms[0].reading.class_dim
         if len(measures) == 1:

@@ -13,7 +13,7 @@ from lightning_extras.config.values import number
 from lightning_extras.objectives import checks
 from lightning_extras.objectives.loss_base import as_mask, as_weight
 from lightning_extras.objectives.reading import OPTIONS, Classified, Reading
-from lightning_extras.objectives.shapes import fit, upcast
+from lightning_extras.objectives.shapes import fit, single_column, upcast
 from lightning_extras.objectives.sums import Count, accumulate, pool, reported
 
 
@@ -60,7 +60,7 @@ class OutputMetric(Metric):
 
     def is_multilabel(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> bool:
         """Tell whether each column is a yes/no question: as the user or the loss says, or else the first batch."""
-        if outputs.shape != targets.shape or outputs.ndim < 2:
+        if outputs.shape != targets.shape or outputs.ndim < 2 or single_column(outputs.shape) is not None:
             return False
         if self.reading.multilabel is not None:
             return self.reading.multilabel

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from lightning_extras.config.specs import is_labelled, plain
 from lightning_extras.objectives.foreign_metrics import Foreign
@@ -45,7 +45,7 @@ class MetricTracker:
         self._given: list[Metric] = []
         self.is_empty = True
         for setting, config in self.configs.items():
-            for where, spec in specs_in(config, setting):
+            for where, spec in _each(config, setting):
                 trial, self.is_empty = make_metric(spec, where), False
                 if setting == "weighted_metrics" and isinstance(trial, Foreign):
                     raise trial.refuse_weights()
@@ -56,6 +56,7 @@ class MetricTracker:
                         )
                     self._given.append(given)
         self.entries: list[_Entry] = []
+        self._used: set[int] = set()
         self.has_readings = False
         self._outputs: Outputs | None = None
 
@@ -93,11 +94,13 @@ class MetricTracker:
                     raise ValueError(f"{where}: two metrics are called {name!r}. Label them: {{one: ..., other: ...}}.")
                 metric.name, entries[name] = name, _Entry(index, metric, weighted)
         self.entries, self._outputs = list(entries.values()), outputs
+        self._used = {entry.output for entry in self.entries}
         return outputs
 
     def rows(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[Row | None]:
         """Pair each output with its part of the batch."""
-        return (self._outputs or self._match(flatten(outputs, []))).rows(outputs, targets, weight, mask)
+        structure = self._outputs or self._match(flatten(outputs, []))
+        return structure.rows(outputs, targets, weight, mask, self._used)
 
     def adopt(self, readings: Sequence[Reading | None]) -> None:
         """Take what each output's loss says of it."""
@@ -159,7 +162,7 @@ class MetricTracker:
 
 def fresh(config: Any) -> Any:
     """Return `config` with an empty copy of each metric object in it."""
-    if isinstance(config, Metric):
+    if isinstance(config, Metric | MetricCollection):
         with torch.inference_mode(False):
             shared = {id(parameter): parameter for parameter in _parameters(config)}
             config = copy.deepcopy(config, shared)
@@ -170,15 +173,20 @@ def fresh(config: Any) -> Any:
     return type(config)(map(fresh, config)) if type(config) in (list, tuple) else config
 
 
-def _parameters(metric: Metric) -> list[Tensor]:
+def _parameters(metric: Metric | MetricCollection) -> list[Tensor]:
     """A copy shares these: they belong to a network inside the metric, or to a loss that is being trained."""
     return [*metric.parameters(), *(p for term in getattr(metric, "terms", ()) for p in term.parameters())]
+
+
+def _each(config: Any, setting: str) -> Iterator[tuple[str, Any]]:
+    for where, spec in specs_in(config, setting):
+        yield from specs_in(dict(spec.items()), where) if isinstance(spec, MetricCollection) else [(where, spec)]
 
 
 def _labelled(config: Any, setting: str) -> Iterator[tuple[str | None, Any]]:
     """Yield the label, if any, and the spec of each of one output's metrics."""
     for item in config if isinstance(config, list | tuple) else [config]:
-        for label, spec in item.items() if is_labelled(item) else [(None, item)]:
+        for label, spec in item.items() if is_labelled(item) or isinstance(item, MetricCollection) else [(None, item)]:
             if is_labelled(spec) or isinstance(spec, list | tuple):
                 raise ValueError(
                     f"{setting}.{label}: the model has no output {label!r}, and a label takes one metric. "
@@ -190,6 +198,8 @@ def _labelled(config: Any, setting: str) -> Iterator[tuple[str | None, Any]]:
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     """Split a result that is a vector, a tuple or a mapping into `<name>_<i>` or `<name>_<key>`."""
+    if isinstance(value, tuple) and any(isinstance(item, list) or torch.as_tensor(item).ndim for item in value):
+        raise ValueError(f"metrics: {name!r} gives a curve, which can't be logged as numbers. Use its area, like auc.")
     if isinstance(value, Mapping):
         items = list(value.items())
     elif isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim):

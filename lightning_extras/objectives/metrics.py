@@ -21,6 +21,7 @@ from lightning_extras.objectives.foreign_metrics import Foreign
 from lightning_extras.objectives.losses import LOSSES, make_loss
 from lightning_extras.objectives.metric_base import OutputMetric
 from lightning_extras.objectives.naming import is_factory, name_of, snake_case, unknown_option, unwrapped
+from lightning_extras.objectives.r2 import R2Score
 from lightning_extras.objectives.reading import OPTIONS
 
 # What `torchmetrics.Metric` itself takes, through its subclasses' **kwargs.
@@ -100,13 +101,12 @@ def _of_metric(spec: Spec, name: str) -> OutputMetric:
     is_ours = issubclass(kind, OutputMetric)
     common = kind.common if is_ours else Foreign.common
     keywords = _keywords(spec.target) if is_class else {}
+    is_theirs = kind.__init__.__module__.startswith("torchmetrics.")  # a user's class may take any keyword
     if kind.__module__.startswith("torchmetrics.classification"):
         keywords.pop("ignore_index", None)  # such positions are dropped before the metric sees them
     own = {key: value for key, value in spec.options.items() if key in keywords or key not in common}
     for key, value in own.items():
-        passed_on = (
-            is_class and not is_ours and (key in _BASE_OPTIONS or not kind.__module__.startswith("torchmetrics"))
-        )
+        passed_on = is_class and not is_ours and (key in _BASE_OPTIONS or not is_theirs)
         if key not in keywords and not passed_on:
             raise unknown_option(spec, key, [*keywords, *common])
         if key in keywords and isinstance(keywords[key].default, bool):
@@ -121,11 +121,14 @@ def _of_metric(spec: Spec, name: str) -> OutputMetric:
     return metric
 
 
+# Those that compare tensors. A name may come from a checkpoint, so the ones that download a network have none.
+_DOWNLOADS = ("ARNIQA", "Inception", "Perceptual", "DeepImage", "DeepNoise", "NonIntrusive")
 _TORCHMETRICS = {
     snake_case(name): getattr(package, name)
-    for package in (audio, image, text, nominal, segmentation, clustering, regression, classification)
+    for package in (audio, image, nominal, segmentation, clustering, regression, classification)
     for name in package.__all__
-}
+    if not any(word in name for word in _DOWNLOADS)
+} | {"perplexity": text.Perplexity}
 _OURS: dict[str, registry.Factory] = {
     "accuracy acc": mean_metrics.Accuracy,
     "binary_accuracy": mean_metrics.BinaryAccuracy,
@@ -138,7 +141,7 @@ _OURS: dict[str, registry.Factory] = {
     **{name: functools.partial(Confusion, name) for name in STATISTICS},
     "auc": classification.AUROC,
     "iou mean_iou": classification.JaccardIndex,
-    "r2": regression.R2Score,
+    "r2_score r2": R2Score,
     "pearson_correlation": regression.PearsonCorrCoef,
     "concordance_correlation": regression.ConcordanceCorrCoef,
 }

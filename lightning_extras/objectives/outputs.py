@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -181,8 +181,8 @@ class Outputs:
         naming = "" if node.keyed else " Name the outputs with output_names, or return a mapping."
         raise ValueError(f"{where}: the model has no output {key!r}. {hint}{naming}")
 
-    def rows(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[Row | None]:
-        """Return each output with its targets, weights and mask; or None where it, or its target, is absent."""
+    def rows(self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Container[int]) -> list[Row | None]:
+        """Return each output with its part of the batch; or None if it isn't `used`, or lacks a value or target."""
         if self.form is None and _is_dense(outputs) and _is_dense(targets) and weight is None and mask is None:
             return [Row(outputs, targets, None, None)]
         leaves: list[Any] = []
@@ -193,16 +193,24 @@ class Outputs:
             )
         given = {"targets": targets, "sample_weight": weight, "mask": mask}
         columns = [self.spread(value, setting, _is_data) for setting, value in given.items()]
-        rows: list[Row | None] = []
-        for name, row in zip(self.names, map(Row, leaves, *columns), strict=True):
-            usable = isinstance(row.outputs, Tensor) and row.targets is not None
-            if usable and not (_is_dense(row.outputs) and _is_dense(row.targets)):
-                found = "ragged" if isinstance(row.targets, Tensor) else f"a {type(row.targets).__name__}"
-                raise ValueError(
-                    f"targets: those of {name!r} are {found}. Give a tensor; pad ragged data and add a mask."
-                )
-            rows.append(row if usable else None)
+        rows: list[Row | None] = [None] * len(leaves)
+        for index, row in enumerate(map(Row, leaves, *columns)):
+            if index in used and row.outputs is not None and row.targets is not None:
+                self._check(self.names[index], row)
+                rows[index] = row
         return rows
+
+    def _check(self, name: str, row: Row) -> None:
+        for part, value in (("outputs", row.outputs), ("targets", row.targets)):
+            if not _is_dense(value):
+                fix = "pad ragged data and add a mask" if isinstance(value, Tensor) else "extra_losses takes any object"
+                found = "a nested tensor" if isinstance(value, Tensor) else f"of type {type(value).__name__}"
+                raise ValueError(f"{part}: {name!r} is {found}. Losses and metrics take plain tensors; {fix}.")
+        if len(self.names) > 1 and row.outputs.ndim == 0 and row.targets.numel() > 1:
+            raise ValueError(
+                f"outputs: {name!r} is one number, and can't be compared with the targets. "
+                f"Key the losses and metrics by the outputs that they are for, among {self.names}."
+            )
 
 
 def _is_dense(value: Any) -> bool:

@@ -56,6 +56,8 @@ class Classified(NamedTuple):
         return self.scores[mask], self.truth[mask]
 
     def labels(self) -> Tensor:
+        if self.kind == "binary":
+            return (self.truth > 0.5).long()
         return self.truth if self.kind == "labels" else self.truth.argmax(-1)
 
     def rows(self) -> Tensor:

@@ -41,6 +41,14 @@ def mismatch(outputs: Sequence[int], targets: Sequence[int], setting: str, fix: 
     )
 
 
+def single_column(shape: Sequence[int]) -> int | None:
+    """Return the axis of size 1 that marks binary scores: the last, or the channel of `(N, 1, H, W)`.
+
+    `(N, 1, C)` has none, since it could be one position with C classes.
+    """
+    return len(shape) - 1 if shape[-1] == 1 else 1 if len(shape) > 3 and shape[1] == 1 else None
+
+
 def find_classes(
     outputs: Sequence[int], targets: Sequence[int], class_dim: int | None, setting: str
 ) -> tuple[Kind, int | None]:
@@ -56,9 +64,7 @@ def find_classes(
         raise ValueError(f"{setting}: class_dim is {class_dim}, but outputs of shape {outputs} have no classes there.")
     axes = list(range(1, rank)) if class_dim is None or rank < 2 else [class_dim % rank]
     if outputs == targets:
-        # (N, 1, C) could be one position with C classes; (N, 1, H, W) is a map of binary scores.
-        single = [axis for axis in axes if outputs[axis] == 1 and (axis == axes[-1] or (axis == 1 and rank > 3))]
-        fitting = single[-1:] or axes
+        fitting = axes if class_dim is not None or (single := single_column(outputs)) is None else [single]
     else:
         fitting = [a for a in axes if targets in (outputs[:a] + outputs[a + 1 :], (*outputs[:a], 1, *outputs[a + 1 :]))]
     if not fitting:
@@ -67,7 +73,7 @@ def find_classes(
     if all(outputs[axis] == 1 for axis in fitting):
         return "binary", fitting[-1]
     if len(fitting) > 1:
-        binary = " For one yes/no score a position, use bce_with_logits or binary_accuracy." * (outputs == targets)
+        binary = " For one yes/no score a position, give the outputs a class axis of size 1." * (outputs == targets)
         raise ValueError(
             f"{setting}: with outputs of shape {outputs} and targets of shape {targets}, the classes could be on axis "
             f"{' or '.join(map(str, fitting))}. Add `options: {{class_dim: ...}}`.{binary}"

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
+from lightning_extras.config.types import TermSpec
 from tests.support import ROOT, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step` but have no `val_dataloader`")
@@ -299,6 +300,22 @@ def test_class_weights_from_a_yaml():
     whole = F.cross_entropy(model(x.double()), y, torch.tensor([1, 10, 0.5]).double())
     assert trainer.callback_metrics["train_loss"].item() == pytest.approx(whole.item())
     assert list(model.state_dict()) == ["net.weight", "net.bias"]
+
+
+def test_the_clis_spec_classes_train_and_reload():
+    class Configured(Net):
+        def __init__(self, loss: lx.LossConfig = "mse", metrics: lx.MetricsConfig = "mae"):
+            super().__init__(loss, metrics)
+            self.save_hyperparameters()
+
+    loss = lx.LossSpec("sum", terms={"a": "ce", "b": TermSpec("dice", scale=0.5)})
+    model = Configured(loss, {"top2": lx.MetricSpec("top_k_accuracy", {"k": 2}), "top1": "accuracy"})
+    trainer, batches = make_trainer(max_epochs=1), loader(*data(20))
+    trainer.fit(model, batches)
+    trainer.save_checkpoint("model.ckpt")
+    (found,) = trainer.test(Configured.load_from_checkpoint("model.ckpt", weights_only=True), batches, verbose=False)
+    assert set(found) == {"test_loss", "test_a_loss", "test_b_loss", "test_top1", "test_top2"}
+    assert [found] == trainer.test(model, batches, verbose=False)
 
 
 def test_an_output_counts_as_logits_when_its_loss_takes_them():

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
+import lightning_extras as lx
 from lightning_extras.mixins._epoch_log import CHECKPOINT_KEY, EpochLog
 from tests.mixins.test_supervised import Net, data, expected, loader, logged
 from tests.support import make_trainer, run_python
@@ -77,6 +78,27 @@ def test_a_resumed_epoch_has_bit_equal_values(batch):
     assert set(straight[1]) == {f"train_{name}" for name in ("loss", "size", "input", "accuracy", "f1_score", "auc")}
     assert saving == straight
     assert resumed == {1: straight[1], 2: straight[2]}
+
+
+@pytest.mark.parametrize("options", [{}, {"val_check_interval": 2, "num_sanity_val_steps": 1}])
+def test_auto_resume_ends_with_bit_equal_epoch_values(options):
+    class Crash(L.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            if trainer.global_step == 8:
+                raise InterruptedError
+
+    def fit(folder, *callbacks, max_steps=14):
+        watch, resume = Watch(), lx.AutoResume(folder, every=1)
+        trainer = make_trainer(max_steps=max_steps, callbacks=[watch, resume, *callbacks], **options)
+        trainer.fit(Learner(), DataLoader(TensorDataset(*data(37)), 8, shuffle=True), loader(*data(17)))
+        return watch.epochs
+
+    straight = fit("straight")
+    with pytest.raises(InterruptedError):
+        fit("crashed", Crash())
+    assert fit("crashed") == {1: straight[1], 2: straight[2]}
+    fit("extended", max_steps=8)
+    assert fit("extended") == {1: straight[1], 2: straight[2]}
 
 
 def test_a_checkpoint_after_the_last_batch_restores_without_another_batch():

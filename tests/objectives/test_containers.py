@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torchmetrics import MeanAbsoluteError
+from torchmetrics import MeanAbsoluteError, MetricCollection
 
 import lightning_extras as lx
 
@@ -282,6 +282,21 @@ def test_30_ragged_targets_raise():
 def test_a_vector_result_is_split_by_index():
     found = metrics({"name": "recall", "average": "none"}, torch.eye(3)[[0, 1, 1, 2]], torch.tensor([0, 1, 2, 2]))
     assert found == {"recall_0": 1, "recall_1": 1, "recall_2": 0.5}
+
+
+def test_a_metric_collection_is_a_mapping_of_labels():
+    collection = MetricCollection({"gap": MeanAbsoluteError()})
+    assert metrics(collection, [ONE, TWO], names=["a", "b"]) == {"a_gap": 1, "b_gap": 2}
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [({"a": ONE, "b": object()}, "'b' is of type object"), ({"a": ONE, "loss": ONE.mean()}, "'loss' is one number")],
+)
+def test_an_output_that_cant_be_scored_raises_only_if_it_is_asked_for(outputs, message):
+    assert losses({"a": "mae"}, outputs) | metrics({"a": "mae"}, outputs) == {"loss": 1, "a_loss": 1, "a_mae": 1}
+    with pytest.raises(ValueError, match=message):
+        losses("mae", outputs)
 
 
 def test_outputs_must_keep_their_structure():

@@ -10,7 +10,7 @@ import torchmetrics
 from sklearn import metrics as sk
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torchmetrics import classification, text
+from torchmetrics import classification, segmentation, text
 
 import lightning_extras as lx
 
@@ -99,6 +99,20 @@ def test_r2_is_scikit_learns_far_from_zero(outputs, targets):
     agree(feed("r2_score", guess, truth), sk.r2_score(truth.double(), guess.double()))
 
 
+@pytest.mark.parametrize("multioutput", ["raw_values", "uniform_average", "variance_weighted"])
+def test_r2_is_scikit_learns_for_tiny_and_constant_targets(multioutput):
+    truth = torch.randn(40, 4) * torch.tensor([1e-4, 1e-3, 0, 0]) + torch.tensor([0, 0, 0.5, 0.25])
+    guess = truth + torch.randn(40, 4) * torch.tensor([1e-4, 1e-4, 1e-4, 0])
+    theirs = sk.r2_score(truth.double(), guess.double(), multioutput=multioutput)
+    agree(feed("r2", guess, truth, multioutput=multioutput), theirs)
+    x, y = 1e4 * guess[:, 0], 1e4 * truth[:, 0]
+    assert_close(feed("r2", x, y, adjusted=3), torchmetrics.R2Score(adjusted=3)(x, y))
+
+
+def test_no_name_builds_a_metric_that_downloads_a_network():
+    assert not [name for name in lx.names("metric") if any(word in name for word in ("bert", "info_lm", "inception"))]
+
+
 def test_other_names_classes_and_objects_are_torchmetrics():
     logits, labels, answers, _ = problem("labels")
     agree(feed("CohenKappa", logits, labels), sk.cohen_kappa_score(labels, answers))
@@ -169,11 +183,26 @@ def test_maps_and_sequences_equal_their_kept_positions(spec, dim):
     assert_close(feed(spec, rows.movedim(-1, dim), labels, ignore_index=255, **options), expected)
 
 
-@pytest.mark.parametrize("shape", [(40, 1, 5, 6), (40, 5, 6)])
-def test_binary_maps(shape):
-    chances, truth = torch.rand(shape), torch.randint(2, (40, 5, 6))
-    agree(feed("f1", chances, truth, multilabel=True), sk.f1_score(truth.ravel(), chances.ravel() > 0.5))
-    agree(feed("iou", chances, truth, multilabel=True), sk.jaccard_score(truth.ravel(), chances.ravel() > 0.5))
+def test_binary_maps_need_a_class_axis_or_to_be_called_so():
+    chances, truth = torch.rand(40, 1, 5, 6), torch.randint(2, (40, 5, 6))
+    f1, iou = (score(truth.ravel(), chances.ravel() > 0.5) for score in (sk.f1_score, sk.jaccard_score))
+    for targets in (truth, truth[:, None]):
+        agree(feed("f1", chances, targets, multilabel=True), f1)
+        agree(feed("iou", chances, targets), iou)
+    agree(feed("f1", chances[:, 0], truth, multilabel=True, average="micro"), f1)
+    agree(feed("iou", chances[:, 0], truth, task="binary"), iou)
+    for name in ("accuracy", "f1", "iou"):
+        with pytest.raises(ValueError, match="a class axis of size 1"):
+            feed(name, chances[:, 0], truth)
+
+
+def test_segmentation_metrics_get_answers_and_an_ignored_class_leaves_the_average():
+    logits, labels = torch.randn(40, 3, 5, 6), torch.randint(3, (40, 5, 6))
+    answers = logits.argmax(1)
+    theirs = segmentation.DiceScore(3, input_format="index", average="macro")(answers, labels)
+    assert_close(feed("dice_score", logits, labels, average="macro"), theirs)
+    theirs = classification.MulticlassJaccardIndex(3, ignore_index=0)(answers, labels)
+    assert_close(feed("iou", logits, labels, ignore_index=0), theirs)
 
 
 def test_perplexity_skips_padding():

@@ -1,0 +1,26 @@
+"""The coefficient of determination, at any scale."""
+
+from __future__ import annotations
+
+import torch
+import torchmetrics
+from torch import Tensor
+
+
+class R2Score(torchmetrics.R2Score):
+    """torchmetrics' R2, which by itself calls any fit perfect whose squared errors add up to less than 1e-4."""
+
+    def compute(self) -> Tensor:
+        count, errors = self.total, self.residual
+        spread = self.sum_squared_error - self.sum_error.square() / count
+        # What is left of constant targets is rounding. As in scikit-learn, they score 1 if they are met and else 0.
+        varies = spread > 8 * torch.finfo(spread.dtype).eps * self.sum_squared_error
+        scores = torch.where(
+            varies | spread.isnan() | errors.isnan(), 1 - errors / spread, (errors == 0).to(errors.dtype)
+        )
+        if self.multioutput == "variance_weighted" and varies.any():
+            scores = (scores * spread * varies).sum() / (spread * varies).sum()
+        elif self.multioutput != "raw_values":
+            scores = scores.mean()
+        freedom = count - 1 - self.adjusted
+        return (1 - (1 - scores) * (count - 1) / freedom).where(freedom > 0, torch.nan)
