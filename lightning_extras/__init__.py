@@ -1,43 +1,83 @@
-"""Mixins and callbacks for PyTorch Lightning."""
+"""Mixins and callbacks for PyTorch Lightning: parts by name, several optimizers, cheap monitoring, exact resume."""
 
-import importlib
-from typing import Any
+from lightning_extras.callbacks.auto_resume import AutoResume
+from lightning_extras.callbacks.health_monitor import HealthMonitor
+from lightning_extras.callbacks.histograms import Histograms
+from lightning_extras.callbacks.run_log import RunLog
+from lightning_extras.callbacks.step_decay import StepDecay
+from lightning_extras.checkpoints.checkpoint_io import SafeCheckpointIO
+from lightning_extras.checkpoints.discovery import (
+    find_latest_epoch,
+    find_latest_epoch_and_step,
+    find_latest_step,
+    latest_checkpoint,
+)
+from lightning_extras.config.annotations import InitializerConfig, LossConfig, MetricsConfig, OptimizerConfig
+from lightning_extras.config.registry import names, register
+from lightning_extras.config.types import GroupSpec, InitializerSpec, LossSpec, MetricSpec, OptimizerSpec, SchedulerSpec
+from lightning_extras.helpers import one_hot, predict_one, split_indices
+from lightning_extras.layers.activations import build_activation
+from lightning_extras.layers.initialize import initialize
+from lightning_extras.mixins.alternating import AlternatingMixin
+from lightning_extras.mixins.initializer import InitializerMixin
+from lightning_extras.mixins.loss import LossMixin
+from lightning_extras.mixins.metrics import MetricsMixin
+from lightning_extras.mixins.optimizer import OptimizerMixin
+from lightning_extras.mixins.supervised import SupervisedMixin
+from lightning_extras.monitoring.histograms import write_histograms
+from lightning_extras.monitoring.log_file import setup_logging
+from lightning_extras.monitoring.system import system_info
+from lightning_extras.objectives.losses import build_loss
+from lightning_extras.objectives.losses_container import LossesContainer
+from lightning_extras.objectives.metrics import build_metric
+from lightning_extras.objectives.metrics_container import MetricsContainer
+from lightning_extras.optim.decay import step_decay
+from lightning_extras.optim.multi import MultiOptim, OptimSched
+from lightning_extras.optim.optimizers import build_optimizer
 
-_WHERE = {
-    "config.registry": "names register",
-    "config.annotations": "OptimizerConfig LossConfig MetricsConfig InitializerConfig",
-    "config.types": "OptimizerSpec SchedulerSpec GroupSpec LossSpec MetricSpec InitializerSpec",
-    "helpers": "one_hot split_indices predict_one",
-    "layers.activations": "build_activation",
-    "layers.initialize": "initialize",
-    "optim.optimizers": "build_optimizer",
-    "optim.multi": "MultiOptim OptimSched",
-    "optim.decay": "step_decay",
-    "objectives.losses": "build_loss",
-    "objectives.metrics": "build_metric",
-    "objectives.losses_container": "LossesContainer",
-    "objectives.metrics_container": "MetricsContainer",
-    "checkpoints.discovery": "find_latest_step find_latest_epoch find_latest_epoch_and_step latest_checkpoint",
-    "checkpoints.checkpoint_io": "SafeCheckpointIO",
-    "monitoring.histograms": "write_histograms",
-    "monitoring.system": "system_info",
-    "monitoring.log_file": "setup_logging",
-    "mixins.optimizer": "OptimizerMixin",
-    "mixins.initializer": "InitializerMixin",
-    "mixins.loss": "LossMixin",
-    "mixins.metrics": "MetricsMixin",
-    "mixins.supervised": "SupervisedMixin",
-    "mixins.alternating": "AlternatingMixin",
-    "callbacks.step_decay": "StepDecay",
-    "callbacks.histograms": "Histograms",
-    "callbacks.health_monitor": "HealthMonitor",
-    "callbacks.auto_resume": "AutoResume",
-    "callbacks.run_log": "RunLog",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, members in _WHERE.items():
-        if name in members.split():
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "AlternatingMixin",
+    "AutoResume",
+    "GroupSpec",
+    "HealthMonitor",
+    "Histograms",
+    "InitializerConfig",
+    "InitializerMixin",
+    "InitializerSpec",
+    "LossConfig",
+    "LossMixin",
+    "LossSpec",
+    "LossesContainer",
+    "MetricSpec",
+    "MetricsConfig",
+    "MetricsContainer",
+    "MetricsMixin",
+    "MultiOptim",
+    "OptimSched",
+    "OptimizerConfig",
+    "OptimizerMixin",
+    "OptimizerSpec",
+    "RunLog",
+    "SafeCheckpointIO",
+    "SchedulerSpec",
+    "StepDecay",
+    "SupervisedMixin",
+    "build_activation",
+    "build_loss",
+    "build_metric",
+    "build_optimizer",
+    "find_latest_epoch",
+    "find_latest_epoch_and_step",
+    "find_latest_step",
+    "initialize",
+    "latest_checkpoint",
+    "names",
+    "one_hot",
+    "predict_one",
+    "register",
+    "setup_logging",
+    "split_indices",
+    "step_decay",
+    "system_info",
+    "write_histograms",
+]

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from lightning_extras.config import registry
+
 os.environ["KERAS_BACKEND"] = "torch"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -22,3 +24,10 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Forget the names that a test registers."""
+    for table in registry._TABLES.values():
+        monkeypatch.setattr(table, "entries", dict(table.entries))

@@ -28,6 +28,8 @@ from lightning_extras.config.types import (
     SpecBase,
 )
 
+_NAMELESS = "its spec is a bare name, which has no fields to override: write it as {name: ...}."
+
 
 def _whole(spec: type[SpecBase], *, least: int) -> Any:
     """Return a named tuple type with the spec's fields, which makes a dict of them, if at least so many are set."""
@@ -72,19 +74,20 @@ class _Explainer(type):
                 )
             if path[-1] not in cls.known:
                 raise ValueError(_unknown(path, value.val, cls.known))
-            raise ValueError(f"{value.key}: {value.val!r} doesn't fit, or its spec is a bare name. Use {{name: ...}}.")
+            raise ValueError(f"{value.key}: {value.val!r} has the wrong type, or {_NAMELESS}")
         if isinstance(value, Mapping | list):
-            raise ValueError(next(_faults(value, (), cls.known), "A field has a value of the wrong type; see above."))
+            raise ValueError(next(_faults(value, (), cls.known), f"A field has the wrong type, or {_NAMELESS}"))
         return False
 
 
 def _config(spec: type[SpecBase], *nested: type[SpecBase], listed: bool = False) -> Any:
     known = list(dict.fromkeys(field.name for item in (spec, *nested) for field in dataclasses.fields(item)))
     explainer = _Explainer("Checked", (), {"known": known, "__module__": __name__})
-    entry = _whole(spec, least=2) | spec
-    sequence = [GenericAlias(list, Name | spec)] if listed else []
-    members = [str, *sequence, _whole(spec, least=1), GenericAlias(dict, (str, Name | entry)), explainer]
-    return reduce(operator.or_, members)
+    item: Any = Name | spec | None
+    # Lists come before the named tuples, which would take their items for fields.
+    lists = [GenericAlias(list, item | GenericAlias(list, item))] if listed else []
+    entry = reduce(operator.or_, [Name, *lists, _whole(spec, least=2), spec, *[None] * listed])
+    return reduce(operator.or_, [str, *lists, _whole(spec, least=1), GenericAlias(dict, (str, entry)), explainer])
 
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ def norm(tensor: Tensor) -> Tensor:
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     if type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_contiguous():
-        return (tensor.view(-1) @ tensor.view(-1)).sqrt()  # several times as fast as `vector_norm` on the CPU
+        return tensor.view(-1).dot(tensor.view(-1)).sqrt()  # faster than `vector_norm`; autocast would round `@`
     result: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
     return result.full_tensor() if hasattr(result, "full_tensor") else result
 

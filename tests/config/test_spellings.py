@@ -7,18 +7,11 @@ import torch
 from torch import nn
 
 import lightning_extras as lx
-from lightning_extras.config import registry
 from lightning_extras.config.durations import TIMED, Duration, parse_duration
 from lightning_extras.config.patterns import parameter_names, select
 from lightning_extras.config.run_length import RunLength
 from tests.optim.plain import Configured, loader, make_net
 from tests.support import make_trainer
-
-
-@pytest.fixture
-def scratch_registry(monkeypatch):
-    for table in registry._TABLES.values():
-        monkeypatch.setattr(table, "entries", dict(table.entries))
 
 
 def test_a_registered_name_works_in_any_spelling(scratch_registry):

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import lightning_extras as lx
+from lightning_extras.monitoring import summaries
 from tests.monitoring.reader import assert_statistics, drawn_bars, histograms
 
 
@@ -52,12 +53,15 @@ TENSORS = {
 @pytest.mark.parametrize("max_samples", [65536, None])
 @pytest.mark.parametrize("name", TENSORS)
 def test_statistics_are_exact_and_quantiles_true(name, max_samples):
-    tensor = TENSORS[name]()
+    check_statistics_and_quantiles(TENSORS[name](), max_samples)
+
+
+def check_statistics_and_quantiles(tensor, max_samples):
     assert_statistics(written(tensor, max_samples=max_samples), tensor)
     left, right, counts = drawn_bars("run", "Holder/value").T
     assert (right > left).all()
     assert len(counts) < 80
-    values, levels = tensor.to_dense().double().numpy().ravel(), np.linspace(0.1, 0.9, 81)
+    values, levels = tensor.to_dense().double().cpu().numpy().ravel(), np.linspace(0.1, 0.9, 81)
     drawn = np.interp(levels, np.append(0, counts.cumsum()) / counts.sum(), np.append(left[0], right))
     bulk = np.clip(values, *np.quantile(values, [0.001, 0.999]))  # stricter than the whole tensor's deviation
     assert abs(drawn - np.quantile(values, levels)).max() < 0.05 * bulk.std()
@@ -122,3 +126,18 @@ def test_tags_choices_and_a_closed_writer():
         "Sequential/0/bias/grad": [1],
         "Sequential/1/weight": [0],
     }
+
+
+@pytest.mark.parametrize("max_samples", [65536, None])
+def test_a_reduction_reads_no_value_back_from_the_device(max_samples):
+    """The meta device has no values, so anything that would wait for a GPU raises there."""
+    row = summaries._reduce(torch.empty(5000, 1000, device="meta"), max_samples, finite_only=False)
+    assert (row.device.type, row.numel() < 400) == ("meta", True)
+
+
+@pytest.mark.parametrize("max_samples", [65536, None])
+def test_no_allocation_grows_with_the_tensor(max_samples):
+    tensor = torch.randn(64, 64, 32, 32).to(memory_format=torch.channels_last)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        summaries.summarize([tensor], max_samples)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 2**20 < tensor.nbytes / 8

@@ -1,0 +1,179 @@
+"""Configs through the stock `LightningCLI`, with the demo's module and YAML."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from lightning.pytorch.cli import LightningCLI
+
+from examples.digits import Net
+from lightning_extras.config.specs import plain
+from tests.support import ROOT
+
+DEMO = (ROOT / "examples/digits.yaml").read_text(encoding="utf-8")
+SGD = (
+    "{name: sgd, lr: 2, momentum: 0.9, options: {dampening: 0.1, maximize: true}, scheduler: {name: cosine, warmup: 3}}"
+)
+pytestmark = pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def no_arguments(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+
+
+def build(*arguments, text=None):
+    if text is not None:
+        Path("config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        arguments = ("--config=config.yaml", *arguments)
+    return LightningCLI(Net, args=list(arguments), run=False, seed_everything_default=0)
+
+
+def optimizers(*arguments, **options):
+    return build(*arguments, **options).model._lx_optimizer_config
+
+
+def refusal(capsys, *arguments, **options):
+    with pytest.raises((SystemExit, ValueError)) as caught:
+        build(*arguments, **options)
+    return f"{caught.value} {capsys.readouterr().err}"
+
+
+@pytest.mark.parametrize(
+    ("override", "path", "value"),
+    [
+        ("hidden.lr=0.1", ("hidden", "lr"), 0.1),
+        ("hidden.scheduler.warmup=2 epochs", ("hidden", "scheduler", "warmup"), "2 epochs"),
+        ("rest.name=adam", ("rest", "name"), "adam"),
+        ("rest.options={amsgrad: true}", ("rest", "amsgrad"), True),
+        ("rest.scheduler.options={step_size: 3, gamma: 0.5}", ("rest", "scheduler", "step_size"), 3),
+    ],
+)
+def test_an_override_under_a_label_changes_one_value(override, path, value):
+    expected = place = optimizers(text=DEMO)
+    for key in path[:-1]:
+        place = place[key]
+    place[path[-1]] = value
+    assert optimizers(f"--model.optimizer.{override}", text=DEMO) == expected
+
+
+def test_overrides_of_a_lone_spec_keep_their_siblings():
+    expected = optimizers(f"--model.optimizer={SGD}")[""]
+    overrides = [f"--model.optimizer.{item}" for item in ("lr=1e-3", "options.dampening=0.2", "scheduler.warmup=5%")]
+    assert optimizers(f"--model.optimizer={SGD}", *overrides)[""] == expected | {
+        "lr": 0.001,
+        "dampening": 0.2,
+        "scheduler": expected["scheduler"] | {"warmup": "5%"},
+    }
+    assert optimizers("--model.optimizer.lr=0.01") == {"": {"name": "adamw", "lr": 0.01}}
+
+
+def test_a_whole_spec_replaces_the_earlier_one():
+    assert optimizers(f"--model.optimizer={SGD}", "--model.optimizer={name: adam}") == {"": {"name": "adam"}}
+    assert optimizers("--model.optimizer=sgd", text=DEMO) == {"": {"name": "sgd"}}
+    assert optimizers("--model.optimizer.rest={name: sgd, lr: 1}", text=DEMO)["rest"] == {"name": "sgd", "lr": 1}
+    assert optimizers("--model.optimizer.rest=sgd", text=DEMO)["rest"] == {"name": "sgd"}
+
+
+def test_labels_take_bare_names():
+    text = "model: {optimizer: {g: {name: adam, params: net.0.*}, d: sgd}}"
+    assert optimizers(text=text) == {"g": {"name": "adam", "params": ["net.0.*"]}, "d": {"name": "sgd"}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["optimizer.hidden.name=muonn"], "optimizer.hidden: unknown name 'muonn'. Did you mean 'muon'"),
+        (["optimizer.hidden.lrr=0.1"], "hidden.lrr: no such field (given '0.1'). Did you mean 'lr'"),
+        (["optimizer.rest.options={amsgard: true}"], "no option 'amsgard' (given True). Did you mean 'amsgrad'"),
+        (["optimizer.rest.scheduler.options.step_size=3"], "can be set only as a whole"),
+        (["optimizer.lr=0.1"], "optimizer.lr: '0.1' is"),
+        (["optimizer.name=sgd"], "sgd has no option 'hidden'"),
+        (["optimizer=adam", "optimizer.lr=0.1"], "has no 'name'"),
+        (["optimizer.rest=adam", "optimizer.rest.lr=0.1"], "its spec is a bare name"),
+        (["optimizer={a: {name: adam, lrr: 1}}"], "optimizer.a: adam has no option 'lrr' (given 1). Did you mean 'lr'"),
+        (["loss.name=cross_entrpy"], "unknown name 'cross_entrpy'. Did you mean 'cross_entropy'"),
+        (["loss.options.label_smothing=0.2"], "Did you mean 'label_smoothing'"),
+        (["metrics=[acuracy]"], "unknown name 'acuracy'. Did you mean 'accuracy'"),
+        (["init=he_nromal"], "Did you mean 'he_normal'"),
+    ],
+)
+def test_a_bad_override_stops_the_run_and_says_why(arguments, words, capsys):
+    assert words in refusal(capsys, *(f"--model.{item}" for item in arguments), text=DEMO)
+
+
+def summary(cli):
+    callbacks = {type(item).__name__: item for item in cli.trainer.callbacks}
+    return cli.model.optimizer_plan(), cli.model._lx_optimizer_config, str(callbacks["AutoResume"].dirpath)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        DEMO.replace("\n", "\r\n"),
+        DEMO.encode("utf-8-sig"),
+        DEMO.replace("muon", "Muon")
+        .replace("adamw", "ADAM_W")
+        .replace("cosine", "Cosine")
+        .replace("val: epoch", "val: Epoch"),
+        DEMO.replace("cross_entropy", "Cross Entropy")
+        .replace("he_normal", "HeNormal")
+        .replace("[accuracy]", "Accuracy"),
+        DEMO.replace("1e-3", '"1e-3"').replace("2e-2", "0.02").replace("step_size: 10", "step_size: '10'"),
+        DEMO.replace("5%", "5 %").replace("every: 1 epoch", "every: 10 min"),
+        DEMO.replace("[net.0.weight]", "net.0.weight"),
+    ],
+    ids=["crlf", "bom", "case", "spelling", "numbers", "spaces", "one pattern"],
+)
+def test_the_demos_file_as_people_save_and_type_it(text):
+    assert text != DEMO
+    assert summary(build(text=text)) == summary(build(text=DEMO))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("lr: 1e-3", "lr: -1e-3", "optimizer.rest.lr: -0.001 is too small"),
+        ("lr: 1e-3", "lr: 0,001", "0,001"),
+        ("warmup: 5%", "warmup: 105%", "warmup: '105%' is longer than the run"),
+        ("warmup: 5%", "warmpu: 5%", "hidden.scheduler.warmpu: no such field (given '5%'). Did you mean 'warmup'"),
+        ("every: 1 epoch", "every: 0", "every: 0 must be more than zero"),
+        ("gamma: 0.5", "gamma: " + "[" * 20 + "]" * 20, "optimizer: the spec is nested more than 16 levels"),
+    ],
+)
+def test_a_bad_value_in_the_file_is_refused_by_name(old, new, words, capsys):
+    assert words in refusal(capsys, text=DEMO.replace(old, new))
+
+
+def test_the_printed_config_gives_the_same_run(capsys):
+    with pytest.raises(SystemExit):
+        build("--model.optimizer.hidden.lr=0.1", "--print_config", text=DEMO)
+    printed = capsys.readouterr().out
+    assert yaml.safe_load(printed)["model"]["optimizer"]["hidden"]["lr"] == 0.1
+    assert summary(build(text=printed)) == summary(build("--model.optimizer.hidden.lr=0.1", text=DEMO))
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [("--help", "--model.optimizer"), ("--trainer.callbacks.help=lightning_extras.Histograms", "max_samples")],
+)
+def test_help(argument, words, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        build(argument)
+    assert words in capsys.readouterr().out
+
+
+def test_losses_and_metrics_by_output_pass_through_unchanged():
+    model = {
+        "loss": {"a": "mse", "b": {"name": "sum", "terms": {"ce": "ce", "dice": {"name": "dice", "scale": 0.5}}}},
+        "metrics": {"a": ["mae", {"name": "f1_score", "options": {"average": "macro"}}], "b": "accuracy"},
+    }
+    cli = build(text=yaml.safe_dump({"model": model}))
+    assert {key: without_none(plain(cli.model.hparams[key], key)) for key in model} == model
+
+
+def without_none(value):
+    if isinstance(value, dict):
+        return {key: without_none(item) for key, item in value.items() if item is not None}
+    return [without_none(item) for item in value] if isinstance(value, list) else value

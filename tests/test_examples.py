@@ -1,0 +1,77 @@
+import re
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lightning_extras as lx
+from examples import digits, gan
+from tests.monitoring.reader import histograms, scalars
+from tests.support import ROOT, python_process, run_python
+
+CONFIG = f"--config={ROOT / 'examples/digits.yaml'}"
+pytestmark = pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def no_arguments(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["example.py"])
+
+
+def test_the_demo_survives_a_kill_and_its_checkpoint_loads():
+    command = (ROOT / "examples/digits.py", "fit", CONFIG, "--trainer.accelerator=cpu")
+    with python_process(*command) as process:
+        while lx.find_latest_step("runs/digits") < 400:
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.05)
+        process.kill()
+    killed_at = lx.find_latest_step("runs/digits")
+    assert killed_at < 1200
+    output = run_python(*command)
+    assert f", step {killed_at}\n" in Path("runs/digits/log.txt").read_text(encoding="utf-8")
+    assert float(re.search(r"^val_accuracy: (\S+)", output, re.MULTILINE)[1]) >= 0.96
+    assert "train_loss" in output
+    assert output.strip().endswith("tensorboard --logdir runs/digits/logs")
+    assert {"train_loss_step", "val_loss", "val_accuracy", "lr/hidden"} <= set(scalars("runs/digits/logs"))
+    assert all(1200 in histograms("runs/digits/logs")[tag] for tag in ("Net/net/0/weight", "Net/net/0/weight/grad"))
+
+    newest = lx.latest_checkpoint("runs/digits")
+    tested = digits.main(["test", CONFIG, f"--ckpt_path={newest}", "--trainer.accelerator=cpu"])
+    assert tested.trainer.callback_metrics["test_accuracy"] >= 0.95
+    loaded = digits.Net.load_from_checkpoint(newest, weights_only=True)
+    assert loaded.optimizer_plan() == tested.model.optimizer_plan()
+
+    whole = digits.main([*map(str, command[1:]), "--trainer.callbacks.dirpath=whole", "--trainer.logger.version=whole"])
+    torch.testing.assert_close(loaded.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_gan_logs_a_picture():
+    gan.main(["--epochs=2"])
+    assert len(EventAccumulator("runs/gan/version_0").Reload().Images("samples")) == 2
+    with Image.open("runs/gan/version_0/samples.png") as picture:
+        assert picture.size == (720, 720)
+
+
+def test_the_fine_tune_on_a_tiny_model_of_the_same_architecture():
+    import transformers
+
+    from examples import finetune
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "return", "a"]
+    transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained("tiny")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained("tiny")
+    options = [
+        "--model.pretrained=tiny",
+        "--data.tokenizer=tiny",
+        "--trainer.max_epochs=2",
+        "--trainer.limit_train_batches=10",
+    ]
+    finetune.main(["fit", f"--config={ROOT / 'examples/finetune.yaml'}", *options, "--trainer.log_every_n_steps=1"])
+    logged = scalars("runs/finetune/lightning_logs/version_0")
+    assert [logged["lr/head/no_decay"][step] for step in (0, 1, 11)] == pytest.approx([1e-3, 2e-3, 1e-3])
+    assert logged["lr/embeddings"][1] == pytest.approx(2e-5)

@@ -1,0 +1,74 @@
+"""Optimization and monitoring on a CUDA device."""
+
+import pytest
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+
+import lightning_extras as lx
+from lightning_extras.monitoring import summaries
+from tests.callbacks.test_health_monitor import marked, plant
+from tests.monitoring import test_write_histograms as on_cpu
+from tests.monitoring.reader import histograms
+from tests.optim.plain import Configured, assert_same, loader, loss_of, make_batches, make_net, plain_loop
+from tests.optim.test_multi_optim import CONFIG, two
+from tests.support import make_trainer
+
+pytestmark = pytest.mark.gpu
+
+
+def fit(model, batches=None, **options):
+    trainer = make_trainer(accelerator="cuda", devices=1, max_epochs=2, **options)
+    trainer.fit(model, loader(batches))
+    return trainer
+
+
+def cuda_batches():
+    return [(x.cuda(), y.cuda()) for x, y in make_batches()]
+
+
+def test_fused_optimizers_equal_a_plain_loop():
+    assert fit(model := Configured(CONFIG)).optimizers[0].children[1].defaults["fused"]
+    net = make_net().cuda()
+    plain_loop(net, two(net), cuda_batches())
+    assert_same(model.net, net.cpu())
+
+
+def test_fp16_with_clipping_equals_a_plain_loop_and_the_monitors_stay_silent():
+    callbacks, logger = [lx.Histograms(), lx.HealthMonitor(every=1)], TensorBoardLogger(".", "run", "")
+    fit(model := Configured("adamw"), precision="16-mixed", gradient_clip_val=0.1, callbacks=callbacks, logger=logger)
+    net, scaler = make_net().cuda(), torch.amp.GradScaler("cuda")
+    optimizer = torch.optim.AdamW(net.parameters())
+    for batch in cuda_batches() * 2:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            loss = loss_of(net, batch)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(model.net, net.cpu())
+    assert histograms("run")["Configured/net/0/weight/grad"][14].max < 10
+
+
+@pytest.mark.parametrize("name", on_cpu.TENSORS)
+def test_histograms_are_true(name):
+    on_cpu.check_statistics_and_quantiles(on_cpu.TENSORS[name]().cuda(), 65536)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_tensor_is_reduced_without_waiting_for_the_device():
+    tensor = torch.randn(5000, 1000, device="cuda")
+    expected = summaries._reduce(tensor, 65536, finite_only=False)  # the first call sends a table of constants
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        row = summaries._reduce(tensor, 65536, finite_only=False)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert row.is_cuda
+    assert torch.equal(row, expected)
+
+
+def test_a_fault_is_located():
+    with pytest.raises(FloatingPointError, match=r"backward pass of 'net\.2'"):
+        fit(plant(Configured("adam"), "backward"), marked(2), callbacks=lx.HealthMonitor())
