@@ -1,10 +1,10 @@
 """The time of one training step of a 784-W-W-10 MLP: batch 64, AdamW, loss and accuracy logged to TensorBoard.
 
-    python benchmarks/training_step.py [--widths 128 1024] [--rounds 7]
+    python benchmarks/training_step.py [--widths 128 1024] [--rounds 21]
 
-The contenders take turns within each round, on one thread, and each figure is the median over the rounds. A round is
-one epoch after a warm-up epoch, so it includes the end of the epoch. The batches are ready-made, so that no loader
-hides the differences, and there are no progress bars.
+The contenders take turns within many short rounds, on one thread, and each figure is the median over the rounds. A
+round is one epoch after a warm-up epoch, so it includes the end of the epoch. The batches are ready-made, so that no
+loader hides the differences, and there are no progress bars.
 """
 
 import argparse
@@ -26,11 +26,11 @@ from torch.nn import functional as F
 import lightning_extras as lx
 
 BATCH = 64
-STEPS = {128: 300, 1024: 100}
+STEPS = {128: 100, 1024: 25}
 
 
 def make_batches(steps):
-    """Return `steps` batches of random inputs and labels. Fresh noise keeps the gradients from becoming denormal."""
+    """Return `steps` batches of random inputs and labels."""
     random = torch.Generator().manual_seed(0)
     inputs = torch.randn(steps, BATCH, 784, generator=random)
     return list(zip(inputs, torch.randint(10, (steps, BATCH), generator=random), strict=True))
@@ -176,8 +176,8 @@ def measure(width, rounds, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--widths", type=int, nargs="+", default=list(STEPS))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, help="steps in a round (default: 300 up to width 128, else 100)")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--steps", type=int, help="steps in a round (default: 100 up to width 128, else 25)")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
@@ -186,11 +186,12 @@ def main():
     print(f"{platform.platform()}, torch {torch.__version__}, Lightning {L.__version__}, one thread")
     for width in arguments.widths:
         times = measure(width, arguments.rounds, arguments.steps or STEPS[128 if width <= 128 else 1024])
-        print(f"\n| W={width} | ms a step | Speed-up | Range over rounds |\n|---|---|---|---|")
+        print(f"\n| W={width} | ms a step | Speed-up | Middle half of the rounds |\n|---|---|---|---|")
         for name, own in times.items():
             ratios = [base / mine for base, mine in zip(times[BASELINE], own, strict=True)]
             figures = f"{statistics.median(own):.2f} | {statistics.median(ratios):.2f}x"
-            print(f"| {name} | {figures} | {min(ratios):.2f}-{max(ratios):.2f}x |")
+            low, _, high = statistics.quantiles(ratios * 2, method="inclusive")  # doubled, so that one round will do
+            print(f"| {name} | {figures} | {low:.2f}-{high:.2f}x |")
 
 
 if __name__ == "__main__":

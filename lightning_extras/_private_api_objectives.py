@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 def is_logging_step(trainer: Trainer) -> bool:
     """Tell whether `log_every_n_steps` falls on this batch. Lightning's count of steps is not `global_step`."""
-    waiting = trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
-    return trainer._logger_connector.should_update_logs and not waiting
+    if not trainer._logger_connector.should_update_logs:
+        return False
+    return not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
 
 def log_now(trainer: Trainer, values: dict[str, Tensor]) -> None:

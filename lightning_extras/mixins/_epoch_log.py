@@ -6,19 +6,19 @@ import contextlib
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
 from lightning_extras._private_api_objectives import is_logging_step, log_now
+from lightning_extras.mixins._books import Book, template
 from lightning_extras.mixins._hooks import ensure_callback
 from lightning_extras.mixins._padding import repeat_at
-from lightning_extras.objectives.loss_tracker import LossTracker
 from lightning_extras.objectives.outputs import count_samples
-from lightning_extras.objectives.sums import Means, gather
+from lightning_extras.objectives.sums import gather
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -26,22 +26,6 @@ if TYPE_CHECKING:
 CHECKPOINT_KEY = "lightning_extras_epoch_log"
 FORMAT = 1
 F = TypeVar("F", bound=Callable[..., Any])
-_TEMPLATES = "_lx_trackers"
-# What a module has before it sets anything: terms can be added, and means logged, without a loss.
-_DEFAULTS: dict[str, Callable[[], Tracker]] = {
-    "losses": lambda: LossTracker(None, None, None, weights_setting="weights"),
-    "means": Means,
-}
-
-
-class Tracker(Protocol):
-    """Running sums for named values."""
-
-    def fork(self) -> Tracker: ...
-    def compute(self) -> dict[str, Tensor]: ...
-    def reset(self) -> None: ...
-    def state(self) -> dict[str, Any]: ...
-    def load(self, state: Mapping[str, Any]) -> None: ...
 
 
 def uncompiled(method: F) -> F:
@@ -52,19 +36,6 @@ def uncompiled(method: F) -> F:
 def batch_size_of(batch: Any) -> int:
     """Return the length of the first tensor in a batch, or 1 if it has none."""
     return count_samples(batch) or 1
-
-
-def set_template(module: object, kind: str, tracker: Tracker) -> None:
-    """Give a module the tracker that each stage and loader forks. It is no submodule, so it has no saved state."""
-    vars(module)[_TEMPLATES] = {**vars(module).get(_TEMPLATES, {}), kind: tracker}
-
-
-def template(module: object, kind: str) -> Any:
-    """Return a module's tracker of this kind, or None."""
-    found = vars(module).get(_TEMPLATES, {}).get(kind)
-    if found is None and kind in _DEFAULTS:
-        set_template(module, kind, found := _DEFAULTS[kind]())
-    return found
 
 
 def active_log(module: Any) -> EpochLog | None:
@@ -103,53 +74,22 @@ class EpochLogging:
             log.show(name, value)
 
 
-class _Book:
-    """The trackers of one stage and loader, by `<path of the submodule>:<kind>`, each after its template."""
-
-    def __init__(self, stage: str, loader: int | None) -> None:
-        self.stage, self.loader = stage, loader
-        self.trackers: dict[str, tuple[Tracker, Tracker]] = {}
-        self.is_logged = False
-        self.repeat: tuple[int, int] | None = None
-
-    def tracker(self, key: str, source: Tracker) -> Tracker:
-        if key not in self.trackers or self.trackers[key][0] is not source:
-            self.trackers[key] = source, source.fork()
-        return self.trackers[key][1]
-
-    def find(self, key: str, root: LightningModule) -> Tracker | None:
-        path, _, kind = key.rpartition(":")
-        source = template(dict(root.named_modules()).get(path, root), kind)
-        return None if source is None else self.tracker(key, source)
-
-    def compute(self, root: LightningModule) -> dict[str, Tensor]:
-        values: dict[str, Tensor] = {}
-        for key in sorted({key for keys in gather(list(self.trackers)) for key in keys}):  # the same on every rank
-            tracker = self.trackers[key][1] if key in self.trackers else self.find(key, root)
-            computed = {} if tracker is None else tracker.compute()
-            for name in computed.keys() & values.keys():
-                raise ValueError(f"Two values would be logged as '{self.stage}_{name}'. Rename a metric or a term.")
-            values |= computed
-        return values
-
-    def reset(self) -> None:
-        for _, tracker in self.trackers.values():
-            tracker.reset()
-
-
 class EpochLog(Callback):
     """Tells the mixins which stage a step belongs to, and logs their sums when it ends.
 
     It goes before the user's callbacks, so that those can monitor what it logs.
     """
 
+    # Lightning skips a hook that isn't callable, but wraps even an empty one in its profiler at every step.
+    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
+
     def __init__(self) -> None:
-        self.book: _Book | None = None  # where a step adds its values
+        self.book: Book | None = None  # where a step adds its values
         self.padded = 0  # the batch's size, if its last sample only fills up the ranks
         self._root: LightningModule | None = None
         self._paths: dict[int, str] = {}
-        self._training = _Book("train", None)
-        self._evaluation: dict[int | None, _Book] = {}
+        self._training = Book("train", None)
+        self._evaluation: dict[int | None, Book] = {}
         self._epoch: int | None = None  # the unfinished epoch that the training sums belong to
         self._restored: dict[str, Any] | None = None
         self._step_values: dict[str, Tensor] = {}
@@ -244,7 +184,7 @@ class EpochLog(Callback):
     ) -> None:
         # Lightning passes the loader's number only when there are several, which is also when it adds suffixes.
         if dataloader_idx not in self._evaluation:
-            book = self._evaluation[dataloader_idx] = _Book("test" if trainer.testing else "val", dataloader_idx)
+            book = self._evaluation[dataloader_idx] = Book("test" if trainer.testing else "val", dataloader_idx)
             loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
             book.repeat = repeat_at(loaders, dataloader_idx or 0) if trainer.world_size > 1 else None
         self.book = book = self._evaluation[dataloader_idx]
@@ -277,7 +217,7 @@ class EpochLog(Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
-    def _log(self, book: _Book, trainer: Trainer, module: LightningModule, *, in_batch: bool = False) -> None:
+    def _log(self, book: Book, trainer: Trainer, module: LightningModule, *, in_batch: bool = False) -> None:
         book.is_logged = True
         if trainer.barebones:
             return

@@ -7,14 +7,8 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from lightning_extras.mixins._epoch_log import (
-    EpochLogging,
-    active_log,
-    batch_size_of,
-    set_template,
-    template,
-    uncompiled,
-)
+from lightning_extras.mixins._books import set_template, template
+from lightning_extras.mixins._epoch_log import EpochLogging, active_log, batch_size_of, uncompiled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
 from lightning_extras.objectives.loss_tracker import LossTracker

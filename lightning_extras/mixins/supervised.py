@@ -8,7 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lightning_extras.mixins._epoch_log import batch_size_of, template, uncompiled
+from lightning_extras.mixins._books import template
+from lightning_extras.mixins._epoch_log import batch_size_of, uncompiled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin

@@ -37,7 +37,7 @@ def ratio(total: Tensor, count: Count) -> Measure:
     """Divide. A batch in which nothing counts has the loss 0, with zero gradients."""
     if not isinstance(count, Tensor):
         return Measure(total / (count or 1), total, count)
-    divisor = count.where(count != 0, 1.0) if count.is_floating_point() else count.clamp(min=1)
+    divisor = count.where(count != 0, 1.0) if count.is_floating_point() else count.clamp_min(1)
     return Measure(total / divisor, total, count.detach() if count.requires_grad else count)
 
 

@@ -47,7 +47,16 @@ class Accuracy(SummedMetric):
         batch = self.arrange(outputs, targets, mask)
         if batch.kind == "binary":
             return _share(self.above(batch, self.threshold) == (batch.truth > 0.5), weight, batch.mask)
-        return _share(batch.scores.argmax(-1) == batch.labels(), weight, batch.mask)
+        right = batch.scores.argmax(-1) == batch.labels()
+        if (
+            weight is None
+            and mask is None
+            and batch.mask is not None
+            and batch.kind == "labels"
+            and self.reading.ignored < 0
+        ):
+            return right.sum(), batch.mask.sum()  # no answer equals a negative label
+        return _share(right, weight, batch.mask)
 
     def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
         return self.classify(outputs, targets, mask, ranks_only=True)

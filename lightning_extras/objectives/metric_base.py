@@ -38,6 +38,10 @@ class OutputMetric(Metric):
         """Take what the container or the output's loss says of the output."""
         self.reading.adopt(reading)
 
+    def add(self, outputs: Tensor, targets: Tensor, weight: Any, mask: Any) -> None:
+        """`update`, as a container calls it at every step."""
+        self.update(outputs, targets, weight, mask=mask)
+
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, ranks_only: bool) -> Classified:
         """Arrange a batch in which each position has one true class."""
         batch = self.reading.classify(upcast(outputs), targets, mask, ranks_only=ranks_only)
@@ -120,9 +124,16 @@ class SummedMetric(OutputMetric):
         return total / count
 
     def update(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> None:
-        sums = self.sums(outputs, targets, as_weight(sample_weight, outputs), as_mask(mask, outputs))
+        self.add(outputs, targets, sample_weight, mask)
+
+    def add(self, outputs: Tensor, targets: Tensor, weight: Any, mask: Any) -> None:
+        if not self.update_called:  # torchmetrics must see one update; its wrapper costs as much as the sums
+            return self.update(outputs, targets, weight, mask=mask)
+        sums = self.sums(outputs, targets, as_weight(weight, outputs), as_mask(mask, outputs))
         total, count = accumulate((self.total, self.count), *sums)
-        vars(self).update(total=total, count=count)  # nn.Module's __setattr__ costs more than the sums
+        if total.requires_grad:
+            total, count = total.detach(), count.detach()
+        vars(self).update(total=total, count=count)  # and so does nn.Module's __setattr__
 
     def compute(self) -> Tensor:
         self.check_strays()
@@ -141,7 +152,7 @@ class SummedMetric(OutputMetric):
             (self.total, self.count), self.restored = state["sums"], True
 
     def summary(self) -> Any:
-        return (self.total.detach().cpu(), self.count.cpu()) if self.update_called or self.restored else None
+        return (self.total.cpu(), self.count.cpu()) if self.update_called or self.restored else None
 
     def pooled(self, summaries: Sequence[Any]) -> Tensor:
         self.check_strays()

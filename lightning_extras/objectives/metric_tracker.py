@@ -112,7 +112,7 @@ class MetricTracker:
     def update(self, rows: Sequence[Row | None]) -> None:
         for index, metric, weighted in self.entries:
             if (row := rows[index]) is not None:
-                metric.update(row.outputs, row.targets, row.weight if weighted else None, mask=row.mask)
+                metric.add(row.outputs, row.targets, row.weight if weighted else None, row.mask)
 
     def compute(self) -> dict[str, Tensor]:
         """Return the epoch's values over all ranks, as scalars. A metric that has had no batch is left out."""
