@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,10 +58,14 @@ class _Buffers:
         reused = [spare[size].pop() if spare[size] else None for size in sizes]
         spare.clear()  # before anything new is allocated, so that there is never a second copy
         self._storages = [
-            torch.UntypedStorage(size, device="cpu") if storage is None else storage
-            for size, storage in zip(sizes, reused, strict=True)
+            _allocate(size) if storage is None else storage for size, storage in zip(sizes, reused, strict=True)
         ]
         return self._storages
+
+
+def _allocate(size: int) -> torch.UntypedStorage:
+    """NumPy asks the kernel for huge pages, which are filled in little more than half the time."""
+    return torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
 
 
 def _address(tensor: Tensor) -> tuple[torch.device, int, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,9 +74,9 @@ class Feed:
 def workers_shielded(trainer: Trainer, *, exact: bool) -> Iterator[None]:
     """Let the workers of each loader that Lightning prepares outlive a SIGTERM to the process group."""
 
-    def start_workers(start: Callable[[], Any], isolate: bool) -> Any:
+    def start_workers(loader: DataLoader[Any], isolate: bool, start: Callable[[], Any]) -> Any:
         # Persistent workers draw a seed once in each process, which would shift a resumed run's random numbers.
-        with sigterm_held(), torch.random.fork_rng(devices=[], enabled=isolate):
+        with sigterm_held(loader), torch.random.fork_rng(devices=[], enabled=isolate):
             return start()
 
     def prepare(process: Callable[[Any], Any], given: Any) -> Any:
@@ -88,7 +89,7 @@ def workers_shielded(trainer: Trainer, *, exact: bool) -> Iterator[None]:
             _private_api.add_worker_seeding(loader, trainer.global_rank)
             loader.worker_init_fn = Shield(loader.worker_init_fn)
             isolate = exact and loader.persistent_workers and not trainer.training
-            undo.enter_context(_private_api.around_worker_start(loader, lambda start: start_workers(start, isolate)))
+            undo.enter_context(_private_api.around_worker_start(loader, partial(start_workers, loader, isolate)))
         return loader
 
     epochs: dict[bool, int] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import inspect
@@ -186,7 +185,7 @@ class ResumableLoader:
         return list, ()  # a spawned worker may be sent the Trainer, but never iterates it
 
     def _plan_passes(self, epoch: int, place: dict[str, Any]) -> Iterator[Iterator[Any]]:
-        number, skip, state = place["pass"], place["batch"], place["state"]
+        number, skip, state = place["pass"], place["batch"], place["state"] if self._stateful else None
         new_epoch = state is not None and self._count == 0
         if state is not None:
             with self._borrowed:
@@ -231,17 +230,16 @@ class ResumableLoader:
                     generator, (generator.initial_seed(), generator.get_state())
                 )
                 generator.manual_seed(derive(first_seed, *key[1:]) >> 64)
-        if self._source is not self.loader:
-            self._prepare_copy(key, skip)
-        with sigterm_held() if isinstance(self.loader, DataLoader) else contextlib.nullcontext():
-            batches: Iterator[Any] = iter(self._source)
-        return batches
+        return iter(self.loader) if self._source is self.loader else self._start_copy(key, skip)
 
-    def _prepare_copy(self, key: tuple[int, int, int], skip: int) -> None:
+    def _start_copy(self, key: tuple[int, int, int], skip: int) -> Iterator[Any]:
         sampler = getattr(self.loader, self._field)
         self._plan.indices = self._map_indices(sampler, key, skip) if self._indexed else self._slots(sampler, key)
         # Persistent workers get their base seed once, in whichever epoch this process begins.
         self._source.generator.manual_seed(derive(*key[: 1 if self.loader.persistent_workers else 3]) >> 64)
+        with sigterm_held(self._source):
+            batches: Iterator[Any] = iter(self._source)
+        return batches
 
     def _map_indices(self, sampler: Iterable[Any], key: tuple[int, int, int], skip: int) -> Iterator[Any]:
         """Yield the indices of each batch from `skip` on, each with the seed for loading it."""

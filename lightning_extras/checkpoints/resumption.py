@@ -37,7 +37,7 @@ class Resumption:
         if self._saved["finished"]:
             if self._is_over():
                 rank_zero_info(
-                    f"AutoResume: the run in {path!r} finished at step {trainer.global_step}. {self._way_on()}"
+                    f"AutoResume: the run finished at step {trainer.global_step}, in {path!r}.\n{self._way_on()}"
                 )
                 return
             if self._batch:
@@ -55,7 +55,9 @@ class Resumption:
         trainer = self._trainer
         whole_epochs = trainer.current_epoch - bool(self._batch)
         out_of_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= whole_epochs
-        return trainer.should_stop or out_of_epochs or 0 <= trainer.max_steps <= trainer.global_step
+        may_stop = trainer.current_epoch >= (trainer.min_epochs or 0)
+        may_stop &= trainer.global_step >= (trainer.min_steps or 0)
+        return (trainer.should_stop and may_stop) or out_of_epochs or 0 <= trainer.max_steps <= trainer.global_step
 
     def _way_on(self) -> str:
         if self._saved["stopped"] and not self._named:
@@ -82,9 +84,7 @@ class Resumption:
             return [*reasons, "with exact=False the epoch's loader starts again"] if self._batch else reasons
         if self.seed is None:
             reasons.append("it was saved with exact=False")
-        return reasons + sorted(
-            {why for loader in _private_api.train_loaders(trainer) if (why := find_inexact(loader))}
-        )
+        return reasons + sorted(set(filter(None, map(find_inexact, _private_api.train_loaders(trainer)))))
 
     def before_first_epoch(self) -> None:
         """Run after every `on_train_start`, which the saved run had behind it."""

@@ -90,9 +90,8 @@ class Run:
         self._undo.enter_context(_private_api.around_fit_loop(trainer, self._train))
 
     def _compare_optimizers(self) -> None:
-        if self._saved is None or not (
-            changes := optimizer_config.differences(self._saved["optimizers"], self._optimizers)
-        ):
+        changes = self._saved and optimizer_config.differences(self._saved["optimizers"], self._optimizers)
+        if not changes:
             return
         message = f"AutoResume: the optimizer config has changed since {self._path!r}: {'; '.join(changes)}.\n"
         if not self._named:

@@ -10,14 +10,21 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
 
 EXIT_CODE = 128 + signal.SIGTERM
 
 
 @contextlib.contextmanager
-def sigterm_held() -> Iterator[None]:
-    """Hold SIGTERM back in this thread. A worker started here inherits that, and so is safe until `Shield` runs."""
-    if sys.platform == "linux":
+def sigterm_held(loader: DataLoader[Any]) -> Iterator[None]:
+    """Hold SIGTERM back in this thread. A worker started here inherits that, and so is safe until `Shield` runs.
+
+    A fork server would inherit it too, and pass it to processes that are not ours.
+    """
+    context = loader.multiprocessing_context or multiprocessing
+    if sys.platform == "linux" and loader.num_workers and context.get_start_method() != "forkserver":
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
             yield

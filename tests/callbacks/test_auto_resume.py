@@ -283,6 +283,26 @@ def test_a_stopped_run_trains_on_from_a_named_checkpoint():
     assert fit("run", ckpt_path=lx.latest_checkpoint("run")).global_step == 18
 
 
+def test_a_stopped_run_obeys_a_raised_min_epochs():
+    options = {"callbacks": lambda: [EarlyStopping("val_loss", min_delta=10, patience=1)], "max_steps": 99}
+    parts = [fit("run", min_epochs=epochs, **options) for epochs in (1, 4)]
+    assert [part.global_step for part in parts] == [12, 24]
+    assert_same(weights(parts[1]), weights(fit("straight", min_epochs=4, **options)))
+
+
+def test_a_tuner_in_the_middle_of_training_is_refused():
+    class Late(LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            self.lr_find(trainer, module)
+
+    with pytest.raises(RuntimeError, match="tuner was started in the middle"):
+        fit("run", callbacks=lambda: [Late()])
+    assert names("run") == []
+
+
 def test_raising_max_time_continues():
     class Slow(Plain):
         def on_train_batch_start(self, *_):

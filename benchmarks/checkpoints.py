@@ -1,0 +1,226 @@
+"""What checkpoints cost: the stall and memory of a save, exact mode's share of a step, and discovery. It needs Linux.
+
+    python benchmarks/checkpoints.py [saves] [steps] [discovery] [--rounds 3]
+
+The contenders take turns within each round, on one thread, and each figure is the median over the rounds. Files go to
+the temporary folder, so set TMPDIR to choose the disk.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import platform
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import lightning as L
+import psutil
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from torch.utils.data import DataLoader, TensorDataset
+from training_step import BATCH, Epoch, WithMixins, make_batches
+
+import lightning_extras as lx
+
+SAVES = 4
+# The tensors' sizes in MB. They matter to AsyncCheckpointIO: the allocator hands it small blocks again, but new pages
+# for large ones.
+STATES = {
+    "shaped like GPT-2": [152] + [7, 3, 10, 10] * 12,
+    "of 64 MB tensors": [64] * 8,
+    "of 4 MB tensors": [4] * 128,
+}
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def take_turns(contenders, rounds):
+    """Return each contender's results, round by round."""
+    results = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            results[name].append(contenders[name]())
+    return results
+
+
+class Heavy(L.LightningModule):
+    """A large state and a tiny step, which lasts until the save before it has been written."""
+
+    def __init__(self, sizes, is_written):
+        super().__init__()
+        self.weight, self.is_written = torch.nn.Parameter(torch.ones(())), is_written
+        for index, size in enumerate(sizes):
+            self.register_buffer(f"block{index}", torch.ones(size * 2**18))
+        self.gaps, self.pauses, self.left = [], [], None
+
+    def training_step(self, batch):
+        if self.left is not None:
+            self.gaps.append(time.perf_counter() - self.left)
+            longest = 0.0
+            while not self.is_written(self.global_step):
+                before = time.perf_counter()
+                time.sleep(0.001)  # oversleeps for as long as the writer holds the interpreter's lock
+                longest = max(longest, time.perf_counter() - before - 0.001)
+            self.pauses.append(longest)
+        self.left = time.perf_counter()
+        return self.weight**2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def every_step(folder, plugin=None):
+    callback = ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1)
+    return {"callbacks": [callback], "plugins": plugin and [plugin]}
+
+
+def auto_resume(folder, **options):
+    return {"callbacks": [lx.AutoResume(folder, every=1, keep=None, **options)], "enable_checkpointing": False}
+
+
+SAVERS = {
+    "Lightning": every_step,
+    "AsyncCheckpointIO": lambda folder: every_step(folder, AsyncCheckpointIO()),
+    "SafeCheckpointIO": lambda folder: every_step(folder, lx.SafeCheckpointIO()),
+    "SafeCheckpointIO, background": lambda folder: every_step(folder, lx.SafeCheckpointIO(background=True)),
+    "AutoResume, foreground": lambda folder: auto_resume(folder, background=False),
+    "AutoResume": auto_resume,
+}
+
+
+def measure_saves(name, sizes):
+    """Return the first stall, the median later one, the longest pause during a write, and the peak extra memory."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def is_written(count):
+            return sum(not path.name.startswith(".") for path in Path(folder).iterdir()) >= count
+
+        def fit(model, batches):
+            trainer = L.Trainer(**QUIET, max_epochs=1, logger=False, **SAVERS[name](folder))
+            trainer.fit(model, DataLoader(range(batches)))
+
+        fit(Heavy([], is_written), 1)  # pays for lazy imports
+        for path in Path(folder).iterdir():
+            path.unlink()
+        model = Heavy(sizes, is_written)
+        before = psutil.Process().memory_info().rss
+        fit(model, SAVES + 1)
+        extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    return model.gaps[0], statistics.median(model.gaps[1:]), max(model.pauses), extra / (sum(sizes) * 2**20)
+
+
+def in_child(function, *arguments):
+    """Call a function in a process of its own, so that it has its own peak of memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def saves(rounds):
+    for title, sizes in STATES.items():
+        savers = list(SAVERS) if title == next(iter(STATES)) else ["Lightning", "AsyncCheckpointIO", "AutoResume"]
+        contenders = {name: partial(in_child, measure_saves, name, sizes) for name in savers}
+        print_saves(f"{sum(sizes)} MB {title}", take_turns(contenders, rounds))
+
+
+def print_saves(title, results):
+    columns = "Stall, s | Less than Lightning | Less than Async | First stall, s | Longest pause, s | Extra memory"
+    print(f"\n| {title} | {columns} |\n{'|---' * 7}|")
+    for name, rounds in results.items():
+        first, stall, pause, memory = map(statistics.median, zip(*rounds, strict=True))
+        gains = [
+            [theirs[1] / ours[1] for theirs, ours in zip(results[peer], rounds, strict=True)]
+            for peer in ("Lightning", "AsyncCheckpointIO")
+        ]
+        shown = " | ".join(f"{statistics.median(gain):.1f}x ({min(gain):.1f}-{max(gain):.1f})" for gain in gains)
+        print(f"| {name} | {stall:.3f} | {shown} | {first:.3f} | {pause:.3f} | {memory:.1%} |")
+
+
+class Ticks(L.Callback):
+    """Notes the end of each step. The median interval includes the fetch, and shrugs off other work on the machine."""
+
+    def __init__(self):
+        self.times = []
+
+    def on_train_batch_end(self, *_):
+        self.times.append(time.perf_counter())
+
+
+def steps(rounds):
+    count = 50
+    ready = make_batches(count)
+    samples = TensorDataset(*(torch.cat(column) for column in zip(*ready, strict=True)))
+    sources = {"ready-made batches": Epoch(ready), "DataLoader(shuffle=True)": DataLoader(samples, BATCH, shuffle=True)}
+
+    def time_step(source, exact):
+        with tempfile.TemporaryDirectory() as folder:
+            callbacks = [] if exact is None else [lx.AutoResume(folder, every="10 epochs", exact=exact)]
+            torch.manual_seed(0)
+            watch = Ticks()
+            L.Trainer(
+                **QUIET,
+                max_epochs=1,
+                limit_val_batches=0,
+                logger=TensorBoardLogger(folder),
+                callbacks=[watch, *callbacks],
+                enable_checkpointing=False,
+            ).fit(WithMixins(128), source)
+        return 1000 * statistics.median(later - earlier for earlier, later in pairwise(watch.times[10:]))
+
+    print("\n| Step of the 128-wide MLP | ms without | exact=False adds | exact=True adds |\n|---|---|---|---|")
+    for name, source in sources.items():
+        contenders = {exact: partial(time_step, source, exact) for exact in (None, False, True)}
+        times = take_turns(contenders, 30 * rounds)
+        shown = []
+        for exact in (False, True):
+            added = [ours / theirs - 1 for ours, theirs in zip(times[exact], times[None], strict=True)]
+            low, middle, high = statistics.quantiles(added)
+            shown.append(f"{middle:.1%} (quartiles {low:.1%}, {high:.1%})")
+        print(f"| {name} | {statistics.median(times[None]):.3f} | {' | '.join(shown)} |")
+
+
+def discovery(rounds):
+    def timed(work):
+        start = time.perf_counter()
+        work()
+        return 1000 * (time.perf_counter() - start)
+
+    with tempfile.TemporaryDirectory() as folder:
+        for step in range(9_999):
+            Path(folder, f"step_{step}_epoch_0.pt").touch()
+        lx.SafeCheckpointIO().save_checkpoint({"weights": torch.rand(2**18)}, f"{folder}/step_9999_epoch_0.pt")
+        contenders = {
+            "glob and newest time": lambda: max(Path(folder).glob("*.pt"), key=lambda path: path.stat().st_mtime),
+            "find_latest_step": lambda: lx.find_latest_step(folder),
+            "latest_checkpoint, with 1 MB to verify": lambda: lx.latest_checkpoint(folder),
+        }
+        times = take_turns({name: partial(timed, work) for name, work in contenders.items()}, rounds)
+    print("\n| Newest of 10,000 files | ms | Of the first row's |\n|---|---|---|")
+    for name, own in times.items():
+        ratio = statistics.median(own) / statistics.median(times["glob and newest time"])
+        print(f"| {name} | {statistics.median(own):.0f} | {ratio:.1f}x |")
+
+
+def main():
+    parts = {part.__name__: part for part in (saves, steps, discovery)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    print(f"{platform.platform()}, torch {torch.__version__}, Lightning {L.__version__}, one thread")
+    for name in arguments.parts or parts:
+        parts[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
