@@ -32,8 +32,9 @@ from lightning_extras.objectives.losses_container import LossesContainer
 from lightning_extras.objectives.metrics import build_metric
 from lightning_extras.objectives.metrics_container import MetricsContainer
 from lightning_extras.optim.decay import step_decay
-from lightning_extras.optim.multi import MultiOptim, OptimSched
+from lightning_extras.optim.multi import MultiOptim
 from lightning_extras.optim.optimizers import build_optimizer
+from lightning_extras.optim.pair import OptimSched
 
 __all__ = [
     "AlternatingMixin",

@@ -177,3 +177,7 @@ def without_none(value):
     if isinstance(value, dict):
         return {key: without_none(item) for key, item in value.items() if item is not None}
     return [without_none(item) for item in value] if isinstance(value, list) else value
+
+
+def test_a_list_can_be_added_to():
+    assert build("--model.metrics+=mae", text=DEMO).model.hparams["metrics"] == ["accuracy", "mae"]

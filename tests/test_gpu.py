@@ -27,7 +27,8 @@ def cuda_batches():
 
 
 def test_fused_optimizers_equal_a_plain_loop():
-    assert fit(model := Configured(CONFIG)).optimizers[0].children[1].defaults["fused"]
+    model = Configured(CONFIG)
+    assert fit(model).optimizers[0].children[1].defaults["fused"]
     net = make_net().cuda()
     plain_loop(net, two(net), cuda_batches())
     assert_same(model.net, net.cpu())

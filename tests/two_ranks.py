@@ -5,10 +5,12 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
+from sklearn.metrics import r2_score
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
@@ -29,6 +31,7 @@ from tests.optim.plain import (
 from tests.optim.test_multi_optim import CONFIG, two
 from tests.optim.test_schedules import cosine, model_with
 from tests.support import make_trainer
+from tests.test_package import supervised
 
 ddp = partial(make_trainer, strategy="ddp", devices=2, max_epochs=2, use_distributed_sampler=False)
 
@@ -145,7 +148,27 @@ def a_fault_under_fsdp2():
     assert sum("'net.2' (Fault)" in str(item.message) for item in caught) == 2 * model.trainer.is_global_zero
 
 
-CASES = [schedule_length, several_optimizers, alternating, monitors, a_fault_on_one_rank, fsdp2, a_fault_under_fsdp2]
+def one_rank_tests_alone():
+    """The process group outlives a fit, but a Trainer on one device must not wait for it."""
+    if distributed.get_rank() == 0:
+        model = supervised(L.LightningModule)
+        model.set_metrics(["mae", "r2_score"])
+        (result,) = make_trainer(devices=1).test(model, loader(), verbose=False)
+        x, y = map(torch.cat, zip(*make_batches(), strict=True))
+        assert result["test_r2_score"] == pytest.approx(r2_score(y, model(x).detach()), rel=1e-5)
+    distributed.barrier()
+
+
+CASES = [
+    schedule_length,
+    several_optimizers,
+    alternating,
+    monitors,
+    a_fault_on_one_rank,
+    fsdp2,
+    a_fault_under_fsdp2,
+    one_rank_tests_alone,
+]
 
 if __name__ == "__main__":
     for case in CASES:

@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_extras.config.ranks import gather
 from lightning_extras.monitoring.log_file import append_lines
 from lightning_extras.monitoring.system import system_info
 
@@ -29,9 +29,7 @@ class RunLog(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         machine = ", ".join(f"{key}: {_text(value)}" for key, value in system_info().items())
-        machines = [machine] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(machines, machine)
+        machines = gather(machine) if trainer.world_size > 1 else [machine]
         start = f"training {type(pl_module).__name__} from epoch {trainer.current_epoch}, step {trainer.global_step}"
         self._write(trainer, *enumerate(machines), (0, start))
         self._since, self._ended = time.monotonic(), None

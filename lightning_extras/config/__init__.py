@@ -1,1 +1,1 @@
-"""Names, specs, patterns and durations: the spellings that every other part shares."""
+"""What every other part shares: names, specs, patterns, durations, and a run's length and ranks."""

@@ -85,7 +85,8 @@ def _config(spec: type[SpecBase], *nested: type[SpecBase], listed: bool = False)
     explainer = _Explainer("Checked", (), {"known": known, "__module__": __name__})
     item: Any = Name | spec | None
     # Lists come before the named tuples, which would take their items for fields.
-    lists = [GenericAlias(list, item | GenericAlias(list, item))] if listed else []
+    flat = GenericAlias(list, item)  # on its own first, or `+=` would append to each item
+    lists = [flat, GenericAlias(list, item | flat)] if listed else []
     entry = reduce(operator.or_, [Name, *lists, _whole(spec, least=2), spec, *[None] * listed])
     return reduce(operator.or_, [str, *lists, _whole(spec, least=1), GenericAlias(dict, (str, entry)), explainer])
 

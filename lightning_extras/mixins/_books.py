@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from lightning_extras.config.ranks import gather
 from lightning_extras.objectives.loss_tracker import LossTracker
-from lightning_extras.objectives.sums import Means, gather
+from lightning_extras.objectives.sums import Means
 
 _TEMPLATES = "_lx_trackers"
 # What a module has before it sets anything: terms can be added, and means logged, without a loss.

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
-from lightning.pytorch import Callback
 from torch import Tensor
 
 from lightning_extras._private_api_objectives import is_logging_step, log_now
+from lightning_extras.config.ranks import alone, gather
 from lightning_extras.mixins._books import Book, template
-from lightning_extras.mixins._hooks import ensure_callback
+from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback
 from lightning_extras.mixins._padding import repeat_at
 from lightning_extras.objectives.outputs import count_samples
-from lightning_extras.objectives.sums import gather
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -74,14 +73,11 @@ class EpochLogging:
             log.show(name, value)
 
 
-class EpochLog(Callback):
+class EpochLog(HiddenCallback):
     """Tells the mixins which stage a step belongs to, and logs their sums when it ends.
 
     It goes before the user's callbacks, so that those can monitor what it logs.
     """
-
-    # Lightning skips a hook that isn't callable, but wraps even an empty one in its profiler at every step.
-    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
     def __init__(self) -> None:
         self.book: Book | None = None  # where a step adds its values
@@ -221,7 +217,8 @@ class EpochLog(Callback):
         book.is_logged = True
         if trainer.barebones:
             return
-        values = book.compute(module)
+        with alone(trainer.world_size == 1):
+            values = book.compute(module)
         suffix = "" if book.loader is None or in_batch else f"/dataloader_idx_{book.loader}"
         few = book.stage != "train" and len(values) <= 4
         for name, value in values.items():
@@ -245,7 +242,7 @@ class EpochLog(Callback):
             checkpoint[CHECKPOINT_KEY] = self._restored
         elif self._epoch is not None:
             mine = {key: tracker.state() for key, (_, tracker) in self._training.trackers.items()}
-            ranks = [mine] if self._alone else gather(mine)
+            ranks = [mine] if self._alone or trainer.world_size == 1 else gather(mine)
             checkpoint[CHECKPOINT_KEY] = {"format": FORMAT, "epoch": self._epoch, "ranks": ranks}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning.pytorch import Callback
 
@@ -19,6 +19,18 @@ def check_order(cls: type, mixin: type) -> None:
             f"{cls.__name__}: LightningModule comes before the mixins in the bases, and would hide their methods. "
             f"Put it last: class {cls.__name__}(lx.{mixin.__name__}, LightningModule)."
         )
+
+
+class HiddenCallback(Callback):
+    """The base of the mixins' callbacks, which must cost a step next to nothing."""
+
+    # Lightning skips a hook that isn't callable, but wraps even an empty one in its profiler at every step.
+    on_before_zero_grad: Any = None
+    on_before_backward: Any = None
+    on_after_backward: Any = None
+    on_before_optimizer_step: Any = None
+    on_train_batch_start: Any = None
+    on_train_batch_end: Any = None
 
 
 def ensure_callback(trainer: Trainer, kind: type[CallbackT]) -> CallbackT:

@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.config.run_length import RunLength
+from lightning_extras.mixins._hooks import HiddenCallback
 from lightning_extras.optim import composite
 from lightning_extras.optim.groups import some_names
 from lightning_extras.optim.horizon import Horizon
@@ -66,7 +67,7 @@ def refuse_misfits(module: LightningModule, pairs: Mapping[str, OptimSched]) -> 
             raise ValueError(composite.SPARSE_CLIPPING)
 
 
-class OptimizerRun(Callback):
+class OptimizerRun(HiddenCallback):
     """Starts the schedules once the run's length is known, and watches for parameters that no optimizer trains."""
 
     def __init__(self) -> None:
@@ -97,9 +98,10 @@ class OptimizerRun(Callback):
         self._take_found_rate(pl_module)
         # A resumed `BaseFinetuning` puts the groups that it had added back, but leaves them frozen.
         outside = self._without_optimizer(self._outside)
-        for param in set(self._outside) - set(outside):
+        for param in set(self._outside) - set(outside) if trainer.global_step else ():
             param.requires_grad_(True)
         self._outside = outside
+        self.on_before_optimizer_step = self._check_outside if outside else None
 
         run = RunLength.of(trainer)
         if not pl_module.automatic_optimization and len(self._pairs) > 1 and math.isfinite(run.max_steps):
@@ -110,7 +112,7 @@ class OptimizerRun(Callback):
                 turns = self._phases.turns(label) if self._phases else (1,)
                 pair.sched.start(Horizon(run, turns, start), trial=bool(getattr(trainer, "fast_dev_run", False)))
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+    def _check_outside(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if not any(param.requires_grad for param in self._outside):
             return
         self._outside = self._without_optimizer(self._outside)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_extras.config.patterns import parameter_names
+from lightning_extras.config.ranks import gather
 from lightning_extras.monitoring.gradients import loss_scale, params_of
 from lightning_extras.monitoring.replay import Recording, locate
 from lightning_extras.monitoring.tracing import OutputWatch, checksum, is_finite
@@ -66,9 +67,7 @@ class Guard:
             return None
         place = locate(trainer, self._module, self._recordings) if self._outputs is None else self._outputs.finding()
         if trainer.world_size > 1:
-            places: list[str | None] = [None] * trainer.world_size
-            torch.distributed.all_gather_object(places, place)
-            place = next((f"{item}, on rank {rank}" for rank, item in enumerate(places) if item), None)
+            place = next((f"{item}, on rank {rank}" for rank, item in enumerate(gather(place)) if item), None)
         if place is None and scaled:
             return None  # the loss overflowed only by the scaler's factor
         return place or self._by_gradients(params)

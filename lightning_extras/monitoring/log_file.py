@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import fsspec
-import torch
 from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_extras.config.ranks import has_peers
 
 FILE_NAME = "log.txt"
 _TIME = "%Y-%m-%d %H:%M:%S"
@@ -27,7 +28,7 @@ def append_lines(dirpath: str | os.PathLike[str], lines: Iterable[str]) -> None:
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         rank = getattr(rank_zero_only, "rank", 0)
-        several = rank or (torch.distributed.is_available() and torch.distributed.is_initialized())
+        several = rank or has_peers()
         mark = f"[rank {rank}] " if several else ""
         return f"{self.formatTime(record, _TIME)} {mark}{record.levelname} {record.name}: {super().format(record)}"
 

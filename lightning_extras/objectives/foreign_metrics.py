@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric, classification
+from torchmetrics.metric import jit_distributed_available
 from torchmetrics.text import Perplexity
 
+from lightning_extras.config.ranks import has_peers
 from lightning_extras.objectives.loss_base import as_mask
 from lightning_extras.objectives.metric_base import OutputMetric
 from lightning_extras.objectives.reading import Classified
@@ -92,6 +94,9 @@ class Foreign(OutputMetric):
 
     def _hold(self, inner: Metric) -> None:
         self.inner = inner
+        for part in self._parts().values():
+            if part.distributed_available_fn is jit_distributed_available:
+                part.distributed_available_fn = has_peers
         families = [_family(type(module)) for module in inner.modules() if isinstance(module, Metric)]
         self.family = next((family for family in families if family != "wrappers"), None)
         self.by_rank = any(isinstance(module, _BY_RANK) for module in inner.modules())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_extras.config.ranks import gather
 from lightning_extras.config.specs import plain, read_spec
 from lightning_extras.config.values import number
 from lightning_extras.objectives.loss_base import Loss
@@ -16,7 +17,7 @@ from lightning_extras.objectives.losses import make_loss
 from lightning_extras.objectives.outputs import Form, Outputs, Row, check_names, flatten, is_spec, map_specs, specs_in
 from lightning_extras.objectives.reading import Reading
 from lightning_extras.objectives.shapes import upcast
-from lightning_extras.objectives.sums import Means, gather, pool, reported
+from lightning_extras.objectives.sums import Means, pool, reported
 
 # Keys of the running sums, beside one for each term. The spaces keep them apart from any logged name.
 _UNNAMED, _NAMED = " unnamed", " named "

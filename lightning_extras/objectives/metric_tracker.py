@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from lightning_extras.config.ranks import gather
 from lightning_extras.config.specs import is_labelled, plain
 from lightning_extras.objectives.foreign_metrics import Foreign
 from lightning_extras.objectives.metric_base import OutputMetric
 from lightning_extras.objectives.metrics import make_metric
 from lightning_extras.objectives.outputs import Form, Node, Outputs, Row, check_names, flatten, is_spec, specs_in
 from lightning_extras.objectives.reading import OPTIONS, Reading
-from lightning_extras.objectives.sums import gather, reported
+from lightning_extras.objectives.sums import reported
 
 
 class _Entry(NamedTuple):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from lightning_extras.config.ranks import gather
+
 Count = Tensor | float
 Pair = tuple[Tensor, Tensor]
 
@@ -24,16 +25,6 @@ def accumulate(pair: Pair | None, total: Tensor, count: Count) -> Pair:
         pair = pair or (torch.zeros(()), torch.zeros(()))
         pair = pair[0].to(total.device, widest(total.device)), pair[1].to(total.device, widest(total.device))
     return pair[0] + total, pair[1] + count
-
-
-def gather(value: T) -> list[T]:
-    """Return each rank's `value`, in rank order. Every rank must call it."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return [value]
-    values: list[Any] = [None] * torch.distributed.get_world_size()
-    with torch.inference_mode(False):  # the backend writes into its buffers from another thread
-        torch.distributed.all_gather_object(values, value)
-    return values
 
 
 def pool(ranks: Iterable[Mapping[str, Pair]]) -> dict[str, Pair]:
