@@ -13,11 +13,11 @@ import platform
 import resource
 import statistics
 import tempfile
+import threading
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import lightning as L
@@ -143,47 +143,60 @@ def print_saves(title, results):
         print(f"| {name} | {stall:.3f} | {shown} | {first:.3f} | {pause:.3f} | {memory:.1%} |")
 
 
-class Ticks(L.Callback):
-    """Notes the end of each step. The median interval includes the fetch, and shrugs off other work on the machine."""
+class Turns(L.Callback):
+    """Times ten steps with their fetches, then lets the next Trainer's thread have the machine.
+
+    Whole runs in turn would differ by more than the few percent that are to be measured.
+    """
 
     def __init__(self):
-        self.times = []
+        self.go, self.following, self.seconds = threading.Semaphore(0), None, []
 
-    def on_train_batch_end(self, *_):
-        self.times.append(time.perf_counter())
+    def on_train_start(self, *_):
+        self.go.acquire()
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step % 10 == 0:
+            self.seconds.append((time.perf_counter() - self.start) / 10)
+            self.following.go.release()
+            if trainer.global_step < trainer.max_steps:
+                self.on_train_start()
 
 
 def steps(rounds):
-    count = 50
-    ready = make_batches(count)
+    ready = make_batches(300)
     samples = TensorDataset(*(torch.cat(column) for column in zip(*ready, strict=True)))
-    sources = {"ready-made batches": Epoch(ready), "DataLoader(shuffle=True)": DataLoader(samples, BATCH, shuffle=True)}
-
-    def time_step(source, exact):
-        with tempfile.TemporaryDirectory() as folder:
-            callbacks = [] if exact is None else [lx.AutoResume(folder, every="10 epochs", exact=exact)]
-            torch.manual_seed(0)
-            watch = Ticks()
-            L.Trainer(
-                **QUIET,
-                max_epochs=1,
-                limit_val_batches=0,
-                logger=TensorBoardLogger(folder),
-                callbacks=[watch, *callbacks],
-                enable_checkpointing=False,
-            ).fit(WithMixins(128), source)
-        return 1000 * statistics.median(later - earlier for earlier, later in pairwise(watch.times[10:]))
-
+    sources = {
+        "ready-made batches": partial(Epoch, ready),
+        "DataLoader(shuffle=True)": partial(DataLoader, samples, BATCH, shuffle=True),
+    }
     print("\n| Step of the 128-wide MLP | ms without | exact=False adds | exact=True adds |\n|---|---|---|---|")
     for name, source in sources.items():
-        contenders = {exact: partial(time_step, source, exact) for exact in (None, False, True)}
-        times = take_turns(contenders, 30 * rounds)
+        turns = {exact: Turns() for exact in (None, False, True)}
+        turns[None].following, turns[False].following, turns[True].following = turns[False], turns[True], turns[None]
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(turns)) as pool:
+            fits = []
+            for exact, turn in turns.items():
+                resume = [] if exact is None else [lx.AutoResume(f"{folder}/{exact}", every="100%", exact=exact)]
+                trainer = L.Trainer(
+                    **QUIET,
+                    max_steps=600 * rounds,
+                    limit_val_batches=0,
+                    logger=TensorBoardLogger(folder, name=f"logs_{exact}"),
+                    callbacks=[turn, *resume],
+                    enable_checkpointing=False,
+                )
+                fits.append(pool.submit(trainer.fit, WithMixins(128), source()))
+            turns[None].go.release()
+            for fit in fits:
+                fit.result()
         shown = []
         for exact in (False, True):
-            added = [ours / theirs - 1 for ours, theirs in zip(times[exact], times[None], strict=True)]
+            added = [ours / theirs - 1 for ours, theirs in zip(turns[exact].seconds, turns[None].seconds, strict=True)]
             low, middle, high = statistics.quantiles(added)
             shown.append(f"{middle:.1%} (quartiles {low:.1%}, {high:.1%})")
-        print(f"| {name} | {statistics.median(times[None]):.3f} | {' | '.join(shown)} |")
+        print(f"| {name} | {1000 * statistics.median(turns[None].seconds):.3f} | {' | '.join(shown)} |")
 
 
 def discovery(rounds):

@@ -14,7 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
 
 from lightning_extras import _private_api
 from lightning_extras.checkpoints.random_state import Borrowed, derive, seed_all
@@ -22,6 +31,8 @@ from lightning_extras.checkpoints.signals import sigterm_held
 
 _END = object()
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# These leave the global generators alone after their first index, which spares a seeding for each batch.
+_DRAW_AT_THE_START = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 def _is_stateful(loader: object) -> bool:
@@ -243,12 +254,14 @@ class ResumableLoader:
 
     def _map_indices(self, sampler: Iterable[Any], key: tuple[int, int, int], skip: int) -> Iterator[Any]:
         """Yield the indices of each batch from `skip` on, each with the seed for loading it."""
+        draws_as_it_goes = type(sampler) is not BatchSampler or type(sampler.sampler) not in _DRAW_AT_THE_START
         seed_all(derive(*key, "order", 0))
         for index, indices in enumerate(sampler):
             if index >= skip:
                 seed = derive(*key, "batch", index, self._rank)
                 yield _Ticket(_seed_batch, seed, indices) if self.loader.num_workers else _seed_batch(seed, indices)
-            seed_all(derive(*key, "order", index + 1))  # a sampler may draw as it goes
+            if draws_as_it_goes:
+                seed_all(derive(*key, "order", index + 1))
 
     def _slots(self, sampler: Iterable[Any], key: tuple[int, int, int]) -> Iterator[Any]:
         """Yield a stream's empty requests. The first to each persistent worker moves it to this pass."""
