@@ -13,10 +13,9 @@ import platform
 import resource
 import statistics
 import tempfile
-import threading
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -24,8 +23,8 @@ import lightning as L
 import psutil
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from lockstep import added, side_by_side
 from torch.utils.data import DataLoader, TensorDataset
 from training_step import BATCH, Epoch, WithMixins, make_batches
 
@@ -143,27 +142,6 @@ def print_saves(title, results):
         print(f"| {name} | {stall:.3f} | {shown} | {first:.3f} | {pause:.3f} | {memory:.1%} |")
 
 
-class Turns(L.Callback):
-    """Times ten steps with their fetches, then lets the next Trainer's thread have the machine.
-
-    Whole runs in turn would differ by more than the few percent that are to be measured.
-    """
-
-    def __init__(self):
-        self.go, self.following, self.seconds = threading.Semaphore(0), None, []
-
-    def on_train_start(self, *_):
-        self.go.acquire()
-        self.start = time.perf_counter()
-
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step % 10 == 0:
-            self.seconds.append((time.perf_counter() - self.start) / 10)
-            self.following.go.release()
-            if trainer.global_step < trainer.max_steps:
-                self.on_train_start()
-
-
 def steps(rounds):
     ready = make_batches(300)
     samples = TensorDataset(*(torch.cat(column) for column in zip(*ready, strict=True)))
@@ -173,30 +151,10 @@ def steps(rounds):
     }
     print("\n| Step of the 128-wide MLP | ms without | exact=False adds | exact=True adds |\n|---|---|---|---|")
     for name, source in sources.items():
-        turns = {exact: Turns() for exact in (None, False, True)}
-        turns[None].following, turns[False].following, turns[True].following = turns[False], turns[True], turns[None]
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(turns)) as pool:
-            fits = []
-            for exact, turn in turns.items():
-                resume = [] if exact is None else [lx.AutoResume(f"{folder}/{exact}", every="100%", exact=exact)]
-                trainer = L.Trainer(
-                    **QUIET,
-                    max_steps=600 * rounds,
-                    limit_val_batches=0,
-                    logger=TensorBoardLogger(folder, name=f"logs_{exact}"),
-                    callbacks=[turn, *resume],
-                    enable_checkpointing=False,
-                )
-                fits.append(pool.submit(trainer.fit, WithMixins(128), source()))
-            turns[None].go.release()
-            for fit in fits:
-                fit.result()
-        shown = []
-        for exact in (False, True):
-            added = [ours / theirs - 1 for ours, theirs in zip(turns[exact].seconds, turns[None].seconds, strict=True)]
-            low, middle, high = statistics.quantiles(added)
-            shown.append(f"{middle:.1%} (quartiles {low:.1%}, {high:.1%})")
-        print(f"| {name} | {1000 * statistics.median(turns[None].seconds):.3f} | {' | '.join(shown)} |")
+        with tempfile.TemporaryDirectory() as folder:
+            resumes = [[lx.AutoResume(f"{folder}/{exact}", every="100%", exact=exact)] for exact in (False, True)]
+            peer, *others = side_by_side([(WithMixins(128), source(), item) for item in [[], *resumes]], 600 * rounds)
+        print(f"| {name} | {1000 * statistics.median(peer):.3f} | {' | '.join(added(own, peer) for own in others)} |")
 
 
 def discovery(rounds):

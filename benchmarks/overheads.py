@@ -1,7 +1,4 @@
-"""What `MultiOptim` and `HealthMonitor` add to a step of the MLP benchmark, and how group building scales.
-
-The two sides of each comparison take turns in short rounds on one thread, and the figure is the median ratio.
-"""
+"""What `MultiOptim` and `HealthMonitor` add to a step of the MLP benchmark, and how group building scales."""
 
 import argparse
 import logging
@@ -10,9 +7,10 @@ import time
 import warnings
 
 import torch
+from lockstep import added, side_by_side
 from torch import nn
 from torch.nn import functional as F
-from training_step import Silent, WithMixins, make_batches, time_module
+from training_step import Epoch, Silent, WithMixins, make_batches
 
 import lightning_extras as lx
 
@@ -52,15 +50,6 @@ class Manual(Joined):
         self.lr_schedulers().step()
 
 
-def compare(title, ours, peer, rounds):
-    ratios = []
-    for number in range(rounds):
-        seconds = {run: run() for run in (ours, peer)[:: -1 if number % 2 else 1]}
-        ratios.append(seconds[ours] / seconds[peer])
-    low, median, high = statistics.quantiles(ratios)
-    print(f"{title:52} {median:6.3f}x  (quartiles {low:.3f} to {high:.3f})")
-
-
 def time_groups(count):
     model = nn.ModuleDict({part: nn.Sequential(*(nn.Linear(1, 1) for _ in range(count // 4))) for part in "ab"})
     groups = {"odd": {"params": "a.*[13579].*", "lr": 0.1}}
@@ -72,22 +61,22 @@ def time_groups(count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=41)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--steps", type=int, default=3000)
+    steps = parser.parse_args().steps
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    batches = make_batches(50)
-
-    def run(module, width, *callbacks):
-        return lambda: time_module(module(width), batches, callbacks)
-
+    data = Epoch(make_batches(300))
     for width in (128, 1024):
-        compare(f"MultiOptim over manual optimization, W={width}", run(Joined, width), run(Manual, width), rounds)
-    for mode in ("raise", "skip"):
-        monitored = run(WithMixins, 1024, lx.HealthMonitor(on_nonfinite=mode))
-        compare(f"HealthMonitor ({mode}) over none, W=1024", monitored, run(WithMixins, 1024), rounds)
-    compare("Groups for 10,000 parameters over 1,000", lambda: time_groups(10_000), lambda: time_groups(1000), 9)
+        peer, own = side_by_side([(Manual(width), data, []), (Joined(width), data, [])], steps)
+        print(f"MultiOptim adds to manual optimization, W={width}: {added(own, peer)}")
+    monitors = {"none": [], **{mode: [lx.HealthMonitor(on_nonfinite=mode)] for mode in ("raise", "skip")}}
+    # Turns of 50 steps, so that each has one of the monitor's logging steps.
+    peer, *others = side_by_side([(WithMixins(1024), data, item) for item in monitors.values()], steps, turn=50)
+    for mode, own in zip(list(monitors)[1:], others, strict=True):
+        print(f"HealthMonitor ({mode}) adds, W=1024: {added(own, peer)}")
+    ratio = statistics.median(time_groups(10_000) / time_groups(1000) for _ in range(9))
+    print(f"Groups for 10,000 parameters take {ratio:.1f}x the time of 1,000")
 
 
 if __name__ == "__main__":

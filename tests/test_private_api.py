@@ -11,6 +11,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.fabric.strategies.launchers import subprocess_script
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -289,3 +290,33 @@ def test_let_ranks_exit():
     observer._terminate_all = lambda: pytest.fail("the launcher would kill rank 0")
     api.let_ranks_exit(trainer)
     assert observer._run() and trainer.strategy.launcher.procs == [rank]
+
+
+class Both(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        self.log("theirs", batch[0])
+        return self.weight * batch[0]
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if api.is_logging_step(self.trainer):
+            api.log_now(self.trainer, {"ours": batch[0]})
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_is_logging_step_and_log_now_follow_self_log(accumulate):
+    logger = CSVLogger(".")
+    rows = []
+    logger.log_metrics = lambda metrics, step: rows.append((step, metrics))
+    trainer = make_trainer(logger=logger, max_epochs=2, log_every_n_steps=2, accumulate_grad_batches=accumulate)
+    trainer.fit(Both(), DataLoader(torch.arange(8.0)))
+    ours, theirs = (
+        [(step, row[name], row["epoch"]) for step, row in rows if name in row] for name in ("ours", "theirs")
+    )
+    assert ours == theirs and len(ours) >= 3

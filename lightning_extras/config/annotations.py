@@ -28,7 +28,7 @@ from lightning_extras.config.types import (
     SpecBase,
 )
 
-_NAMELESS = "its spec is a bare name, which has no fields to override: write it as {name: ...}."
+_NAMELESS = "its spec is a bare name or has no name: write it as {name: ...}."
 
 
 def _whole(spec: type[SpecBase], *, least: int) -> Any:

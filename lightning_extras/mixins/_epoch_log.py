@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lightning_extras._private_api_objectives import is_logging_step, log_now
+from lightning_extras._private_api import is_logging_step, log_now
 from lightning_extras.config.ranks import alone, gather
 from lightning_extras.mixins._books import Book, template
 from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback

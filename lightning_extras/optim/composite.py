@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.rates import Group
@@ -30,6 +31,7 @@ class MultiOptimizer(Optimizer):
         shared = [key for key in ("betas", "momentum") if all(key in child.defaults for child in children)]
         self.__setstate__({"defaults": {key: children[0].defaults[key] for key in shared}})
         self.children = list(children)
+        vars(self)["step"] = self._step  # torch's wrapper, for hooks and the profiler, is around each child's already
         self.runner: Any = None  # takes the turns under `AlternatingMixin`; here it lives as long as the fit
         self._homes = homes
         self._needs_closure = [needs_closure(child) for child in children]
@@ -42,7 +44,15 @@ class MultiOptimizer(Optimizer):
                 place += 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "step"}  # a scheduler patches `step`
+        return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def register_step_pre_hook(self, hook: Any) -> RemovableHandle:
+        vars(self).pop("step", None)
+        return super().register_step_pre_hook(hook)
+
+    def register_step_post_hook(self, hook: Any) -> RemovableHandle:
+        vars(self).pop("step", None)
+        return super().register_step_post_hook(hook)
 
     @contextmanager
     def only(self, index: int) -> Iterator[None]:
@@ -90,10 +100,18 @@ class MultiOptimizer(Optimizer):
         """Clear the gradients of every child, shown or not."""
         self._zeroed[0] = True
         for child in self.children:
-            child.zero_grad(set_to_none=set_to_none)
+            if set_to_none and type(child).zero_grad is Optimizer.zero_grad:  # whose wrappers cost more than its loop
+                for group in child.param_groups:
+                    for param in group["params"]:
+                        param.grad = None
+            else:
+                child.zero_grad(set_to_none=set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Evaluate `closure` once and step each child. A child such as LBFGS evaluates it as often as it needs."""
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss, evaluated = None, False
         for index in self._indices():
             child = self.children[index]

@@ -7,7 +7,7 @@ undecayed rate: one that overwrites the rate would otherwise lose the decay, and
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -55,18 +55,22 @@ def undecayed(groups: Iterable[Group]) -> Iterator[None]:
             set_decay(group, factor)
 
 
-@contextmanager
-def scheduling(optimizer: Optimizer, known: int) -> Iterator[None]:
+def scheduling(optimizer: Optimizer, known: int) -> AbstractContextManager[None]:
     """Let a scheduler work on the undecayed rates of the `known` groups that it was made for.
 
     Most of torch's schedulers crash on a group that is added later. Such a group is hidden from them, and follows the
     first group in proportion, but never above the rate that it was given.
     """
     groups = optimizer.param_groups
+    if len(groups) != known:
+        return _without_late_groups(optimizer, known)
+    return undecayed(groups) if DECAY in groups[0] else nullcontext()
+
+
+@contextmanager
+def _without_late_groups(optimizer: Optimizer, known: int) -> Iterator[None]:
+    groups = optimizer.param_groups
     with undecayed(groups):
-        if len(groups) == known:
-            yield
-            return
         before = float(groups[0]["lr"])
         optimizer.param_groups = groups[:known]
         try:

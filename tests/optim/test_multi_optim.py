@@ -209,6 +209,15 @@ def test_the_joint_optimizer_has_live_state_and_survives_pickling():
     torch.testing.assert_close(pickle.loads(pickle.dumps(joint)).state_dict()["state"], joint.state_dict()["state"])
 
 
+def test_hooks_on_the_joint_optimizer_run():
+    (joint,), _ = make_multi(make_net()).to_lightning()
+    calls = []
+    joint.register_step_pre_hook(lambda *_: calls.append("before"))
+    joint.register_step_post_hook(lambda *_: calls.append("after"))
+    joint.step(lambda: calls.append("closure"))
+    assert calls == ["before", "closure", "after"]
+
+
 def make_multi(net, pairs=two):
     return lx.MultiOptim(lx.OptimSched(*triple) for triple in pairs(net))
 
