@@ -5,9 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import lightning as L
+import pytest
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,6 +26,12 @@ def make_trainer(module=L, **options):
         "num_sanity_val_steps": 0,
     }
     return module.Trainer(**{**quiet, **options})
+
+
+def require_current_keras():
+    """Python 3.10 gets only Keras 3.12, which lacks some options and computes Tversky and sparsemax otherwise."""
+    if Version(metadata.version("keras")) < Version("3.16"):
+        pytest.skip("needs Keras 3.16")
 
 
 @contextlib.contextmanager

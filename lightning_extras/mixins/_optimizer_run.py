@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
@@ -64,7 +65,17 @@ def refuse_misfits(module: LightningModule, pairs: Mapping[str, OptimSched]) -> 
     if trainer.gradient_clip_val and not _overrides(module, "configure_gradient_clipping"):
         embeddings = [item for item in module.modules() if isinstance(item, nn.Embedding | nn.EmbeddingBag)]
         if any(item.sparse and item.weight.requires_grad for item in embeddings):
-            raise ValueError(composite.SPARSE_CLIPPING)
+            _try_sparse_clipping(by_value=trainer.gradient_clip_algorithm == "value")
+
+
+def _try_sparse_clipping(*, by_value: bool) -> None:
+    """Only newer releases of torch can, and only by norm."""
+    probe = torch.zeros(2, 2, device="cpu", requires_grad=True)
+    probe.grad = torch.ones_like(probe).to_sparse(1)
+    try:
+        (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)([probe], 1.0)
+    except NotImplementedError as error:
+        raise ValueError(composite.SPARSE_CLIPPING) from error
 
 
 class OptimizerRun(HiddenCallback):

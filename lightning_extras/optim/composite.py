@@ -164,7 +164,7 @@ class MultiOptimizer(Optimizer):
 
 
 SPARSE_CLIPPING = (
-    "gradient_clip_val: torch can't clip sparse gradients. "
+    "gradient_clip_val: this torch can't clip sparse gradients that way. "
     "Drop the clipping, build the embedding with sparse=False, or clip the others in configure_gradient_clipping."
 )
 CLOSURE_WITH_SCALER = (

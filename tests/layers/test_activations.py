@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import lightning_extras as lx
+from tests.support import require_current_keras
 
 KERAS_NAMES = [
     name for name in dir(keras.activations) if name[0] != "_" and name not in ("get", "serialize", "deserialize")
@@ -17,6 +18,8 @@ OPTIONS = {
 
 @pytest.mark.parametrize("name", KERAS_NAMES)
 def test_keras_names_give_keras_values(name):
+    if name == "sparsemax":
+        require_current_keras()
     ours, theirs = OPTIONS.get(name, ({}, {}))
     x = 2 * torch.randn(3, 2, 6)
     rows = [getattr(keras.activations, name)(row[None], **theirs)[0] for row in x.flatten(0, 1)]

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 import lightning_extras as lx
 from lightning_extras.config.errors import normalize
+from tests.support import require_current_keras
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
 
@@ -127,6 +128,7 @@ def agree(ours, theirs):
 
 
 def test_every_keras_loss_is_covered_and_known_by_all_its_names(keras):
+    require_current_keras()
     members = {name: getattr(keras.losses, name) for name in dir(keras.losses) if not name.startswith("_")}
     classes = {name for name, item in members.items() if isinstance(item, type)} - {"Loss", "Reduction"}
     assert classes == {name for name, _, _ in LOSSES}
@@ -136,6 +138,8 @@ def test_every_keras_loss_is_covered_and_known_by_all_its_names(keras):
 
 @pytest.mark.parametrize(("name", "data", "options"), LOSSES)
 def test_loss_agrees_with_keras(keras, name, data, options):
+    if name in ("Tversky", "SparseCategoricalFocalCrossentropy") or (data == "labels" and "label_smoothing" in options):
+        require_current_keras()
     outputs, targets = DATA[data]
     ours, theirs = lx.build_loss(name, **options), getattr(keras.losses, name)(**options)
     agree(ours(outputs, targets), theirs(targets, outputs))

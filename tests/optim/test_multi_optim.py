@@ -123,11 +123,17 @@ def test_sparse_adam_beside_adam(by_hand):
 
 @both_ways
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
-def test_clipping_sparse_gradients_is_refused_before_an_update(by_hand, algorithm):
+def test_clipping_sparse_gradients_works_where_torch_can_or_is_refused_before_an_update(by_hand, algorithm):
     model, batches = sparse_case(by_hand)
-    with pytest.raises(ValueError, match="can't clip sparse gradients"):
-        make_trainer(max_epochs=1, gradient_clip_val=1, gradient_clip_algorithm=algorithm).fit(model, loader(batches))
-    assert_same(model.net, sparse_net())
+    trainer = make_trainer(max_epochs=2, **RUNS[algorithm][0])
+    try:
+        plain_loop(net := sparse_net(), sparse_pairs(net), batches, **RUNS[algorithm][1])
+    except NotImplementedError:
+        with pytest.raises(ValueError, match="can't clip sparse gradients"):
+            trainer.fit(model, loader(batches))
+    else:
+        trainer.fit(model, loader(batches))
+    assert_same(model.net, net)
 
 
 def lbfgs(net):
