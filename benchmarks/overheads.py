@@ -1,8 +1,10 @@
-"""What `MultiOptim` and `HealthMonitor` add to a step of the MLP benchmark, and how group building scales."""
+"""What `MultiOptim` and `HealthMonitor` add to a step, how group building scales, and what the import costs."""
 
 import argparse
 import logging
 import statistics
+import subprocess
+import sys
 import time
 import warnings
 
@@ -59,6 +61,12 @@ def time_groups(count):
     return time.perf_counter() - start
 
 
+def time_import():
+    """Return the package's import time as a share of Lightning's, in a fresh interpreter."""
+    code = "from time import perf_counter as t; a = t(); import lightning; b = t(); import lightning_extras; "
+    return float(subprocess.check_output([sys.executable, "-c", code + "print((t() - b) / (b - a))"]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=3000)
@@ -77,6 +85,7 @@ def main():
         print(f"HealthMonitor ({mode}) adds, W=1024: {added(own, peer)}")
     ratio = statistics.median(time_groups(10_000) / time_groups(1000) for _ in range(9))
     print(f"Groups for 10,000 parameters take {ratio:.1f}x the time of 1,000")
+    print(f"The import adds {statistics.median(time_import() for _ in range(5)):.1%} to Lightning's")
 
 
 if __name__ == "__main__":

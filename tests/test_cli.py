@@ -88,7 +88,7 @@ def test_labels_take_bare_names():
         (["optimizer.hidden.lrr=0.1"], "hidden.lrr: no such field (given '0.1'). Did you mean 'lr'"),
         (["optimizer.rest.options={amsgard: true}"], "no option 'amsgard' (given True). Did you mean 'amsgrad'"),
         (["optimizer.rest.scheduler.options.step_size=3"], "can be set only as a whole"),
-        (["optimizer.lr=0.1"], "optimizer.lr: '0.1' is"),
+        (["optimizer.lr=0.1"], "optimizer.lr: '0.1' belongs to no optimizer, since they are labelled"),
         (["optimizer.name=sgd"], "sgd has no option 'hidden'"),
         (["optimizer=adam", "optimizer.lr=0.1"], "has no 'name'"),
         (["optimizer.rest=adam", "optimizer.rest.lr=0.1"], "its spec is a bare name"),

@@ -81,7 +81,7 @@ class Histograms(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._every.unit == "epochs" and self._every.amount % 1 == 0 and trainer.is_last_batch:
+        if trainer.is_last_batch and self._interval is not None and self._interval.every.unit == "epochs":
             self._arm(trainer)  # the epoch's last batch may have had no step
         summaries, self._ready = self._ready, {}
         if self._weights_due:

@@ -19,9 +19,7 @@ class Cadence:
     """
 
     def __init__(self, every: Duration, run: RunLength, setting: str, *, step: int, epoch: int) -> None:
-        if every.unit != "seconds" and not (every.unit == "epochs" and every.amount % 1 == 0):
-            every = Duration(run.to_steps(every, setting), "steps")
-        self._every = every
+        self._every = run.settle(every, setting)
         self.restart(step=step, epoch=epoch)
 
     def restart(self, *, step: int, epoch: int) -> None:

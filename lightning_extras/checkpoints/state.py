@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, Timer
 from lightning.pytorch.utilities import move_data_to_device
@@ -15,6 +14,7 @@ from lightning_extras import _private_api
 from lightning_extras.checkpoints import random_state
 from lightning_extras.checkpoints.feed import Feed
 from lightning_extras.checkpoints.loaders import stream_workers
+from lightning_extras.config.ranks import gather
 
 KEY = "lightning_extras"
 VERSION = 1
@@ -51,9 +51,7 @@ def capture(
         "logged_sums": _private_api.logged_sums(trainer) if batch else {},
         "metrics": {name: one.metric_state for name, one in _metrics(trainer).items() if one.update_called},
     }
-    ranks: list[Any] = [mine] * trainer.world_size
-    if trainer.world_size > 1:
-        torch.distributed.all_gather_object(ranks, move_data_to_device(mine, "cpu"))
+    ranks = gather(move_data_to_device(mine, "cpu")) if trainer.world_size > 1 else [mine]
     return {
         "version": VERSION,
         "batch": batch,

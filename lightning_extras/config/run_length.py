@@ -88,6 +88,12 @@ class RunLength:
         by_steps = self.epochs_in(self.max_steps)
         return min(self.max_epochs, by_steps if math.isinf(by_steps) else math.ceil(by_steps))
 
+    def settle(self, every: Duration, setting: str) -> Duration:
+        """Return an interval in steps, unless it is wall time or whole epochs, which need no count."""
+        if every.unit == "seconds" or (every.unit == "epochs" and every.amount % 1 == 0):
+            return every
+        return Duration(self.to_steps(every, setting), "steps")
+
     def to_steps(self, duration: Duration, setting: str) -> int:
         """Return `duration` in whole steps: the nearest number, but at least one unless the duration is zero."""
         if duration.unit == "steps" or duration.amount == 0:

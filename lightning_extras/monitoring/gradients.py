@@ -49,15 +49,13 @@ class Interval:
     """Tells whether the optimizer step that comes next ends an interval. `agree` makes the ranks share one clock."""
 
     def __init__(self, every: Duration, trainer: Trainer, setting: str, *, agree: bool) -> None:
-        if every.unit != "seconds" and not (every.unit == "epochs" and every.amount % 1 == 0):
-            every = Duration(RunLength.of(trainer).to_steps(every, setting), "steps")
-        self._every, self._agree = every, agree
+        self.every, self._agree = RunLength.of(trainer).settle(every, setting), agree
         self._since = time.monotonic()
         self._asked: tuple[int, int] | None = None
 
     def ends(self, trainer: Trainer) -> bool:
         """Return True at most once a step, however many hooks or phases ask."""
-        every, step = self._every, trainer.global_step + 1
+        every, step = self.every, trainer.global_step + 1
         if every.unit == "epochs":
             last = trainer.is_last_batch and (trainer.current_epoch + 1) % every.amount == 0
             due, step = last or step == trainer.max_steps, 0  # under manual optimization a batch has several steps

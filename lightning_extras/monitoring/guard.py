@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.config.ranks import gather
 from lightning_extras.monitoring.gradients import loss_scale, params_of
-from lightning_extras.monitoring.replay import Recording, locate
+from lightning_extras.monitoring.replay import Recording, can_replay, locate
 from lightning_extras.monitoring.tracing import OutputWatch, checksum, is_finite
 
 if TYPE_CHECKING:
@@ -26,8 +26,7 @@ class Guard:
         self._losses: list[Tensor] = []
         self._recordings: list[Recording] = []
         self._stepped = True
-        # A manual step can't be replayed, since it updates the weights itself.
-        self._outputs = None if module.automatic_optimization else OutputWatch(module)
+        self._outputs = None if can_replay(module) else OutputWatch(module)
         self._statistics = {
             buffer: buffer.clone()
             for layer in (module.modules() if undo else ())

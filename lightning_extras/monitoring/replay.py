@@ -41,6 +41,11 @@ class Recording:
             torch.get_device_module(device).set_rng_state(self.device_state, device)
 
 
+def can_replay(module: LightningModule) -> bool:
+    """A manual step updates the weights itself, and one that takes `dataloader_iter` fetches its own batches."""
+    return module.automatic_optimization and "dataloader_iter" not in inspect.signature(module.training_step).parameters
+
+
 def locate(trainer: Trainer, module: LightningModule, recordings: list[Recording]) -> str | None:
     """Return where NaN or infinity first appears in these batches, unscaled. Every rank must call this."""
     tracer = Tracer(module)

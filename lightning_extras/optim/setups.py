@@ -63,6 +63,12 @@ def read_optimizers(config: Any, setting: str = "optimizer") -> dict[str, Optimi
         return {"": read_optimizer(config, setting)}
     if not config or set(config) <= {*_FIELDS, *_COMMON}:
         raise ValueError(f"{setting}: {config!r} has no 'name'. Add one, such as `name: adamw`.")
+    if stray := [key for key in config if key in _COMMON and not isinstance(config[key], dict)]:
+        label = next(key for key in config if key not in _COMMON)
+        raise ValueError(
+            f"{setting}.{stray[0]}: {config[stray[0]]!r} belongs to no optimizer, since they are labelled. "
+            f"Put it under one, as in {setting}.{label}.{stray[0]}, or give a lone optimizer a `name`."
+        )
     setups = {str(label): read_optimizer(spec, f"{setting}.{label}") for label, spec in config.items()}
     takers = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
     if len(takers) > 1:

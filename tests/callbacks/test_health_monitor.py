@@ -97,6 +97,16 @@ def test_under_manual_optimization(direction, place):
         fit(plant(Unclipped(), direction), marked(3))
 
 
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
+def test_a_step_that_fetches_its_own_batches():
+    class Fetching(Configured):
+        def training_step(self, dataloader_iter):
+            return self.net(next(dataloader_iter)[0][0]).mean()
+
+    with pytest.raises(FloatingPointError, match=r"at step 3, .*forward pass of 'net\.2'"):
+        fit(plant(Fetching("sgd"), "forward"), marked(3))
+
+
 def test_under_alternating_phases():
     with pytest.raises(FloatingPointError, match=r"at step 2, .*the input of 'generator'"):
         fit(Gan(True), marked(2, value=torch.inf), accumulate_grad_batches=1)

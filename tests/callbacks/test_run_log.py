@@ -18,6 +18,7 @@ class Late(Configured):
 
 @pytest.mark.parametrize("dirpath", [None, "logs/new", "memory://run-log"])
 def test_it_appends_one_line_an_epoch_across_a_resume(dirpath):
+    fsspec.filesystem("memory").touch("/run-log/log.txt")  # older releases of this one can't append to a missing file
     root = logging.getLogger()
     before = (root.level, list(root.handlers))
     trainer = make_trainer(max_epochs=2, callbacks=lx.RunLog(dirpath))
