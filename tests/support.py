@@ -37,7 +37,8 @@ def require_current_keras():
 @contextlib.contextmanager
 def python_process(*arguments, env=None, **options):
     """Start Python in a process group of its own, which is ended on the way out. It can import `tests`."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", "PYTHONFAULTHANDLER": "1"}
+    environment |= env or {}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=environment, start_new_session=True, **options) as process:
@@ -48,9 +49,13 @@ def python_process(*arguments, env=None, **options):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_python(*arguments, code=0, timeout=400, **options):
+def run_python(*arguments, code=0, timeout=300, **options):
     """Run Python to its end, check the exit code, and return what it printed."""
     with python_process(*arguments, **options) as process:
-        output, _ = process.communicate(timeout=timeout)
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGABRT)  # each rank and worker prints where it stands
+            pytest.fail(f"No end after {timeout} s:\n{process.communicate(timeout=30)[0][-30_000:]}")
     assert process.returncode == code, output
     return output
