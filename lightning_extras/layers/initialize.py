@@ -105,7 +105,7 @@ def _initialize_module(module: nn.Module, spec: Spec) -> None:
         for attribute, param in layer.named_parameters(recurse=False):
             places[param].append((layer, attribute))
     jobs = {}
-    for param, chosen in _choose(module, spec, places).items():
+    for param, chosen in _choose(module, spec, names, places).items():
         label, (layer, attribute) = names[param][0], places[param][0]
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{spec.setting}: {label!r} has no shape yet. Run one batch first, then initialize.")
@@ -130,10 +130,13 @@ def _initialize_module(module: nn.Module, spec: Spec) -> None:
 
 
 def _choose(
-    module: nn.Module, spec: Spec, places: dict[Tensor, list[tuple[nn.Module, str]]]
+    module: nn.Module,
+    spec: Spec,
+    names: dict[nn.Parameter, list[str]],
+    places: dict[Tensor, list[tuple[nn.Module, str]]],
 ) -> dict[nn.Parameter, Spec]:
     """Return the parameters to set, each with its initializer."""
-    names, bias = parameter_names(module), _bias_spec(spec)
+    bias = _bias_spec(spec)
     roles = {param: _role(*places[param][0]) for param in names}
     # Under a parametrization, the stored tensors belong to a list inside the layer.
     for layer in module.modules():
