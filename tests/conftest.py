@@ -1,9 +1,12 @@
+import functools
+import inspect
 import os
 
 import pytest
 import torch
 
 from lightning_extras.config import registry
+from tests.support.children import in_child, on_ranks
 
 os.environ["KERAS_BACKEND"] = "torch"
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,6 +16,16 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Run a test that is marked `two_ranks` or `in_child` in new processes. Its arguments are pickled."""
+    for marker, run in (("two_ranks", on_ranks), ("in_child", in_child)):
+        if pyfuncitem.get_closest_marker(marker):
+            arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+            run(functools.partial(pyfuncitem.obj, **arguments))
+            return True
+    return None
 
 
 @pytest.fixture(autouse=True)

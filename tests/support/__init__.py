@@ -12,7 +12,7 @@ import lightning as L
 import pytest
 from packaging.version import Version
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def make_trainer(module=L, **options):
