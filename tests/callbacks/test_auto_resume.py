@@ -3,7 +3,6 @@
 import logging
 import os
 import pickle
-import shutil
 import signal
 import sys
 import time
@@ -156,17 +155,6 @@ def test_a_newer_format_raises():
     torch.save(checkpoint, "run/step_6_epoch_1.pt")
     with pytest.raises(RuntimeError, match=r"format version 2.*up to 1. Upgrade"):
         fit("run")
-
-
-def test_a_checkpoint_of_format_1_resumes():
-    """`format_1.pt` is what `fit("run", crash=9)` wrote in release 0.1.0. It must never be written again."""
-    Path("run").mkdir()
-    shutil.copy(Path(__file__).parents[1] / "checkpoints/format_1.pt", "run/step_8_epoch_1.pt")
-    resumed, straight = fit("run", seed=5), fit("straight")
-    assert min(step for step, key in resumed.logger.rows if key == "train_loss_step") == 8
-    # Not to the last bit, since another processor wrote the file. Adam blows up the noise in a bias before a norm.
-    for key in ("net.0.weight", "net.4.weight"):
-        torch.testing.assert_close(weights(resumed)[key], weights(straight)[key], rtol=0, atol=1e-3)
 
 
 def test_a_damaged_newest_file_falls_back_and_the_result_is_the_same():

@@ -1,0 +1,441 @@
+"""Checkpoints that release 0.1.0 wrote must resume in every later release.
+
+`tests/stored/<name>.pt` is a half-finished run of `RUNS[name]`. `<name>.expected.pt` holds that release's results for
+the undisturbed run: the final weights, each parameter's rate at each batch, and each epoch's logged values. Neither
+file may be written again, so the runs below must not change either. They use only the public API, and depend on no
+random numbers, since another torch may draw others.
+"""
+
+import dataclasses
+import hashlib
+import shutil
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import fsspec
+import lightning as L
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
+from torch import nn, optim
+from torch.nn import functional as F
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+import lightning_extras as lx
+from tests.checkpoints import runs
+from tests.support import ROOT, make_trainer
+
+STORED = ROOT / "tests/stored"
+BATCHES = 7
+ROWS = torch.arange(BATCHES * 36.0).square().cos().view(BATCHES, 6, 6)
+# ModelCheckpoint stores its folder and warns of another on a resume. This one is the same on every machine.
+MODEL_CHECKPOINT_FOLDER = "memory://stored"
+
+
+def regression(rows):
+    return rows[:, :4], rows[:, 4:]
+
+
+def classification(rows):
+    return rows[:, :4], rows[:, :3].argmax(1)
+
+
+def two_tasks(rows):
+    return rows[:, :4], {"kind": rows[:, :3].argmax(1), "size": rows[:, 4]}
+
+
+def fixed_net(outputs=2):
+    net = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, outputs))
+    for param in net.parameters():
+        param.data = torch.arange(param.numel()).sin().view_as(param)
+    return net
+
+
+class Supervised(lx.SupervisedMixin, L.LightningModule):
+    def __init__(self, optimizer, loss="mse", metrics="mae", outputs=2):
+        super().__init__()
+        self.net = fixed_net(outputs)
+        self.set_optimizer(optimizer)
+        self.set_loss(loss)
+        self.set_metrics(metrics)
+
+    def forward(self, x):
+        return self.net(x)
+
+
+class WithHyperparameters(Supervised):
+    def __init__(self, optimizer, loss, metrics):
+        super().__init__(optimizer, loss, metrics)
+        self.save_hyperparameters()
+
+
+class Classifier(Supervised):
+    """Has metrics by name, a collection, and a torchmetrics object of its own."""
+
+    def __init__(self):
+        collection = torchmetrics.MetricCollection(
+            {
+                "kappa": torchmetrics.CohenKappa("multiclass", num_classes=3),
+                "specificity": torchmetrics.Specificity("multiclass", num_classes=3),
+            }
+        )
+        metrics = ["accuracy", "auc", "iou", {"name": "f1_score", "average": "macro"}, "confusion_matrix", collection]
+        super().__init__({"name": "adam", "lr": 0.03}, {"name": "cross_entropy", "weight": [1, 2, 5]}, metrics, 3)
+        self.confidence = torchmetrics.MeanMetric()
+
+    def extra_losses(self, outputs, batch):
+        if self.training:
+            self.confidence(outputs.detach().softmax(1).amax(1))
+            self.log("confidence", self.confidence, on_step=False, on_epoch=True)
+            self.log("largest", outputs.detach().max(), on_step=False, on_epoch=True)
+        return {}
+
+
+class TwoTasks(Supervised):
+    def __init__(self):
+        terms = {"ce": "cross_entropy", "dice": {"name": "dice", "scale": 0.5}}
+        loss = {"kind": {"name": "sum", "terms": terms}, "size": "huber"}
+        metrics = {"kind": ["accuracy", "auc"], "size": ["rmse", "r2_score"]}
+        super().__init__({"name": "adam", "lr": 0.03}, loss, metrics, 4)
+
+    def forward(self, x):
+        outputs = self.net(x)
+        return {"kind": outputs[:, :3], "size": outputs[:, 3]}
+
+    def extra_losses(self, outputs, batch):
+        return {"penalty": outputs["kind"].square().mean() / 10}
+
+
+class Plain(L.LightningModule):
+    """Has no mixin. `configure(net)` stands for `configure_optimizers`."""
+
+    def __init__(self, configure=None):
+        super().__init__()
+        self.net, self.configure = fixed_net(), configure
+
+    def loss(self, batch):
+        return F.mse_loss(self.net(batch[0]), batch[1])
+
+    def training_step(self, batch):
+        self.log("train_loss", loss := self.loss(batch), on_step=False, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        return self.configure(self.net)
+
+
+class Manual(lx.OptimizerMixin, Plain):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.set_optimizer({"body": BODY, "head": adamw({"name": "linear", "warmup": 3})})
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+        for scheduler in self.lr_schedulers():
+            scheduler.step()
+
+
+class Phases(lx.AlternatingMixin, L.LightningModule):
+    loss, validation_step = Plain.loss, Plain.validation_step
+
+    def __init__(self, same_batch):
+        super().__init__()
+        self.net = fixed_net()
+        self.set_optimizer({"body": BODY, "head": adamw({"name": "linear", "warmup": 3})})
+        self.set_phases(["head", "head", "body"], same_batch=same_batch)
+
+    def phase_loss(self, phase, batch):
+        return self.loss(batch) if phase == "head" else F.huber_loss(self.net(batch[0]), batch[1])
+
+
+class Unfreeze(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer, lr=0.004)
+
+
+def adamw(scheduler):
+    return {"name": "adamw", "lr": 0.02, "weight_decay": 0.1, "scheduler": scheduler}
+
+
+def torch_scheduler(net):
+    optimizer = optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+    return [optimizer], [{"scheduler": lr_scheduler.StepLR(optimizer, 4, 0.8), "interval": "step"}]
+
+
+def multi_optim(net):
+    body, head = optim.SGD(net[0].parameters(), lr=0.1, momentum=0.9), optim.AdamW(net[2].parameters(), lr=0.02)
+    pairs = [
+        lx.OptimSched(body, lr_scheduler.StepLR(body, 4, 0.8)),
+        lx.OptimSched(head, lr_scheduler.StepLR(head, 1, 0.5), True),
+    ]
+    return lx.MultiOptim(pairs).to_lightning()
+
+
+def step_decay():
+    return [lx.StepDecay(0.5, every=1)]
+
+
+BODY = {"name": "sgd", "lr": 0.1, "momentum": 0.9, "params": "net.0.*", "scheduler": {"name": "cosine", "warmup": 5}}
+SEVERAL = {
+    "body": BODY | {"weight_decay": 0.05, "no_decay": True, "scheduler": {"name": "cosine", "warmup": "25%"}},
+    "rest": adamw({"name": "step", "interval": "epoch", "warmup": 5, "step_size": 1, "gamma": 0.5})
+    | {"no_decay": True, "groups": {"head": {"params": "net.2.weight", "lr": 0.01}}},
+}
+SPECS = {
+    "body": lx.OptimizerSpec(
+        "sgd", lr=0.1, momentum=0.9, params="net.0.*", scheduler=lx.SchedulerSpec("cosine", warmup="20%")
+    ),
+    "rest": {
+        "name": "AdamW",
+        "no_decay": True,
+        "groups": {"head": {"params": ["net.2.weight"], "lr": "1e-2"}},
+        "scheduler": {"name": "step", "interval": "epoch", "warmup": 2, "options": {"step_size": 1}},
+    },
+}
+COSINE = adamw({"name": "cosine", "warmup": "20%"})
+EXPONENTIAL = adamw({"name": "exponential", "interval": "step", "gamma": 0.95, "warmup": 2})
+# No epoch improves by this threshold, so every second one cuts the rate, whatever the rounding.
+PLATEAU = adamw({"name": "plateau", "warmup": 4, "patience": 1, "factor": 0.5, "threshold": 0.9})
+ONE_CYCLE = {"body": BODY | {"scheduler": "one_cycle"}, "head": adamw({"name": "one_cycle", "warmup": 2})}
+PARTIAL = {"name": partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True), "scheduler": "cosine"}
+
+
+@dataclasses.dataclass
+class Run:
+    model: Callable
+    saved_after: int = 10  # batches
+    epochs: int = 3
+    callbacks: Callable = list
+    batch: Callable = regression
+    accumulate: int = 1
+    validates: bool = True
+    auto_resume: bool = True
+
+
+RUNS = {
+    "format_1_mixins": Run(
+        partial(WithHyperparameters, SPECS, {"name": "huber", "scale": 2}, ["mae", "r2_score"]),
+        callbacks=step_decay,
+        validates=False,
+    ),
+    "several_in_warmup": Run(partial(Supervised, SEVERAL), saved_after=3, epochs=4),
+    "several_after_warmup": Run(partial(Supervised, SEVERAL), saved_after=17, epochs=4),
+    "several_accumulating": Run(partial(Supervised, SEVERAL), saved_after=18, epochs=4, accumulate=2),
+    "phases": Run(partial(Phases, same_batch=False)),
+    "phases_same_batch": Run(partial(Phases, same_batch=True)),
+    "plateau": Run(partial(Supervised, PLATEAU), saved_after=31, epochs=8),
+    "step_decay_cosine": Run(partial(Supervised, COSINE), callbacks=step_decay),
+    "step_decay_exponential": Run(partial(Supervised, EXPONENTIAL), callbacks=step_decay),
+    "step_decay_by_hand": Run(partial(Plain, torch_scheduler), callbacks=step_decay),
+    "one_cycle": Run(partial(Supervised, ONE_CYCLE)),
+    "multi_optim": Run(partial(Plain, multi_optim)),
+    "manual": Run(Manual),
+    "finetuning": Run(partial(Supervised, COSINE | {"no_decay": True}), callbacks=lambda: [Unfreeze()]),
+    "metrics": Run(Classifier, batch=classification),
+    "several_outputs": Run(TwoTasks, batch=two_tasks),
+    "partial": Run(partial(Supervised, PARTIAL)),
+    # These two were saved under `max_epochs=2`. Their expected results are those of the same resume in release 0.1.0.
+    "longer_in_epoch": Run(partial(Supervised, SEVERAL), epochs=4),
+    "longer_after_end": Run(partial(Supervised, SEVERAL), saved_after=14, epochs=4),
+    "model_checkpoint": Run(partial(Supervised, SEVERAL), 14, epochs=4, callbacks=step_decay, auto_resume=False),
+    "model_checkpoint_in_epoch": Run(partial(Supervised, SEVERAL), auto_resume=False),
+}
+
+
+class StatefulBatches:
+    """A loader that keeps its own place, which lets Lightning alone resume inside an epoch."""
+
+    def __init__(self, batches):
+        self.batches, self.done = batches, 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.done %= len(self.batches)
+        for batch in self.batches[self.done :]:
+            self.done += 1
+            yield batch
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Results(L.Callback):
+    """Notes the rate and momentum of each parameter at each batch that updates it, and each epoch's logged values."""
+
+    def __init__(self):
+        self.rates, self.momenta, self.epochs = {}, {}, {}
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.batch = trainer.current_epoch * BATCHES + batch_idx
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        groups = {param: group for group in optimizer.param_groups for param in group["params"]}
+        for name, param in module.named_parameters():
+            if param in groups and param.grad is not None:
+                group = groups[param]
+                momentum = group["betas"][0] if "betas" in group else group["momentum"]
+                self.rates.setdefault(self.batch, {})[name] = float(group["lr"])
+                self.momenta.setdefault(self.batch, {})[name] = float(momentum)
+
+    def on_train_epoch_end(self, trainer, module):
+        values = trainer.callback_metrics.items()
+        self.epochs[trainer.current_epoch] = {key: float(value) for key, value in values if key != "train_loss_step"}
+
+
+def fit(run, saver, ckpt_path=None):
+    model, results, batches = run.model(), Results(), [run.batch(rows) for rows in ROWS]
+    train = DataLoader(batches, batch_size=None) if run.auto_resume else StatefulBatches(batches)
+    val = DataLoader(batches[:2], batch_size=None) if run.validates else None
+    trainer = make_trainer(
+        max_epochs=run.epochs,
+        accumulate_grad_batches=run.accumulate,
+        callbacks=[*run.callbacks(), saver, results],
+        enable_checkpointing=not run.auto_resume,
+    )
+    trainer.fit(model, train, val, ckpt_path=ckpt_path, weights_only=True)
+    return {"rates": results.rates, "momenta": results.momenta, "epochs": results.epochs, "weights": model.state_dict()}
+
+
+def model_checkpoint(run):
+    in_epoch = run.saved_after % BATCHES != 0
+    return ModelCheckpoint(MODEL_CHECKPOINT_FOLDER, every_n_train_steps=run.saved_after if in_epoch else None)
+
+
+def resume(run, path):
+    if run.auto_resume:
+        step = torch.load(path, weights_only=True)["global_step"]
+        Path("run").mkdir()
+        shutil.copy(path, f"run/step_{step}_epoch_{run.saved_after // BATCHES}.pt")
+        return fit(run, lx.AutoResume("run", every=1000))
+    filesystem = fsspec.filesystem("memory")
+    filesystem.makedirs(MODEL_CHECKPOINT_FOLDER)
+    try:
+        return fit(run, model_checkpoint(run), ckpt_path=path)
+    finally:
+        filesystem.rm(MODEL_CHECKPOINT_FOLDER, recursive=True)
+
+
+def assert_continues(actual, expected, saved_after):
+    """Rates come from Python's own arithmetic. The rest allows for another processor's or torch's rounding."""
+    for part, first, tolerance in (
+        ("rates", saved_after, {"rel": 1e-9}),
+        ("momenta", saved_after, {"rel": 1e-9}),
+        ("epochs", saved_after // BATCHES, {"rel": 2e-5, "abs": 2e-6}),
+    ):
+        remaining = {index: values for index, values in expected[part].items() if index >= first}
+        assert list(actual[part]) == list(remaining), part
+        for index, values in remaining.items():
+            assert actual[part][index] == pytest.approx(values, **tolerance), f"{part}[{index}]"
+    torch.testing.assert_close(dict(actual["weights"]), expected["weights"], rtol=2e-5, atol=5e-6)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_ends_as_it_did_in_its_release(name):
+    with warnings.catch_warnings(record=True) as caught:
+        # The suite overlooks this one, which says that a callback's stored state has found no owner.
+        warnings.filterwarnings("always", "Be aware that when using `ckpt_path`")
+        actual = resume(RUNS[name], STORED / f"{name}.pt")
+    assert [str(warning.message) for warning in caught] == []
+    assert_continues(actual, torch.load(STORED / f"{name}.expected.pt", weights_only=True), RUNS[name].saved_after)
+
+
+def test_a_run_that_ignores_its_checkpoint_does_not_pass():
+    run, expected = RUNS["partial"], torch.load(STORED / "partial.expected.pt", weights_only=True)
+    with pytest.raises(AssertionError, match="rates"):
+        assert_continues(fit(run, lx.AutoResume("empty")), expected, run.saved_after)
+
+
+def test_a_resumed_run_ends_as_an_undisturbed_one_of_this_release():
+    run = RUNS["format_1_mixins"]
+    resumed, straight = resume(run, STORED / "format_1_mixins.pt"), fit(run, lx.AutoResume("straight"))
+    assert list(resumed["epochs"]) == [1, 2]
+    assert_continues(resumed, straight, run.saved_after)
+
+
+def test_stored_hyperparameters_build_the_same_module():
+    loaded = WithHyperparameters.load_from_checkpoint(STORED / "format_1_mixins.pt", weights_only=True)
+    assert loaded.optimizer_plan() == RUNS["format_1_mixins"].model().optimizer_plan()
+
+
+def test_a_stored_run_with_shuffling_and_augmentation_resumes():
+    """`format_1.pt` is what `fit("run", crash=9)` wrote. It alone depends on random streams."""
+    Path("run").mkdir()
+    shutil.copy(STORED / "format_1.pt", "run/step_8_epoch_1.pt")
+    resumed, straight = runs.fit("run", seed=5), runs.fit("straight")
+    assert min(step for step, key in resumed.logger.rows if key == "train_loss_step") == 8
+    # Not to the last bit, since another processor wrote the file. Adam blows up the noise in a bias before a norm.
+    for key in ("net.0.weight", "net.4.weight"):
+        actual, expected = (trainer.lightning_module.get_parameter(key) for trainer in (resumed, straight))
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+
+
+def test_no_stored_file_has_changed():
+    found = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in STORED.glob("*.pt")}
+    assert found == SHA256, "Restore the file from git. A new format gets further files, and keeps the old ones."
+
+
+SHA256 = {
+    "finetuning.expected.pt": "691abc387958ad6345af7c9ca447e057abf9ad93aab785065cc5b8877c26cd64",
+    "finetuning.pt": "0d33c91b501f73123de039d6a0f9e19293973db0c6605e88e3627ea08018bde1",
+    "format_1.pt": "cfe404ecd01534f7c66a5b206678ad330d2eaf8845492eb27cc74f483336f2d3",
+    "format_1_mixins.expected.pt": "f875e520ba6027a6b92f3ec1be6fa03dde1b1aed046721dedf748563c21788b2",
+    "format_1_mixins.pt": "1eb8772951d9da92848267b82053ee63decbf24d63953ec835438d53666d3c4b",
+    "longer_after_end.expected.pt": "05571c9a1c92f2b65d30064dd81f60098c3439e249c06e44e5fcd2233dc1bba1",
+    "longer_after_end.pt": "218ff2cea14457d921eeb47f1a965e49f93c8fad19c4ae97ae69933764a4e097",
+    "longer_in_epoch.expected.pt": "2f276b61249033a901c854a8a16994f53447065bfb9db71a5a5b87ffaa65d7b0",
+    "longer_in_epoch.pt": "8d47d70dab4be7e04300b5ba3aecf0f9b704d9c2f2c6ec05f4a4a9df38113adf",
+    "manual.expected.pt": "d010ce6d0821fc2ecbfb956370158e47dd42622fd83f7ef6faa631ff37a45824",
+    "manual.pt": "6dd5772752c5766e4301eb8f9971f840c51dc67bf5ee4072089a2322ac3307b1",
+    "metrics.expected.pt": "9a997ed660ac11fb6e0abe3f63e0bf05d5e9c9efb19cd44668df137bcd6a1d77",
+    "metrics.pt": "18c53281c650aed043895b68c4fe5d3b18c70f59da7ed1c6e78134f6d71e4424",
+    "model_checkpoint.expected.pt": "4fb997ce59d78c1b569d2397607878f22cd955ed6aa49edbcfe96a4672a190ce",
+    "model_checkpoint.pt": "d31554eb3d779b1897a333a5a2436b2dff171089379be744d1680b0551754ee6",
+    "model_checkpoint_in_epoch.expected.pt": "0360d4eb143b41e588fbe735d898d8ee5750b380d126d4e5a0b6a0adae883164",
+    "model_checkpoint_in_epoch.pt": "7abbbab7b53dae7d33737dcee9030adb42416e68998925b6ace4d87ee765de51",
+    "multi_optim.expected.pt": "0498447b2a22e351f2cdf5f523e7e780c566d1521bac52845feba68b7d6d2f25",
+    "multi_optim.pt": "2be7a2dd7089abc495e77e6384177ba60ed8c9f2f9855bc1e7f26b7455dd7ed4",
+    "one_cycle.expected.pt": "fb7d0f4dfdcc7360e42dea47e69dccf0ea1e2b865a4a59f94ff13c85a97f336a",
+    "one_cycle.pt": "e6a22a3fc3d1cfe273bbabfb5a96d075c8f0feef0497bba9941ab32076b9f2f5",
+    "partial.expected.pt": "39357a0e182a4c91724201ff98e9dc0ed33c8dc02a2484a686e53308dba36d5f",
+    "partial.pt": "83a0f32945f8d1dd01617cfff7c4d83158cfdc00a3e79bb6a41ea05cbc3136a0",
+    "phases.expected.pt": "a7d703a78d91ba10062ca601e083dd89c5c035b3d96b84f2ab68c6611ade9b46",
+    "phases.pt": "02872ef208678ebf03a95dd1915a110192e14bcb308a1966f4d6099b7d2b89af",
+    "phases_same_batch.expected.pt": "d355e30af093db88abc69cbf04a592561bcb5baa7a6b0f22007562fa04b234b1",
+    "phases_same_batch.pt": "5b5e3a7d404fe208a04eec0cd8841d0fc46d3614eee65d4962dfebabbee177d1",
+    "plateau.expected.pt": "750da5a5f9f2b4e71c6d9d907339312a3afb8e0b9711806536fcb45c4bf66913",
+    "plateau.pt": "c225c1026010eedc830c9660f8bfd48e1c24a3f4f244fa71c0b2eac24d07aab0",
+    "several_accumulating.expected.pt": "bfd386b2ffc56279c948a5648a17997d2d5572141d31926d7799d3447ccc1c14",
+    "several_accumulating.pt": "5d0efdce43badf7ad47d9cff7e388decb8cdcc441525f8b58d03ddb7aaa4a121",
+    "several_after_warmup.expected.pt": "814ca755de6ed453148a3065a5a3b6f050549f15321198bdd58774a6c97de91c",
+    "several_after_warmup.pt": "076ae699536cf9d213f6fb4022edb033bbc041e57c8c27c3a0814a4544650af2",
+    "several_in_warmup.expected.pt": "8c673e846a0856f13973574bb9cdd21ebf953e8794ec59d2ad1e20af719de441",
+    "several_in_warmup.pt": "aa9a237a609a3c0aa7250c397e0a89afd97b0a74a34c547e00230689d63c146d",
+    "several_outputs.expected.pt": "5b6538c1b24d1cddc524cdd5261cdb4c1422a2731bd537b4019562e878490f64",
+    "several_outputs.pt": "06fb9c296538e72e3389ce1f301754f49b24ef731817f33fbbc1d3f31db6546e",
+    "step_decay_by_hand.expected.pt": "08f4b4f58b5c9de5035d172d267774f9b7e8bd21408c9f74365f37f7c4dee1e5",
+    "step_decay_by_hand.pt": "559302ff4e9f64d4307bf422db599281fac911889be1c79a2fafd4c32c174f11",
+    "step_decay_cosine.expected.pt": "b0708b2794a755e135ff4c0a9d08fd724ee894e86df362642d03c51bba6be0d9",
+    "step_decay_cosine.pt": "3b6d0578435ac5dae4babffdfd29f2e57b289f6586229eb9637e4a36018a0d3c",
+    "step_decay_exponential.expected.pt": "c9490da4e3e8a68238709b54c2f585a69c6e94347d954dba457fe25d65d4a0ec",
+    "step_decay_exponential.pt": "1b4ca16707027556c25517e3fb4acd49cabc4df0b5ce36be4cf75e96faf43afb",
+}
