@@ -1,15 +1,19 @@
 import functools
 import inspect
 import os
+import sys
 
 import pytest
 import torch
 
 from lightning_extras.config import registry
+from tests.support import ROOT
 from tests.support.children import in_child, on_ranks
 
 os.environ["KERAS_BACKEND"] = "torch"
 os.environ["OMP_NUM_THREADS"] = "1"
+# The fork server must import this checkout of the package, whichever one is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 torch.set_num_threads(1)
 
 
@@ -44,3 +48,9 @@ def scratch_registry(monkeypatch):
     """Forget the names that a test registers."""
     for table in registry._TABLES.values():
         monkeypatch.setattr(table, "entries", dict(table.entries))
+
+
+@pytest.fixture
+def no_arguments(monkeypatch):
+    """Hide pytest's command line from `LightningCLI`."""
+    monkeypatch.setattr(sys, "argv", ["train.py"])

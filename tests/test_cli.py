@@ -1,6 +1,5 @@
 """Configs through the stock `LightningCLI`, with the demo's module and YAML."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,12 +14,10 @@ DEMO = (ROOT / "examples/digits.yaml").read_text(encoding="utf-8")
 SGD = (
     "{name: sgd, lr: 2, momentum: 0.9, options: {dampening: 0.1, maximize: true}, scheduler: {name: cosine, warmup: 3}}"
 )
-pytestmark = pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
-
-
-@pytest.fixture(autouse=True)
-def no_arguments(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py"])
+pytestmark = [
+    pytest.mark.usefixtures("no_arguments"),
+    pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning"),
+]
 
 
 def build(*arguments, text=None):

@@ -1,21 +1,25 @@
 """The manual's code and YAML. Run as a module, this file rewrites the table of names."""
 
+import math
 import re
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch.cli import LightningCLI
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
 from examples.digits import Net
 from lightning_extras.config import registry
-from tests.support import ROOT
+from tests.support import ROOT, make_trainer
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAMES = ROOT / "docs/names.md"
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+through_the_cli = pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 
 
 def blocks(page, language):
@@ -37,13 +41,121 @@ def test_the_code_runs(page, scratch_registry):
     assert len(namespace) > 2
 
 
-@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "yaml")], ids=lambda text: text[:30])
-@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
-def test_the_yaml_builds_a_run(text, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py"])
+def train(model, trainer):
+    """Train on three classes, which the manual's class weights are for. Return the weights and the logged values."""
+    torch.manual_seed(0)
+    model.net[-1] = nn.Linear(model.net[-1].in_features, 3)
+    data = DataLoader(TensorDataset(torch.randn(24, 64), torch.arange(24) % 3), batch_size=8)
+    trainer.fit(model, data, data)
+    assert trainer.global_step == 3
+    logged = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
+    assert all(map(math.isfinite, logged.values()))
+    return model.state_dict(), logged
+
+
+def train_without_the_cli(**settings):
+    torch.manual_seed(0)
+    return train(Net(**settings), make_trainer(max_epochs=1))
+
+
+def check_callbacks(trainer, entries):
+    for entry in entries:
+        kind = getattr(lx, entry["class_path"].removeprefix("lightning_extras."))
+        (callback,) = [callback for callback in trainer.callbacks if type(callback) is kind]
+        for name, value in entry.get("init_args", {}).items():
+            # One pattern is kept as a sequence of one.
+            assert getattr(callback, name) in (value, [value], (value,)), f"{kind.__name__}: {name} was lost"
+
+
+def check_optimizers(model, specs):
+    """Find each labelled spec in the plan's rows: group, optimizer, tensors, parameters, lr, decay, schedule."""
+    rows = [row.split(maxsplit=6) for row in model.optimizer_plan().lower().splitlines()[1:]]
+    for label, spec in specs.items():
+        own = [row for row in rows if row[0].split("/")[0] == label]
+        assert {row[1] for row in own} == {spec["name"]}, f"the optimizer {label} was lost"
+        if "lr" in spec:
+            assert float(spec["lr"]) in {float(row[4]) for row in own}
+        if "scheduler" in spec:
+            assert all(row[6].startswith(spec["scheduler"]["name"]) for row in own)
+        if spec.get("no_decay"):
+            assert f"{label}/no_decay" in {row[0] for row in own}
+
+
+def check_yaml(text, module=Net):
+    """Train the demo's module through the CLI, and check that each setting of the block has had its effect."""
     Path("config.yaml").write_text(text, encoding="utf-8")
-    cli = LightningCLI(Net, args=["--config=config.yaml"], run=False, seed_everything_default=0)
-    assert "parameters" in cli.model.optimizer_plan()
+    quiet = {"accelerator": "cpu", "max_epochs": 1, "enable_progress_bar": False, "num_sanity_val_steps": 0}
+    cli = LightningCLI(
+        module, args=["--config=config.yaml"], run=False, seed_everything_default=0, trainer_defaults=quiet
+    )
+    weights, logged = train(cli.model, cli.trainer)
+
+    config = yaml.safe_load(text)
+    model, trainer = config.pop("model", {}), config.pop("trainer", {})
+    assert model or trainer, "the block sets nothing"
+    check_callbacks(cli.trainer, trainer.pop("callbacks", []))
+    assert config | trainer == {}, "this test has no check for these settings"
+    if "name" not in model.get("optimizer", {}):
+        check_optimizers(cli.model, model.get("optimizer", {}))
+    if isinstance(model.get("metrics"), dict) and "name" not in model["metrics"]:
+        assert {f"val_{label}" for label in model["metrics"]} <= logged.keys(), "a metric was lost"
+
+    expected_weights, expected_logged = train_without_the_cli(**model)
+    assert logged == expected_logged, "a setting was lost"
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
+    for name in model:
+        others = {key: value for key, value in model.items() if key != name}
+        assert train_without_the_cli(**others)[1] != logged, f"{name} changes nothing"
+
+
+@through_the_cli
+@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "yaml")], ids=lambda text: text[:30])
+def test_the_yaml_builds_a_run(text, no_arguments):
+    check_yaml(text)
+
+
+@through_the_cli
+@pytest.mark.parametrize(
+    ("text", "error", "words"),
+    [
+        ("model: {loss: {name: cross_entropy, options: {weight: [1, 10]}}}", ValueError, "weight"),
+        ("model: {loss: {name: cross_entropy}}", AssertionError, "loss changes nothing"),
+        ("model: {}", AssertionError, "sets nothing"),
+        ("trainer: {max_time: '00:01:00:00'}", AssertionError, "no check"),
+        (
+            "trainer: {callbacks: [{class_path: lightning_extras.Histograms, init_args: {params: body.*}}]}",
+            ValueError,
+            "body",
+        ),
+    ],
+    ids=["too few weights", "no effect", "empty", "unchecked", "unmatched pattern"],
+)
+def test_a_wrong_block_fails(text, error, words, no_arguments):
+    with pytest.raises(error, match=words):
+        check_yaml(text)
+
+
+class Forgetful(Net):
+    def __init__(
+        self, optimizer: lx.OptimizerConfig = "adamw", loss: lx.LossConfig = "ce", metrics: lx.MetricsConfig = "acc"
+    ):
+        super().__init__()
+
+
+@through_the_cli
+@pytest.mark.parametrize(
+    "setting",
+    ["optimizer: {all: {name: sgd, lr: 0.1}}", "loss: {name: ce, scale: 2}", "metrics: {top1: {name: accuracy}}"],
+)
+def test_a_block_that_does_not_reach_the_model_fails(setting, no_arguments):
+    with pytest.raises(AssertionError, match="was lost"):
+        check_yaml(f"model: {{{setting}}}", Forgetful)
+
+
+def test_a_callback_with_other_arguments_than_the_blocks_fails():
+    entry = {"class_path": "lightning_extras.HealthMonitor", "init_args": {"on_nonfinite": "skip"}}
+    with pytest.raises(AssertionError, match="on_nonfinite was lost"):
+        check_callbacks(make_trainer(callbacks=lx.HealthMonitor()), [entry])
 
 
 @every_page
@@ -52,9 +164,34 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def is_mentioned(name, text):
+    """Whether the text has the name as code: `lx.name`, or a span that is a call of it or, for a class, its name.
+
+    A bare `name` in lower case does not count, since options and keys are written so too.
+    """
+    bare = rf"|`{name}`" if name[0].isupper() else ""
+    return re.search(rf"\b(lx|lightning_extras)\.{name}\b|`{name}\([^`]*\)`{bare}", text) is not None
+
+
 def test_the_manual_mentions_every_public_name():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    assert [name for name in lx.__all__ if name not in text] == []
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "CONTRIBUTING.md")
+    assert [name for name in lx.__all__ if not is_mentioned(name, text)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [
+        ("names", "All names are in the table, and in `output_names` and `names`."),
+        ("register", "A registered scheduler can register hooks with `register_hook()`."),
+        ("initialize", "Call `self.initialize(net)` to initialize it."),
+        ("find_latest_epoch", "See `lx.find_latest_epoch_and_step(folder)`."),
+        ("MultiOptim", "See `MultiOptimizer`."),
+        ("Histograms", "## Histograms"),
+    ],
+)
+def test_a_word_or_a_longer_name_is_no_mention(name, page):
+    assert not is_mentioned(name, page)
+    assert is_mentioned(name, f"{page} Use `lx.{name}`.")
 
 
 @pytest.mark.skipif(

@@ -1,5 +1,4 @@
 import re
-import sys
 import time
 from pathlib import Path
 
@@ -10,16 +9,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lightning_extras as lx
 from examples import digits, gan
-from tests.monitoring.reader import histograms, scalars
 from tests.support import ROOT, python_process, run_python
+from tests.support.event_files import histograms, scalars
 
 CONFIG = f"--config={ROOT / 'examples/digits.yaml'}"
-pytestmark = pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
-
-
-@pytest.fixture(autouse=True)
-def no_arguments(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["example.py"])
+pytestmark = [
+    pytest.mark.usefixtures("no_arguments"),
+    pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning"),
+]
 
 
 def test_the_demo_survives_a_kill_and_its_checkpoint_loads():

@@ -6,12 +6,21 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_extras as lx
 from lightning_extras.monitoring import summaries
-from tests.callbacks.test_health_monitor import marked, plant
-from tests.monitoring import test_write_histograms as on_cpu
-from tests.monitoring.reader import histograms
-from tests.optim.plain import Configured, assert_same, loader, loss_of, make_batches, make_net, plain_loop
-from tests.optim.test_multi_optim import CONFIG, two
 from tests.support import make_trainer
+from tests.support.distributions import TENSORS, check_statistics_and_quantiles
+from tests.support.event_files import histograms
+from tests.support.monitored import marked, plant
+from tests.support.regression import (
+    CONFIG,
+    Configured,
+    assert_same_weights,
+    loader,
+    loss_of,
+    make_batches,
+    make_net,
+    plain_loop,
+    two,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +40,7 @@ def test_fused_optimizers_equal_a_plain_loop():
     assert fit(model).optimizers[0].children[1].defaults["fused"]
     net = make_net().cuda()
     plain_loop(net, two(net), cuda_batches())
-    assert_same(model.net, net.cpu())
+    assert_same_weights(model.net, net.cpu())
 
 
 def test_fp16_with_clipping_equals_a_plain_loop_and_the_monitors_stay_silent():
@@ -48,13 +57,13 @@ def test_fp16_with_clipping_equals_a_plain_loop_and_the_monitors_stay_silent():
         torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
         scaler.step(optimizer)
         scaler.update()
-    assert_same(model.net, net.cpu())
+    assert_same_weights(model.net, net.cpu())
     assert histograms("run")["Configured/net/0/weight/grad"][14].max < 10
 
 
-@pytest.mark.parametrize("name", on_cpu.TENSORS)
+@pytest.mark.parametrize("name", TENSORS)
 def test_histograms_are_true(name):
-    on_cpu.check_statistics_and_quantiles(on_cpu.TENSORS[name]().cuda(), 65536)
+    check_statistics_and_quantiles(TENSORS[name]().cuda(), 65536)
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

@@ -16,10 +16,9 @@ from packaging.utils import canonicalize_name
 
 import lightning_extras as lx
 from lightning_extras import candle
-from tests.monitoring.reader import histograms
-from tests.optim.plain import assert_same, loader, make_net
-from tests.optim.test_multi_optim import CONFIG
 from tests.support import ROOT, make_trainer, run_python
+from tests.support.event_files import histograms
+from tests.support.regression import assert_same_weights, loader, supervised
 
 SIGNATURES = ROOT / "tests/signatures.txt"
 SOURCES = sorted((ROOT / "lightning_extras").rglob("*.py"))
@@ -143,21 +142,6 @@ def test_the_wheel_trains_and_resumes_with_only_the_declared_dependencies_and_it
     assert "from epoch 1, step 2" in Path("run/log.txt").read_text(encoding="utf-8")
 
 
-def supervised(base):
-    class Net(lx.SupervisedMixin, base):
-        def __init__(self):
-            super().__init__()
-            self.net = self.initialize(make_net(), "he_normal")
-            self.set_optimizer(CONFIG)
-            self.set_loss("mse")
-            self.set_metrics("mae")
-
-        def forward(self, x):
-            return self.net(x)
-
-    return Net()
-
-
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 def test_mixins_and_callbacks_work_with_the_package_pytorch_lightning():
     import lightning.pytorch as unified
@@ -171,7 +155,7 @@ def test_mixins_and_callbacks_work_with_the_package_pytorch_lightning():
         trainer.test(model, loader(), verbose=False)
         models.append((model, trainer.callback_metrics["test_mae"]))
         assert list(histograms(package.__name__)["Net/net/0/weight/grad"]) == [7, 14]
-    assert_same(models[0][0], models[1][0])
+    assert_same_weights(models[0][0], models[1][0])
     assert torch.equal(models[0][1], models[1][1])
 
 

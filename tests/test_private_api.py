@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 from lightning_extras import _private_api as api
-from tests.checkpoints.runs import At, Plain, Records, Supervised, assert_same, shuffled, validation
 from tests.support import make_trainer
+from tests.support.resuming import At, Plain, Records, Supervised, assert_same, shuffled, validation
 
 
 def fit(trainer, model=None, **options):

@@ -29,7 +29,9 @@ import lightning_extras as lx
 from lightning_extras.checkpoints import checksum
 from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
-from tests.checkpoints.runs import (
+from tests.support import make_trainer
+from tests.support.disk_faults import flip_a_bit, full_disk
+from tests.support.resuming import (
     At,
     Plain,
     Stream,
@@ -37,21 +39,15 @@ from tests.checkpoints.runs import (
     assert_same,
     caught,
     fit,
-    flip_a_bit,
-    full_disk,
     names,
     outcome,
     shuffled,
     validation,
+    weights,
 )
-from tests.support import make_trainer
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 EPOCHS = {"every": "1 epoch"}
-
-
-def weights(trainer):
-    return trainer.lightning_module.state_dict()
 
 
 def steps(folder):

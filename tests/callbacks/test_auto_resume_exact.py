@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sampler, WeightedRandomSampler
 from torchmetrics import MeanMetric
 
-from tests.checkpoints.runs import (
+from tests.support.resuming import (
     Augmented,
     Plain,
     Stream,
@@ -25,16 +25,13 @@ from tests.checkpoints.runs import (
     sample,
     shuffled,
     validation,
+    weights,
 )
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks"),
 ]
-
-
-def weights(trainer):
-    return trainer.lightning_module.state_dict()
 
 
 def differ(one, other):

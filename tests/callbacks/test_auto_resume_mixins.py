@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from torch.optim import lr_scheduler
 
 import lightning_extras as lx
-from tests.checkpoints.runs import Alternating, Plain, Supervised, assert_exact, assert_same, fit, outcome
+from tests.support.resuming import Alternating, Plain, Supervised, assert_exact, assert_same, fit, outcome
 
 SCHEDULES = [
     *(

@@ -1,33 +1,35 @@
-"""Real processes: two ranks under Lightning's launcher, signals, and a short fault campaign."""
+"""Real processes: a signal to two ranks under Lightning's launcher, and a short fault campaign."""
 
 import json
+import multiprocessing
 import sys
 
 import pytest
 
-from tests.checkpoints import two_ranks
-from tests.checkpoints.runs import caught, fit, names, shuffled
 from tests.support import ROOT, run_python
+from tests.support.children import on_ranks
+from tests.support.resuming import assert_same, fit, names
+from tests.support.sigterm_to_group import WITH_WORKERS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shields workers from a group's SIGTERM")
 
 
-def test_two_ranks(tmp_path):
-    """One test for all the cases of `two_ranks.py`, since each launch takes seconds."""
-    alone = {"train": lambda: shuffled(46)}
-    fit("from_one", crash=9, **alone)
+def resume_after_sigterm():
+    # Workers start as they do in a script. A rank would otherwise inherit the fork server's method.
+    multiprocessing.set_start_method(None, force=True)
+    resumed, straight = fit("group", **WITH_WORKERS), fit("group_straight", **WITH_WORKERS)
+    assert resumed.ckpt_path.endswith("step_8_epoch_1.pt")
+    assert_same(list(resumed.lightning_module.parameters()), list(straight.lightning_module.parameters()))
 
-    run_python(two_ranks.__file__, "first", code=143)
+
+@pytest.mark.slow
+def test_sigterm_to_the_group_saves_and_the_resume_is_exact():
+    run_python("-m", "tests.support.sigterm_to_group", code=143)
     assert names("group") == ["step_8_epoch_1.pt"]
-    run_python(two_ranks.__file__, "second")
-    for case in two_ranks.LAUNCHES["second"]:
-        assert {f"passed_{case.__name__}_{rank}" for rank in (0, 1)} <= set(names(tmp_path))
-
-    with caught() as warnings:
-        assert fit("to_one", **alone).global_step == 4 + 4 + 12 + 12
-    assert len(warnings) == 1 and "the world size was 2 and is 1" in warnings[0]
+    on_ranks(resume_after_sigterm)
 
 
+@pytest.mark.slow
 def test_a_short_fault_campaign():
     output = run_python(ROOT / "benchmarks/faults.py", "--kills=8", "--terms=3", "--flips=60", "--json")
     kills, terms, flips = json.loads(output.splitlines()[-1]).values()

@@ -1,43 +1,25 @@
+import warnings
+
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 import lightning_extras as lx
-from tests.callbacks.test_histograms import SCALED, Fused, Manual, every_kind_of_run, first_gradients
-from tests.mixins.test_alternating import Gan
-from tests.monitoring.reader import scalars
-from tests.optim.plain import Configured, assert_same, loader, make_batches, make_net
-from tests.optim.test_multi_optim import CONFIG, scaler_plugin
 from tests.support import make_trainer
-
-MARK = 77.0
-
-
-class Fault(nn.Module):
-    """Goes wrong on a batch whose first value is the mark."""
-
-    def __init__(self, direction):
-        super().__init__()
-        self.direction, self.armed = direction, False
-
-    def forward(self, x):
-        if not self.armed:
-            return x
-        return x + (x - x.detach()).sqrt() if self.direction == "backward" else x / 0
-
-
-def plant(model, direction):
-    model.net.insert(2, fault := Fault(direction))
-    model.net.register_forward_pre_hook(lambda _, args: setattr(fault, "armed", bool(args[0][0, 0] == MARK)))
-    return model
-
-
-def marked(*indices, value=MARK, part=0):
-    batches = make_batches()
-    for index in indices:
-        batches[index][part][0, 0] = value
-    return batches
+from tests.support.event_files import scalars
+from tests.support.monitored import SCALED, Fused, Manual, every_kind_of_run, first_gradients, marked, plant
+from tests.support.phases import Gan
+from tests.support.ranks import Sharded, ddp, fsdp, full, rank
+from tests.support.regression import (
+    CONFIG,
+    Configured,
+    assert_same_weights,
+    loader,
+    make_batches,
+    make_net,
+    scaler_plugin,
+)
 
 
 def fit(model, batches, monitor=None, **options):
@@ -130,7 +112,7 @@ def test_skip_equals_a_run_without_that_batch(direction):
             model := plant(Normed(), direction), batches, lx.HealthMonitor(on_nonfinite="skip"), gradient_clip_val=1
         )
     fit(clean := plant(Normed(), direction), batches[:3] + batches[4:], gradient_clip_val=1)
-    assert_same(model, clean)
+    assert_same_weights(model, clean)
     assert trainer.callback_metrics["train_mae"] == pytest.approx(torch.cat([x for x, _ in batches]).abs().mean())
 
 
@@ -188,3 +170,28 @@ def test_bad_settings():
         lx.HealthMonitor(on_nonfinite="skipp")
     with pytest.raises(ValueError, match="every: 0 must be more than zero"):
         lx.HealthMonitor(every=0)
+
+
+@pytest.mark.two_ranks
+def test_under_ddp_a_fault_on_one_rank_is_skipped_on_both():
+    batches = marked(*[3] * rank())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = plant(Configured("adam"), "backward")
+        ddp(callbacks=lx.HealthMonitor(on_nonfinite="skip"), max_epochs=1).fit(model, loader(batches))
+    ddp(max_epochs=1).fit(clean := plant(Configured("adam"), "backward"), loader(batches[:3] + batches[4:]))
+    assert_same_weights(model, clean)
+    messages = [str(item.message) for item in caught if "HealthMonitor" in str(item.message)]
+    assert [("'net.2' (Fault)" in text, "on rank 1" in text) for text in messages] == [
+        (True, True)
+    ] * model.trainer.is_global_zero
+
+
+@pytest.mark.two_ranks
+def test_under_fsdp2_a_fault_on_one_rank_is_skipped_on_both():
+    model = plant(Sharded("adam"), "backward")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fsdp(callbacks=lx.HealthMonitor(on_nonfinite="skip")).fit(model, loader(marked(*[3] * rank())))
+    assert all(param.isfinite().all() for param in full(model))
+    assert sum("'net.2' (Fault)" in str(item.message) for item in caught) == 2 * model.trainer.is_global_zero

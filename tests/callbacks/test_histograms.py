@@ -1,65 +1,32 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from torch import nn
+from torch import distributed, nn
 
 import lightning_extras as lx
-from tests.mixins.test_alternating import Gan
-from tests.monitoring.reader import assert_statistics, histograms
-from tests.optim.plain import Configured, Recording, assert_same, loader, loss_of, make_batches, make_net
-from tests.optim.test_multi_optim import CONFIG, scaler_plugin, sparse_case
 from tests.support import make_trainer
+from tests.support.event_files import assert_statistics, histograms, scalars
+from tests.support.monitored import SCALED, Manual, every_kind_of_run, first_gradients
+from tests.support.phases import Gan
+from tests.support.ranks import CONFIG_FOR_FSDP, Sharded, ddp, fsdp, full, own_batches
+from tests.support.regression import (
+    CONFIG,
+    Configured,
+    assert_same_weights,
+    loader,
+    make_net,
+    scaler_plugin,
+    sparse_case,
+)
 
 
 def fit(model, callback, batches=None, **options):
     logger = TensorBoardLogger(".", "run", "")
     make_trainer(**{"max_epochs": 2, **options}, logger=logger, callbacks=callback).fit(model, loader(batches))
     return histograms("run")
-
-
-class Fused(Recording):
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), fused=True)
-
-
-class Manual(Recording):
-    """Accumulates over two batches, and clips before any hook of the step."""
-
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters())
-
-    def training_step(self, batch, batch_idx):
-        self.manual_backward(loss_of(self.net, batch) / 2)
-        if batch_idx % 2:
-            nn.utils.clip_grad_norm_(self.parameters(), 1e-3)
-            self.optimizers().step()
-            self.zero_grad()
-
-
-def first_gradients(dtype=None, scale=1):
-    net = make_net()
-    for batch in make_batches()[:2]:
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            loss = loss_of(net, batch) / 2
-        (loss * scale).backward()
-    return {name: param.grad / scale for name, param in net.named_parameters()}
-
-
-AUTOMATIC = {"accumulate_grad_batches": 2, "gradient_clip_val": 1e-3}
-RUNS = {
-    "several": (lambda: Configured(CONFIG), lambda: AUTOMATIC, {}),
-    "bf16": (lambda: Configured("adam"), lambda: AUTOMATIC | {"precision": "bf16-mixed"}, {"dtype": torch.bfloat16}),
-    "scaler": (lambda: Configured(CONFIG), lambda: AUTOMATIC | {"plugins": scaler_plugin(256.0)}, None),
-    "fused scaler": (Fused, lambda: {"accumulate_grad_batches": 2, "plugins": scaler_plugin(256.0)}, None),
-    "manual": (Manual, dict, {}),
-    "manual scaler": (Manual, lambda: {"plugins": scaler_plugin(256.0)}, None),
-}
-every_kind_of_run = pytest.mark.parametrize(("make", "options", "reference"), RUNS.values(), ids=RUNS)
-SCALED = {"dtype": torch.float16, "scale": 256}
 
 
 @every_kind_of_run
@@ -79,7 +46,7 @@ def test_training_is_the_same_with_the_monitors(make, options, reference):
         fit(model, callbacks, **options())
         return model
 
-    assert_same(run([lx.Histograms(every=1), lx.HealthMonitor(every=1, on_nonfinite="skip")]), run([]))
+    assert_same_weights(run([lx.Histograms(every=1), lx.HealthMonitor(every=1, on_nonfinite="skip")]), run([]))
 
 
 @pytest.mark.parametrize(
@@ -156,3 +123,31 @@ def test_bad_settings_are_refused_before_training():
     with pytest.raises(ValueError, match=r"Histograms: params: pattern 'nett\.0\.bias' matches no parameter"):
         fit(model := Configured("sgd"), lx.Histograms(params="nett.0.bias"))
     assert not model.rates
+
+
+@pytest.mark.two_ranks
+def test_under_ddp_only_rank_0_writes_events_and_each_rank_notes_its_host():
+    callbacks = [lx.Histograms(), lx.HealthMonitor(every=7), lx.RunLog("ddp")]
+    ddp(callbacks=callbacks, logger=TensorBoardLogger(".", "ddp", "")).fit(
+        model := Configured(CONFIG), loader(own_batches())
+    )
+    distributed.barrier()
+    assert len(list(Path("ddp").glob("events*"))) == 1
+    assert_statistics(histograms("ddp")["Configured/net/0/weight/grad"][14], model.net[0].weight.grad)
+    marks = re.findall(r"\[rank (\d)\] (host|epoch)", Path("ddp/log.txt").read_text(encoding="utf-8"))
+    assert marks == [("0", "host"), ("1", "host"), ("0", "epoch"), ("0", "epoch")]
+
+
+@pytest.mark.two_ranks
+def test_under_fsdp2_training_and_the_monitors_agree_with_ddp():
+    callbacks = [lx.StepDecay(every=1, first=0), lx.Histograms(), lx.HealthMonitor(every=7)]
+    fsdp(callbacks=callbacks, logger=TensorBoardLogger(".", "fsdp", "")).fit(
+        whole := Sharded(CONFIG_FOR_FSDP), loader(own_batches())
+    )
+    plain = Configured(CONFIG_FOR_FSDP, lx.initialize(make_net(), "orthogonal", seed=1))
+    ddp(callbacks=callbacks[::2], logger=TensorBoardLogger(".", "peer", "")).fit(plain, loader(own_batches()))
+    torch.testing.assert_close(full(whole), list(plain.parameters()))
+    distributed.barrier()
+    assert_statistics(histograms("fsdp")["Sharded/net/0/weight"][14], full(whole)[0])
+    assert histograms("fsdp")["Sharded/net/0/weight/grad"][14].num == 32
+    assert scalars("fsdp")["health/grad_norm"] == pytest.approx(scalars("peer")["health/grad_norm"], rel=1e-4)

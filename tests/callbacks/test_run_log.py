@@ -7,8 +7,8 @@ import fsspec
 import pytest
 
 import lightning_extras as lx
-from tests.optim.plain import Configured, loader
 from tests.support import make_trainer
+from tests.support.regression import Configured, loader
 
 
 class Late(Configured):

@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import lightning_extras as lx
-from tests.optim.plain import ByHand, Configured, Recording, loader, loss_of
-from tests.optim.test_multi_optim import CONFIG, two
-from tests.optim.test_schedules import CLASSES, FORMULAS, model_with
 from tests.support import make_trainer
+from tests.support.ranks import CONFIG_FOR_FSDP, Sharded, fsdp, full, own_batches
+from tests.support.regression import CONFIG, ByHand, Configured, Recording, loader, loss_of, two
+from tests.support.schedules import CLASSES, FORMULAS, model_with
 
 
 class Stock(Recording):
@@ -104,3 +104,19 @@ def test_bad_settings_are_named(options):
     ((name, value),) = options.items()
     with pytest.raises(ValueError, match=f"StepDecay: {name}: {value!r}"):
         lx.StepDecay(**options)
+
+
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("sharded_files", [True, False])
+def test_under_fsdp2_a_resume_has_the_same_rates_and_weights(sharded_files):
+    """Only the undisturbed run has the monitors, which must change nothing."""
+    callbacks = [lx.StepDecay(every=1, first=0), lx.Histograms(), lx.HealthMonitor(every=7)]
+    trainer = fsdp(callbacks=callbacks, logger=TensorBoardLogger(".", "fsdp", ""))
+    trainer.fit(whole := Sharded(CONFIG_FOR_FSDP), loader(own_batches()))
+    trainer = fsdp(sharded_files, max_epochs=1, callbacks=lx.StepDecay(every=1, first=0))
+    trainer.fit(Sharded(CONFIG_FOR_FSDP), loader(own_batches()))
+    trainer.save_checkpoint("half.ckpt")
+    trainer = fsdp(sharded_files, callbacks=lx.StepDecay(every=1, first=0))
+    trainer.fit(resumed := Sharded(CONFIG_FOR_FSDP), loader(own_batches()), ckpt_path="half.ckpt")
+    assert resumed.rates == whole.rates[7:]
+    torch.testing.assert_close(full(resumed), full(whole), rtol=0, atol=0)

@@ -7,7 +7,7 @@ import torch
 
 import lightning_extras as lx
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
-from tests.checkpoints.runs import flip_a_bit
+from tests.support.disk_faults import flip_a_bit
 
 
 def put(*names, folder="run"):

@@ -9,7 +9,7 @@ from moto.server import ThreadedMotoServer
 
 import lightning_extras as lx
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
-from tests.checkpoints.runs import assert_same, fit, outcome
+from tests.support.resuming import assert_same, fit, outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore:datetime.datetime.utcnow")
 

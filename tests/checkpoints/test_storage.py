@@ -18,7 +18,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import lightning_extras as lx
 from lightning_extras.checkpoints import checksum
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
-from tests.checkpoints.runs import Plain, assert_same, fit, full_disk, held_writes, names, validation
+from tests.support.disk_faults import full_disk, held_writes
+from tests.support.resuming import Plain, assert_same, fit, names, validation
 
 both_modes = pytest.mark.parametrize("background", [False, True])
 

@@ -26,8 +26,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from tests.checkpoints import runs
-from tests.support import ROOT, make_trainer
+from tests.support import ROOT, make_trainer, resuming
 
 STORED = ROOT / "tests/stored"
 BATCHES = 7
@@ -381,7 +380,7 @@ def test_a_stored_run_with_shuffling_and_augmentation_resumes():
     """`format_1.pt` is what `fit("run", crash=9)` wrote. It alone depends on random streams."""
     Path("run").mkdir()
     shutil.copy(STORED / "format_1.pt", "run/step_8_epoch_1.pt")
-    resumed, straight = runs.fit("run", seed=5), runs.fit("straight")
+    resumed, straight = resuming.fit("run", seed=5), resuming.fit("straight")
     assert min(step for step, key in resumed.logger.rows if key == "train_loss_step") == 8
     # Not to the last bit, since another processor wrote the file. Adam blows up the noise in a bias before a norm.
     for key in ("net.0.weight", "net.4.weight"):

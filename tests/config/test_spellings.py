@@ -10,8 +10,8 @@ import lightning_extras as lx
 from lightning_extras.config.durations import TIMED, Duration, parse_duration
 from lightning_extras.config.patterns import parameter_names, select
 from lightning_extras.config.run_length import RunLength
-from tests.optim.plain import Configured, loader, make_net
 from tests.support import make_trainer
+from tests.support.regression import Configured, loader, make_net
 
 
 def test_a_registered_name_works_in_any_spelling(scratch_registry):

@@ -1,59 +1,12 @@
 import contextlib
-from functools import partial
 
-import lightning as L
 import pytest
 import torch
-from torch import nn
 
-import lightning_extras as lx
-from tests.optim.plain import assert_same, loader, make_batches
-from tests.optim.test_multi_optim import scaler_plugin
 from tests.support import make_trainer
-
-
-class Problem(lx.AlternatingMixin, L.LightningModule):
-    def __init__(self, same_batch, scheduler=None):
-        super().__init__()
-        torch.manual_seed(1)
-        self.build()
-        scheduler = scheduler or {"name": "exponential", "interval": "step", "gamma": 0.9}
-        spec = {"name": "adamw", "lr": 0.01, "scheduler": scheduler}
-        self.set_optimizer({label: spec | {"params": f"{label}.*"} for label in self.order})
-        self.set_phases(self.order, same_batch=same_batch)
-
-
-class Gan(Problem):
-    order = ["critic"] * 2 + ["generator"]
-
-    def build(self):
-        self.critic = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
-        self.generator = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
-
-    def phase_loss(self, phase, batch):
-        noise, real = batch
-        fake = self.generator(noise)
-        if phase == "generator":
-            return -self.critic(fake).float().mean()
-        between = ((real + fake.detach()) / 2).requires_grad_()
-        (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
-        gap = self.critic(fake.detach()).float().mean() - self.critic(real).float().mean()
-        return gap + 10 * (slope.norm(dim=1) - 1).square().mean()
-
-
-class Darts(Problem):
-    order = ["architecture", "weights"]
-
-    def build(self):
-        self.architecture = nn.ParameterList([torch.zeros(3)])
-        self.weights = nn.ModuleList(nn.Linear(4, 2) for _ in range(3))
-
-    def phase_loss(self, phase, batch):
-        x, y = (tensor.chunk(2)[phase == "weights"] for tensor in batch)
-        mixed = sum(
-            share * layer(x) for share, layer in zip(self.architecture[0].softmax(0), self.weights, strict=True)
-        )
-        return (mixed.float() - y).square().mean()
+from tests.support.phases import Darts, Gan
+from tests.support.ranks import average_over_ranks, ddp, own_batches
+from tests.support.regression import CLIP, assert_same_weights, loader, make_batches, scaler_plugin
 
 
 def plain_turns(model, batches, same_batch, *, accumulate=1, clip=None, scaler=None, reduce=None):
@@ -102,7 +55,6 @@ def plain_turns(model, batches, same_batch, *, accumulate=1, clip=None, scaler=N
     return losses
 
 
-CLIP = partial(nn.utils.clip_grad_norm_, max_norm=0.3)
 both_modes = pytest.mark.parametrize("same_batch", [False, True])
 
 
@@ -114,7 +66,7 @@ def test_it_equals_a_plain_loop(problem, clip, accumulate, same_batch):
     trainer = make_trainer(max_epochs=2, accumulate_grad_batches=accumulate, gradient_clip_val=clip and 0.3)
     trainer.fit(model := problem(same_batch), loader())
     losses = plain_turns(plain := problem(same_batch), make_batches(), same_batch, accumulate=accumulate, clip=clip)
-    assert_same(model, plain)
+    assert_same_weights(model, plain)
     assert trainer.global_step == (14 if accumulate == 1 else 6)
     for label, values in losses.items():
         assert trainer.callback_metrics[f"train_{label}_loss"] == pytest.approx(sum(values) / len(values), abs=1e-6)
@@ -125,7 +77,7 @@ def test_a_scale_that_changes_between_phases_spoils_no_pending_gradient(same_bat
     plugin, reference = (scaler_plugin(2.0**10, growth_interval=1) for _ in range(2))
     make_trainer(max_epochs=2, accumulate_grad_batches=2, plugins=plugin).fit(model := Darts(same_batch), loader())
     plain_turns(plain := Darts(same_batch), make_batches(), same_batch, accumulate=2, scaler=reference.scaler)
-    assert_same(model, plain)
+    assert_same_weights(model, plain)
     assert plugin.scaler.get_scale() == reference.scaler.get_scale() > 2**10
 
 
@@ -151,7 +103,7 @@ def test_a_resume_goes_on_inside_the_cycle():
     trainer.save_checkpoint("half.ckpt")
     make_trainer(max_epochs=2).fit(model := Gan(False), loader(), ckpt_path="half.ckpt")
     plain_turns(plain := Gan(False), make_batches(), False)
-    assert_same(model, plain)
+    assert_same_weights(model, plain)
 
 
 @pytest.mark.parametrize(
@@ -176,3 +128,15 @@ def test_what_cannot_take_turns_is_refused():
     model.phase_loss = lambda phase, batch: None
     with pytest.raises(ValueError, match="'architecture' returned None"):
         make_trainer(max_epochs=1).fit(model, loader())
+
+
+@pytest.mark.two_ranks
+@both_modes
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("problem", [Gan, Darts])
+def test_under_ddp_it_equals_a_plain_loop(problem, same_batch, accumulate):
+    trainer = ddp(accumulate_grad_batches=accumulate, gradient_clip_val=0.3)
+    trainer.fit(model := problem(same_batch), loader(own_batches()))
+    plain = problem(same_batch)
+    plain_turns(plain, own_batches(), same_batch, accumulate=accumulate, clip=CLIP, reduce=average_over_ranks)
+    assert_same_weights(model, plain)

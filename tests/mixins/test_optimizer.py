@@ -10,9 +10,19 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 import lightning_extras as lx
-from tests.optim.plain import ByHand, Configured, Recording, assert_same, loader, loss_of, make_net
-from tests.optim.test_multi_optim import CONFIG, scaler_plugin, two
 from tests.support import make_trainer
+from tests.support.regression import (
+    CONFIG,
+    ByHand,
+    Configured,
+    Recording,
+    assert_same_weights,
+    loader,
+    loss_of,
+    make_net,
+    scaler_plugin,
+    two,
+)
 
 
 def fit(model, **options):
@@ -89,7 +99,7 @@ def test_parameters_built_in_configure_model():
 
     fit(late := Late(CONFIG, nn.Identity()))
     fit(early := Configured(CONFIG))
-    assert_same(late, early)
+    assert_same_weights(late, early)
 
 
 def test_lazy_layers_train():
@@ -167,7 +177,7 @@ def test_lr_find_keeps_the_groups_in_proportion_and_its_rate_is_used(as_callback
         trainer = make_trainer(max_epochs=5)
         found = Tuner(trainer).lr_find(model, loader(), min_lr=1e-4, num_training=30).suggestion()
         assert model.used[::2] == pytest.approx([rate * 10 for rate in model.used[1::2]])
-        assert_same(model.net, make_net())
+        assert_same_weights(model.net, make_net())
         trainer.fit(model, loader())
     assert model.used[-70:-66] == pytest.approx([found, found / 10, found * 0.9, found / 10])
     assert getattr(model, "learning_rate" if own_attribute else "lr") == found
@@ -177,7 +187,7 @@ def test_lr_find_on_optimizers_built_by_hand():
     model = ByHand(two)
     finder = Tuner(make_trainer(max_epochs=10)).lr_find(model, loader(), num_training=30, update_attr=False)
     assert finder.suggestion() > 0
-    assert_same(model.net, make_net())
+    assert_same_weights(model.net, make_net())
 
 
 class Unfreeze(callbacks.BaseFinetuning):
@@ -213,7 +223,7 @@ def test_finetuning_trains_the_unfrozen_layer_and_resumes(make):
     for epoch in (0, 1):
         trainer = make_trainer(max_epochs=4, callbacks=Unfreeze())
         trainer.fit(resumed := make(), loader(), ckpt_path=f"saved/epoch={epoch}.ckpt")
-        assert_same(resumed, whole)
+        assert_same_weights(resumed, whole)
 
 
 def test_an_unfrozen_layer_gets_its_optimizer_and_no_decay():
@@ -274,7 +284,7 @@ def test_under_manual_optimization_it_hands_over_each_optimizer():
     manual.automatic_optimization = False
     fit(manual, max_epochs=2)
     fit(automatic := Configured(config), max_epochs=2)
-    assert_same(manual, automatic)
+    assert_same_weights(manual, automatic)
 
 
 def test_the_module_stays_plain():

@@ -1,22 +1,24 @@
-"""Epoch values across a resume and across ranks. Run as a script, this file is the 2-process part."""
+"""Epoch values across a resume and across ranks."""
 
-import json
 import os
 import signal
-import warnings
-from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from sklearn.metrics import r2_score
+from torch import distributed
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
 from lightning_extras.mixins._epoch_log import CHECKPOINT_KEY, EpochLog
-from tests.mixins.test_supervised import Net, data, expected, loader, logged
-from tests.support import make_trainer, run_python
+from tests.support import make_trainer, regression
+from tests.support.children import on_ranks
+from tests.support.classification import Net, data, expected, loader, logged
+from tests.support.ranks import ddp, rank
+from tests.support.regression import make_batches, supervised
 
 EXPECTED_WARNINGS = ("You defined a `validation_step`", "You're resuming from a checkpoint that ended before")
 pytestmark = [pytest.mark.filterwarnings(f"ignore:{text}") for text in EXPECTED_WARNINGS]
@@ -149,46 +151,77 @@ class Uneven(Net):
         return {"only_second": torch.tensor(3.0)} if self.global_rank else {}
 
 
-def two_processes():
-    warnings.simplefilter("error")
-    for text in (*EXPECTED_WARNINGS, ".*does not have many workers", "Using `DistributedSampler`", ".*LeafSpec"):
-        warnings.filterwarnings("ignore", text)
-    options, results = {"devices": 2, "strategy": "ddp"}, {}
+DDP = {"devices": 2, "strategy": "ddp"}
+# Odd sizes make the sampler repeat a sample: alone in a batch for 17, and after others for 21.
+SIZES = (17, 21, 20)
+
+
+def fit_and_test():
     torch.manual_seed(0)
-    model, trainer = Net(), make_trainer(max_epochs=2, num_sanity_val_steps=1, val_check_interval=2, **options)
-    # Odd sizes make the sampler repeat a sample: alone in a batch for 17, and after others for 21.
-    sets = [loader(*data(size, seed=size)) for size in (17, 21, 20)]
+    model, trainer = Net(), make_trainer(max_epochs=2, num_sanity_val_steps=1, val_check_interval=2, **DDP)
+    sets = [loader(*data(size, seed=size)) for size in SIZES]
     trainer.fit(model, loader(*data(34)), sets)
-    results["fit"], results["test"] = logged(trainer), trainer.test(model, sets[:2], verbose=False)
-    results["uneven"] = trainer.validate(Uneven(), DataLoader(TensorDataset(*data(20)), 5), verbose=False)
-    results["straight"], results["saving"] = run(**options)[0], run(save_at=(1, 3), **options)[0]
-    results["resumed"] = run(resume_at=3, **options)[0]
-    Path(f"rank_{trainer.global_rank}.json").write_text(json.dumps(results))
-    trainer.strategy.barrier()
+    return {"fit": logged(trainer), "test": trainer.test(model, sets[:2], verbose=False)}
 
 
-def test_two_processes_pool_and_resume_their_values():
-    run_python(__file__)
-    first, second = (json.loads(Path(f"rank_{rank}.json").read_text()) for rank in range(2))
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Using `DistributedSampler`")
+def test_two_ranks_pool_their_values():
+    first, second = on_ranks(fit_and_test)
     assert first == second
     torch.manual_seed(0)
-    model, sets = Net(), [data(size, seed=size) for size in (17, 21, 20)]
+    model, sets = Net(), [data(size, seed=size) for size in SIZES]
     each = {
         stage: [expected(model, *item, stage, f"/dataloader_idx_{i}") for i, item in enumerate(sets)]
         for stage in ("val", "test")
     }
     assert first["fit"] == expected(model, *data(34), "train") | each["val"][0] | each["val"][1] | each["val"][2]
     assert first["test"] == each["test"][:2]
-    assert first["uneven"][0]["val_only_second"] == 3
+
+
+def validate_unevenly():
+    return make_trainer(**DDP).validate(Uneven(), DataLoader(TensorDataset(*data(20)), 5), verbose=False)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Using `DistributedSampler`")
+def test_two_ranks_both_log_a_term_that_only_one_has():
+    first, second = on_ranks(validate_unevenly)
+    assert first == second
+    assert first[0]["val_only_second"] == 3
+
+
+def save_and_resume():
+    return {
+        "straight": run(**DDP)[0],
+        "saving": run(save_at=(1, 3), **DDP)[0],
+        "resumed": run(resume_at=3, **DDP)[0],
+    }
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_their_values_and_one_rank_warns():
+    first, second = on_ranks(save_and_resume)
+    assert first == second
     assert first["saving"] == first["straight"]
-    assert first["resumed"] == {epoch: first["straight"][epoch] for epoch in "12"}
-    inputs = torch.cat([data(37, seed=rank)[0] for rank in range(2)])
-    assert first["resumed"]["1"]["train_input"] == pytest.approx(inputs.mean().item(), rel=1e-5)
+    assert first["resumed"] == {epoch: first["straight"][epoch] for epoch in (1, 2)}
+    inputs = torch.cat([data(37, seed=seed)[0] for seed in range(2)])
+    assert first["resumed"][1]["train_input"] == pytest.approx(inputs.mean().item(), rel=1e-5)
 
     with pytest.warns(UserWarning, match="cover only the batches that remain"):
         alone = run(resume_at=3)[0]
     assert alone[1]["train_input"] == pytest.approx(data(37)[0][24:].mean().item(), rel=1e-5)
 
 
-if __name__ == "__main__":
-    two_processes()
+@pytest.mark.two_ranks
+@pytest.mark.filterwarnings("ignore:It is recommended to use `self.log")
+def test_one_rank_tests_alone():
+    """The process group outlives a fit, but a Trainer on one device must not wait for it."""
+    ddp(max_epochs=1).fit(supervised(L.LightningModule), regression.loader())
+    if rank() == 0:
+        model = supervised(L.LightningModule)
+        model.set_metrics(["mae", "r2_score"])
+        (result,) = make_trainer(devices=1).test(model, regression.loader(), verbose=False)
+        x, y = map(torch.cat, zip(*make_batches(), strict=True))
+        assert result["test_r2_score"] == pytest.approx(r2_score(y, model(x).detach()), rel=1e-5)
+    distributed.barrier()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lightning_extras as lx
-from tests.optim.plain import make_net
+from tests.support.regression import make_net
 
 TORCH_CLASSES = [
     item

@@ -4,30 +4,29 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import lightning_extras as lx
-from tests.optim.plain import ByHand, Configured, assert_same, loader, loss_of, make_batches, make_net, plain_loop
 from tests.support import make_trainer
-
-CONFIG = {
-    "body": {
-        "name": "sgd",
-        "lr": 0.1,
-        "momentum": 0.9,
-        "params": "net.0.*",
-        "scheduler": {"name": "exponential", "interval": "step", "gamma": 0.9},
-    },
-    "head": {"name": "adamw", "lr": 0.01, "scheduler": {"name": "step", "interval": "epoch", "step_size": 1}},
-}
-
-
-def two(net, fused=True):
-    body = optim.SGD(net[0].parameters(), lr=0.1, momentum=0.9)
-    head = optim.AdamW(net[2].parameters(), lr=0.01, fused=fused)
-    return [(body, schedulers.ExponentialLR(body, 0.9), False), (head, schedulers.StepLR(head, 1), True)]
+from tests.support.ranks import average_over_ranks, ddp, own_batches
+from tests.support.regression import (
+    CLIP,
+    CONFIG,
+    ByHand,
+    Configured,
+    assert_same_weights,
+    loader,
+    loss_of,
+    make_batches,
+    make_net,
+    plain_loop,
+    scaler_plugin,
+    sparse_case,
+    sparse_net,
+    sparse_pairs,
+    two,
+)
 
 
 def muon(net):
@@ -67,10 +66,6 @@ RUNS = {
 both_ways = pytest.mark.parametrize("by_hand", [True, False], ids=["by hand", "config"])
 
 
-def scaler_plugin(scale=2.0**19, **options):
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale, **options))
-
-
 @both_ways
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("optimizers", OPTIMIZERS)
@@ -81,7 +76,7 @@ def test_it_equals_a_plain_loop(optimizers, run, by_hand):
     trainer.fit(model, loader())
     net = make_net()
     plain_loop(net, pairs(net), make_batches(), epochs=3, **RUNS[run][1])
-    assert_same(model.net, net)
+    assert_same_weights(model.net, net)
     assert trainer.global_step == (9 if run == "short last window" else 21)
 
 
@@ -93,23 +88,7 @@ def test_a_scaler_skips_all_the_optimizers_together(by_hand):
     net, clip = make_net(), partial(nn.utils.clip_grad_norm_, max_norm=0.5)
     skipped = plain_loop(net, two(net), make_batches(), dtype=torch.float16, scaler=scaler_plugin().scaler, clip=clip)
     assert 0 < skipped < 10
-    assert_same(model.net, net)
-
-
-def sparse_net():
-    torch.manual_seed(1)
-    return nn.Sequential(nn.EmbeddingBag(10, 4, sparse=True), nn.Linear(4, 2))
-
-
-def sparse_pairs(net):
-    table, rest = optim.SparseAdam(net[0].parameters()), optim.Adam(net[1].parameters(), fused=True)
-    return [(table, None, False), (rest, None, False)]
-
-
-def sparse_case(by_hand):
-    config = {"table": {"name": "sparse_adam", "params": "net.0.*"}, "rest": "adam"}
-    model = ByHand(sparse_pairs, sparse_net()) if by_hand else Configured(config, sparse_net())
-    return model, [((x.abs() * 3).long().clamp(max=9), y) for x, y in make_batches()]
+    assert_same_weights(model.net, net)
 
 
 @both_ways
@@ -118,7 +97,7 @@ def test_sparse_adam_beside_adam(by_hand):
     make_trainer(max_epochs=2, accumulate_grad_batches=2).fit(model, loader(batches))
     net = sparse_net()
     plain_loop(net, sparse_pairs(net), batches, accumulate=2)
-    assert_same(model.net, net)
+    assert_same_weights(model.net, net)
 
 
 @both_ways
@@ -133,7 +112,7 @@ def test_clipping_sparse_gradients_works_where_torch_can_or_is_refused_before_an
             trainer.fit(model, loader(batches))
     else:
         trainer.fit(model, loader(batches))
-    assert_same(model.net, net)
+    assert_same_weights(model.net, net)
 
 
 def lbfgs(net):
@@ -163,8 +142,8 @@ def test_lbfgs_reevaluates_the_loss(by_hand):
         body.step(partial(evaluate, net, batch))
         head.step()
         multi.step(partial(evaluate, looped, batch))
-    assert_same(model.net, net)
-    assert_same(looped, net)
+    assert_same_weights(model.net, net)
+    assert_same_weights(looped, net)
 
 
 @both_ways
@@ -174,7 +153,7 @@ def test_what_lbfgs_cannot_do_is_refused_before_an_update(by_hand, setting):
     model = lbfgs_model(by_hand)
     with pytest.raises(ValueError, match=f"{setting}: LBFGS evaluates the loss several times"):
         make_trainer(max_epochs=1, **options).fit(model, loader())
-    assert_same(model.net, make_net())
+    assert_same_weights(model.net, make_net())
 
 
 @both_ways
@@ -188,7 +167,7 @@ def test_a_resume_equals_the_plain_loop(optimizers, by_hand):
     make_trainer(max_epochs=4).fit(second, loader(), ckpt_path="half.ckpt", weights_only=True)
     net = make_net()
     plain_loop(net, pairs(net), make_batches(), epochs=4)
-    assert_same(second.net, net)
+    assert_same_weights(second.net, net)
 
 
 def test_a_checkpoint_of_other_optimizers_is_refused():
@@ -248,7 +227,7 @@ def test_in_a_plain_loop_with_a_save_and_load(optimizers, by_hand):
         run_epoch(multi, net)
         torch.save(multi.state_dict(), state := "state.pt")
     plain_loop(expected, pairs(expected), make_batches(), epochs=3)
-    assert_same(net, expected)
+    assert_same_weights(net, expected)
 
 
 def test_the_interface():
@@ -296,3 +275,13 @@ def test_a_mismatch_raises_before_anything_changes(spoil, message):
         fresh.load_state_dict(state)
     assert not fresh[0].optim.state
     assert fresh.get_lr(0, 0) == 0.1
+
+
+@pytest.mark.two_ranks
+@both_ways
+def test_under_ddp_it_equals_a_plain_loop(by_hand):
+    model = ByHand(two) if by_hand else Configured(CONFIG)
+    ddp(accumulate_grad_batches=3, gradient_clip_val=0.3).fit(model, loader(own_batches()))
+    net = make_net()
+    plain_loop(net, two(net), own_batches(), accumulate=3, clip=CLIP, reduce=average_over_ranks)
+    assert_same_weights(model.net, net)

@@ -3,15 +3,12 @@ import math
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
-from torch.optim import lr_scheduler as schedulers
 
 import lightning_extras as lx
-from tests.optim.plain import Configured, loader, make_batches, make_net
 from tests.support import make_trainer
-
-
-def model_with(scheduler):
-    return Configured({"name": "sgd", "lr": 0.1, "scheduler": scheduler})
+from tests.support.ranks import ddp
+from tests.support.regression import Configured, loader, make_batches, make_net
+from tests.support.schedules import CLASSES, FORMULAS, model_with
 
 
 def rates_of(scheduler, batches=None, **options):
@@ -37,34 +34,6 @@ def torch_rates(make, count):
         optimizer.step()
         scheduler.step()
     return rates
-
-
-FORMULAS = [
-    ({"name": "constant"}, lambda t, n: 1),
-    ({"name": "linear"}, lambda t, n: 1 - t / n),
-    ({"name": "linear", "final": 0.2}, lambda t, n: 1 - 0.8 * t / n),
-    ({"name": "cosine", "options": {"final": "1e-1"}}, lambda t, n: 0.1 + 0.9 * (1 + math.cos(math.pi * t / n)) / 2),
-    ({"name": "polynomial", "power": 2}, lambda t, n: (1 - t / n) ** 2),
-    ({"name": "wsd"}, lambda t, n: min(1, (n - t) / 2)),
-    ({"name": "wsd", "decay": "1 epoch", "shape": "sqrt"}, lambda t, n: 1 - math.sqrt(max(0, t - n + 7) / 7)),
-    ({"name": "inverse_sqrt", "timescale": 3}, lambda t, n: math.sqrt(3 / (t + 3))),
-    ({"name": "inverse_sqrt"}, lambda t, n: math.sqrt((scale := 21 - n or 10_000) / (t + scale))),
-]
-CLASSES = [
-    ({"name": "one_cycle"}, lambda optimizer, n: schedulers.OneCycleLR(optimizer, 0.1, n)),
-    ({"name": "step", "step_size": 4}, lambda optimizer, n: schedulers.StepLR(optimizer, 4)),
-    ({"name": "multistep", "milestones": [2, 9]}, lambda optimizer, n: schedulers.MultiStepLR(optimizer, [2, 9])),
-    ({"name": "exponential", "gamma": 0.9}, lambda optimizer, n: schedulers.ExponentialLR(optimizer, 0.9)),
-    ({"name": "linear_lr"}, lambda optimizer, n: schedulers.LinearLR(optimizer)),
-    (
-        {"name": "CosineAnnealingWarmRestarts", "T_0": 5},
-        lambda optimizer, n: schedulers.CosineAnnealingWarmRestarts(optimizer, 5),
-    ),
-    (
-        {"name": schedulers.CyclicLR, "base_lr": 0.01, "max_lr": 0.2, "step_size_up": 3},
-        lambda optimizer, n: schedulers.CyclicLR(optimizer, 0.01, 0.2, 3),
-    ),
-]
 
 
 @pytest.mark.parametrize("warmup", [0, 5])
@@ -206,3 +175,10 @@ def test_from_config_takes_the_length():
         rates.append(multi.get_lr(0, 0))
         multi.step()
     assert rates == cosine(12, 4)
+
+
+@pytest.mark.two_ranks
+def test_under_ddp_the_length_is_that_of_one_ranks_share():
+    model = model_with({"name": "cosine", "warmup": "25%"})
+    ddp(use_distributed_sampler=True).fit(model, torch.utils.data.DataLoader(make_batches(8)))
+    assert model.first_rates == cosine(8, 2)

@@ -2,21 +2,17 @@
 
 import contextlib
 import random
-import sys
-import threading
 import warnings
 from pathlib import Path
 
 import lightning as L
 import numpy as np
-import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import lightning_extras as lx
-from lightning_extras.checkpoints import checksum
 from tests.support import make_trainer
 
 
@@ -228,33 +224,5 @@ def caught():
     texts.extend(str(record.message) for record in records)
 
 
-@contextlib.contextmanager
-def full_disk(after):
-    """Have the kernel refuse to grow any file beyond `after` bytes, which holds for root too."""
-    resource = pytest.importorskip("resource")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (after, before[1]))
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys, "dont_write_bytecode", True)  # Python would keep a truncated .pyc
-            yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-@contextlib.contextmanager
-def held_writes():
-    """Hold every write back until the block ends, or the event that it gives is set."""
-    gate, dump = threading.Event(), checksum.dump
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checksum, "dump", lambda *arguments: (gate.wait(), dump(*arguments)))
-        try:
-            yield gate
-        finally:
-            gate.set()
-
-
-def flip_a_bit(path):
-    data = bytearray(Path(path).read_bytes())
-    data[len(data) // 2] ^= 4
-    Path(path).write_bytes(data)
+def weights(trainer):
+    return trainer.lightning_module.state_dict()

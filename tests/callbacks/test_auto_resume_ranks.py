@@ -1,9 +1,6 @@
-"""A script that Lightning's own launcher runs on two ranks. `python two_ranks.py first`, and then `second`."""
+"""AutoResume on two ranks, under DDP and FSDP2."""
 
-import os
 import signal
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,20 +10,24 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from tests.checkpoints import runs
-from tests.checkpoints.runs import At, Plain, assert_same, caught, fit, names, outcome
+from tests.support.children import on_ranks
+from tests.support.ranks import rank
+from tests.support.resuming import (
+    Alternating,
+    At,
+    Augmented,
+    Plain,
+    Supervised,
+    assert_same,
+    caught,
+    fit,
+    names,
+    noise,
+    outcome,
+    shuffled,
+)
 
-DDP = {"strategy": "ddp", "devices": 2, "train": lambda: runs.shuffled(46)}
-WORKERS = {
-    **DDP,
-    "train": lambda: runs.shuffled(46, num_workers=1),
-    "val": lambda: runs.validation(num_workers=1, persistent_workers=True),
-    "resume": {"every": 1000},
-}
-
-
-def rank():
-    return torch.distributed.get_rank()
+DDP = {"strategy": "ddp", "devices": 2, "train": lambda: shuffled(46)}
 
 
 def assert_ends_as(expected, *parts):
@@ -36,38 +37,30 @@ def assert_ends_as(expected, *parts):
     assert_same(list(parts[-1].lightning_module.parameters()), list(expected.lightning_module.parameters()))
 
 
-def check_exact(name, crashes=(4, 3, 5), **options):
-    options = {**DDP, **options}
-    straight = fit(f"{name}/straight", **options)
-    assert_ends_as(straight, *(fit(f"{name}/resumed", crash=crash, **options) for crash in (*crashes, None)))
+RUNS = {
+    "plain": {"val_check_interval": 3},
+    "accumulation": {"accumulate_grad_batches": 2, "resume": {"every": "0.000001 s"}},
+    "weighted": {"train": lambda: DataLoader(Augmented(), 4, sampler=WeightedRandomSampler([1] * 22, 48))},
+    "mixins": {"model": Supervised},
+    "alternating": {"model": Alternating},
+}
 
 
-def plain():
-    check_exact("plain", val_check_interval=3)
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("name", RUNS)
+def test_a_resume_is_exact(name):
+    options = DDP | RUNS[name]
+    straight = fit("straight", **options)
+    assert_ends_as(straight, *(fit("resumed", crash=crash, **options) for crash in (4, 3, 5, None)))
 
 
-def accumulation():
-    check_exact("accumulation", accumulate_grad_batches=2, resume={"every": "0.000001 s"})
-
-
-def weighted():
-    check_exact("weighted", train=lambda: DataLoader(runs.Augmented(), 4, sampler=WeightedRandomSampler([1] * 22, 48)))
-
-
-def mixins():
-    check_exact("mixins", model=runs.Supervised)
-
-
-def alternating():
-    check_exact("alternating", model=runs.Alternating)
-
-
-def ranks_share_the_samples_but_not_the_augmentation():
+@pytest.mark.two_ranks
+def test_ranks_share_the_samples_but_not_the_augmentation():
     seen = []
 
-    class Noise(runs.Augmented):
+    class Noise(Augmented):
         def __getitem__(self, index):
-            seen.append((index, runs.noise()))
+            seen.append((index, noise()))
             return super().__getitem__(index)
 
     fit("shares", **{**DDP, "train": lambda: DataLoader(Noise(46), 4, shuffle=True)}, max_epochs=1)
@@ -76,7 +69,8 @@ def ranks_share_the_samples_but_not_the_augmentation():
     assert sorted(indices) == list(range(46)) and len(set(draws)) == 46
 
 
-def sigterm_to_one_rank():
+@pytest.mark.two_ranks
+def test_sigterm_to_one_rank_saves_and_ends_both():
     options = {**DDP, "resume": {"every": 1000}}
     for target, step in ((1, 4), (0, 8)):
         terminate = At(4, lambda target=target: rank() == target and signal.raise_signal(signal.SIGTERM))
@@ -87,22 +81,40 @@ def sigterm_to_one_rank():
     assert_same(list(resumed.lightning_module.parameters()), list(expected.lightning_module.parameters()))
 
 
-def damage_raises_on_every_rank():
+@pytest.mark.two_ranks
+def test_damage_raises_on_every_rank():
     Path("damaged").mkdir(exist_ok=True)
     Path("damaged/step_1_epoch_0.pt").touch()
     with pytest.raises(RuntimeError, match="No checkpoint in"):
         fit("damaged", **DDP)
 
 
-def another_world_size():
+def resume_from_one_rank():
     with caught() as warnings:
-        trainer = fit("from_one", **DDP)
+        trainer = fit("run", **DDP)
     assert trainer.global_step == 8 + 2 + 6 + 6
     assert sum("the world size was 1 and is 2" in warning for warning in warnings) == (rank() == 0)
-    fit("to_one", crash=5, **DDP)
 
 
-class Sharded(Plain):
+@pytest.mark.slow
+def test_a_run_of_one_rank_resumes_on_two():
+    fit("run", crash=9, train=DDP["train"])
+    on_ranks(resume_from_one_rank)
+
+
+def crash_on_two_ranks():
+    fit("run", crash=5, **DDP)
+
+
+@pytest.mark.slow
+def test_a_run_of_two_ranks_resumes_on_one():
+    on_ranks(crash_on_two_ranks)
+    with caught() as warnings:
+        assert fit("run", train=DDP["train"]).global_step == 4 + 4 + 12 + 12
+    assert len(warnings) == 1 and "the world size was 2 and is 1" in warnings[0]
+
+
+class ShardedPlain(Plain):
     def __init__(self):
         super().__init__()
         self.net[1] = nn.Identity()
@@ -113,7 +125,7 @@ class Sharded(Plain):
 
 def fit_sharded(folder, shards=True, **options):
     strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=shards)
-    return fit(folder, model=Sharded, resume={"every": 4, "keep": 2}, **{**DDP, "strategy": strategy}, **options)
+    return fit(folder, model=ShardedPlain, resume={"every": 4, "keep": 2}, **{**DDP, "strategy": strategy}, **options)
 
 
 def shards_of(trainer):
@@ -121,7 +133,8 @@ def shards_of(trainer):
     return [one.to_local() if hasattr(one, "to_local") else one for one in (*trainer.model.parameters(), *moments)]
 
 
-def fsdp2():
+@pytest.mark.two_ranks
+def test_fsdp2_passes_over_incomplete_folders():
     straight = fit_sharded("fsdp_straight")
     fit_sharded("fsdp", crash=10)
     if rank() == 0:
@@ -136,49 +149,9 @@ def fsdp2():
     assert Path("fsdp/step_18_epoch_3.pt/.metadata").exists()
 
 
-def fsdp2_in_one_file():
+@pytest.mark.two_ranks
+def test_fsdp2_in_one_file():
     straight = fit_sharded("whole_straight", shards=False)
     fit_sharded("whole", shards=False, crash=10)
     assert Path("whole/step_8_epoch_1.pt").read_bytes()[-88:].startswith(b"lightning_extras")
     assert_same(shards_of(fit_sharded("whole", shards=False)), shards_of(straight))
-
-
-def sigterm_to_the_group():
-    terminate = At(8, lambda: rank() == 0 and os.killpg(0, signal.SIGTERM))
-    try:
-        fit("group", callbacks=lambda: [terminate], **WORKERS)
-    finally:
-        # Outlast the five seconds in which the launcher looks for ranks that have exited, to kill the rest.
-        if rank() == 0:
-            time.sleep(7)
-
-
-def after_sigterm_to_the_group():
-    resumed, straight = fit("group", **WORKERS), fit("group_straight", **WORKERS)
-    assert resumed.ckpt_path.endswith("step_8_epoch_1.pt")
-    assert_same(list(resumed.lightning_module.parameters()), list(straight.lightning_module.parameters()))
-
-
-LAUNCHES = {
-    "first": [sigterm_to_the_group],
-    "second": [
-        after_sigterm_to_the_group,
-        plain,
-        accumulation,
-        weighted,
-        mixins,
-        alternating,
-        ranks_share_the_samples_but_not_the_augmentation,
-        sigterm_to_one_rank,
-        damage_raises_on_every_rank,
-        another_world_size,
-        fsdp2,
-        fsdp2_in_one_file,
-    ],
-}
-
-if __name__ == "__main__":
-    for case in LAUNCHES[sys.argv[1]]:
-        case()
-        Path(f"passed_{case.__name__}_{rank()}").touch()
-        torch.distributed.barrier()

@@ -1,10 +1,13 @@
 """A small problem, and the plain torch loop that Lightning's runs are compared with."""
 
 import contextlib
+from functools import partial
 
 import lightning as L
 import torch
-from torch import nn
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn, optim
+from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
@@ -105,10 +108,61 @@ def plain_loop(net, pairs, batches, *, epochs=2, accumulate=1, clip=None, dtype=
     return skipped
 
 
-def average_over_ranks(params):
-    for param in params:
-        torch.distributed.all_reduce(param.grad.div_(torch.distributed.get_world_size()))
-
-
-def assert_same(first, second):
+def assert_same_weights(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+CLIP = partial(nn.utils.clip_grad_norm_, max_norm=0.3)
+CONFIG = {
+    "body": {
+        "name": "sgd",
+        "lr": 0.1,
+        "momentum": 0.9,
+        "params": "net.0.*",
+        "scheduler": {"name": "exponential", "interval": "step", "gamma": 0.9},
+    },
+    "head": {"name": "adamw", "lr": 0.01, "scheduler": {"name": "step", "interval": "epoch", "step_size": 1}},
+}
+
+
+def two(net, fused=True):
+    body = optim.SGD(net[0].parameters(), lr=0.1, momentum=0.9)
+    head = optim.AdamW(net[2].parameters(), lr=0.01, fused=fused)
+    return [(body, schedulers.ExponentialLR(body, 0.9), False), (head, schedulers.StepLR(head, 1), True)]
+
+
+def scaler_plugin(scale=2.0**19, **options):
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale, **options))
+
+
+def sparse_net():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.EmbeddingBag(10, 4, sparse=True), nn.Linear(4, 2))
+
+
+def sparse_pairs(net):
+    table, rest = optim.SparseAdam(net[0].parameters()), optim.Adam(net[1].parameters(), fused=True)
+    return [(table, None, False), (rest, None, False)]
+
+
+def sparse_case(by_hand):
+    config = {"table": {"name": "sparse_adam", "params": "net.0.*"}, "rest": "adam"}
+    model = ByHand(sparse_pairs, sparse_net()) if by_hand else Configured(config, sparse_net())
+    return model, [((x.abs() * 3).long().clamp(max=9), y) for x, y in make_batches()]
+
+
+def supervised(base):
+    """Build the problem with `SupervisedMixin`, on either package's `LightningModule`."""
+
+    class Net(lx.SupervisedMixin, base):
+        def __init__(self):
+            super().__init__()
+            self.net = self.initialize(make_net(), "he_normal")
+            self.set_optimizer(CONFIG)
+            self.set_loss("mse")
+            self.set_metrics("mae")
+
+        def forward(self, x):
+            return self.net(x)
+
+    return Net()
