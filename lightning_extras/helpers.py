@@ -61,9 +61,10 @@ def predict_one(model: nn.Module, sample: Any) -> Prediction:
     """Run one unbatched sample through the model, in eval mode and on its device, and restore the mode."""
     held = next(itertools.chain(model.parameters(), model.buffers()), None)
     device = torch.device("cpu") if held is None else held.device
-    batch = move_data_to_device(default_collate([sample]), device)
+    batch = default_collate([sample])
     if held is not None and held.is_floating_point() and isinstance(batch, Tensor) and batch.is_floating_point():
         batch = batch.to(held.dtype)  # NumPy's default is float64
+    batch = move_data_to_device(batch, device)
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -108,7 +108,8 @@ def _pending_gradients(trainer: Trainer, batch: int) -> dict[str, Tensor]:
     module = trainer.lightning_module
     if module.automatic_optimization and batch % trainer.accumulate_grad_batches == 0:
         return {}
-    return {name: one.grad for name, one in module.named_parameters() if type(one.grad) is Tensor}  # not shards
+    gradients = {name: one.grad for name, one in module.named_parameters() if one.grad is not None}
+    return {name: grad for name, grad in gradients.items() if not hasattr(grad, "full_tensor")}  # not shards
 
 
 def restore_values(trainer: Trainer, state: dict[str, Any], mine: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_extras.config.devices import device_with_float64
 from lightning_extras.config.patterns import parameter_names, read_patterns, select
 from lightning_extras.config.specs import Spec, check_options, describe, is_labelled, plain, read_spec
 from lightning_extras.config.values import integer, read_numbers
@@ -192,7 +193,7 @@ def _fill(tensor: Tensor, job: _Job) -> None:
     """Draw in a whole tensor of full precision, which suits every initializer, dtype and sharding, and copy that."""
     spec = job.spec
     transposed = job.embedding and uses_keras_fans(spec.target)
-    device = tensor.device if job.seed is None else torch.device("cpu")
+    device = device_with_float64(tensor.device) if job.seed is None else torch.device("cpu")
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     sharded = hasattr(tensor, "full_tensor")
     values = (tensor.full_tensor() if sharded else tensor).to(device, dtype, copy=True)  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from lightning_extras.config.ranks import gather
@@ -26,7 +27,7 @@ class Tracker(Protocol):
     def compute(self) -> dict[str, Tensor]: ...
     def reset(self) -> None: ...
     def state(self) -> dict[str, Any]: ...
-    def load(self, state: Mapping[str, Any]) -> None: ...
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None: ...
 
 
 def set_template(module: object, kind: str, tracker: Tracker) -> None:

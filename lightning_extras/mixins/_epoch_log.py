@@ -134,7 +134,7 @@ class EpochLog(HiddenCallback):
         self._epoch = restored["epoch"]
         for key, state in restored["ranks"][trainer.global_rank].items():
             if (tracker := self._training.find(key, pl_module)) is not None:
-                tracker.load(state)
+                tracker.load(state, pl_module.device)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0 or trainer.current_epoch != self._epoch:  # a resume may skip on_train_epoch_start
@@ -224,7 +224,7 @@ class EpochLog(HiddenCallback):
         for name, value in values.items():
             module.log(
                 f"{book.stage}_{name}{suffix}",
-                value,
+                value.to(module.device),  # NCCL syncs no CPU tensor
                 prog_bar=few or name == "loss" or ("loss" not in values and name.endswith("loss")),
                 on_step=False,
                 on_epoch=True,

@@ -17,6 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_extras.config.devices import bincount, widest_float
+
 _DROPPED_BITS = 3
 _SIDE = 1 << (15 - _DROPPED_BITS)  # the bins on each side of the centre
 _REACH = 2.0**15
@@ -116,7 +118,7 @@ def _chunks(flat: Tensor, finite_only: bool) -> Iterator[Tensor]:
 def _reduce(tensor: Tensor, max_samples: int | None, *, finite_only: bool) -> Tensor:
     """Return min, max, sum, sum of squares, centre, unit and count, then each level's bin and the counts around it."""
     flat, zeros = _values(tensor)
-    wide = torch.float32 if flat.device.type == "mps" else torch.float64
+    wide = widest_float(flat.device)
     stats, stored = _moments(flat, wide, finite_only)
     if zeros:
         stats[0].clamp_(max=0)
@@ -138,7 +140,7 @@ def _reduce(tensor: Tensor, max_samples: int | None, *, finite_only: bool) -> Te
         upto[_SIDE:] += zeros
     bins = torch.searchsorted(upto, _levels(flat.device, wide) * (stored + zeros)).clamp_(1, 2 * _SIDE - 1)
     head = torch.stack([centre, unit, centre.new_full((), stored + zeros)])
-    return torch.cat([stats, head, bins.to(wide), upto.take(bins - 1), upto.take(bins)])
+    return torch.cat([stats, head, bins.to(wide), upto.gather(0, bins - 1), upto.gather(0, bins)])
 
 
 def _moments(flat: Tensor, wide: torch.dtype, finite_only: bool) -> tuple[Tensor, int]:
@@ -165,10 +167,7 @@ def _merge(rows: list[tuple[Tensor, ...]], wide: torch.dtype) -> tuple[Tensor, .
 
 def _count(scaled: Tensor, counts: Tensor) -> None:
     keys = scaled.half().view(torch.int16).bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(2 * _SIDE - 1)
-    if keys.is_cpu:
-        counts += torch.bincount(keys, minlength=2 * _SIDE)
-    else:  # `bincount` would wait for the device, to learn the largest key
-        counts.index_add_(0, keys.int(), counts.new_ones(()).expand(len(keys)))
+    counts += bincount(keys, 2 * _SIDE)
 
 
 @functools.cache

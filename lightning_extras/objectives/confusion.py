@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice
 from lightning_extras.objectives.metric_base import SummedMetric
 from lightning_extras.objectives.reading import Classified
 from lightning_extras.objectives.shapes import fit, upcast
-from lightning_extras.objectives.sums import Count, widest
+from lightning_extras.objectives.sums import Count
 
 # Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
 # negatives). A count has no denominator.
@@ -45,7 +46,7 @@ class Confusion(SummedMetric):
             batch = self.reading.binary(upcast(outputs), targets, mask)
         else:
             batch = self.classify(outputs, targets, mask, ranks_only=True)
-        factors = torch.ones((), dtype=widest(outputs.device), device=outputs.device).expand(batch.positions)
+        factors = torch.ones((), dtype=widest_float(outputs.device), device=outputs.device).expand(batch.positions)
         if weight is not None:
             factors = factors * fit(weight, batch.positions, "sample_weight")
         if batch.mask is not None:

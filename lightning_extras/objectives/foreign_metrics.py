@@ -13,12 +13,13 @@ from torchmetrics import Metric, classification
 from torchmetrics.metric import jit_distributed_available
 from torchmetrics.text import Perplexity
 
+from lightning_extras.config.devices import bincount, device_with_float64
 from lightning_extras.config.ranks import has_peers
 from lightning_extras.objectives.loss_base import as_mask
 from lightning_extras.objectives.metric_base import OutputMetric
 from lightning_extras.objectives.reading import Classified
 from lightning_extras.objectives.shapes import align, fit, is_column_of, upcast
-from lightning_extras.objectives.sums import reported, widest
+from lightning_extras.objectives.sums import reported
 
 TASKS = ("binary", "multiclass", "multilabel")
 _FROM_THE_BATCH = {"task", "num_classes", "num_labels", "num_outputs"}
@@ -28,6 +29,13 @@ _BY_RANK = (
     classification.MulticlassConfusionMatrix,
     classification.MulticlassExactMatch,
 )
+_CONFUSION_UPDATES = (
+    classification.BinaryConfusionMatrix.update,
+    classification.MulticlassConfusionMatrix.update,
+    classification.MultilabelConfusionMatrix.update,
+)
+# On an accelerator, batches are held back until there are this many, or they take this much memory.
+_MAX_HELD_BATCHES, _MAX_HELD_BYTES = 256, 64 << 20
 
 
 def _family(kind: type) -> str | None:
@@ -44,6 +52,9 @@ class Foreign(OutputMetric):
     """Wraps a metric, or builds it at the first batch with the `task` and the number of classes found there.
 
     It turns logits into probabilities itself, because torchmetrics would guess anew at each batch which it was given.
+
+    Dropping positions makes the host wait for an accelerator, and so do many of torchmetrics' updates. A metric that is
+    built here therefore gets its batches late and many at a time; a confusion matrix is counted here instead.
     """
 
     def __init__(self, source: Metric | Callable[..., Metric], options: Mapping[str, Any]) -> None:
@@ -52,6 +63,8 @@ class Foreign(OutputMetric):
         self.found: dict[str, Any] = {}  # the arguments that the first batch supplied
         self.inner: Metric | None = None
         self.has_data = self.is_placed = False
+        self.held: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        self.held_bytes = 0
         self.batch_values: list[Any] | None = None  # where `update` leaves the batch's own value for `forward`
         if isinstance(source, Metric):
             self.factory, self.takes = None, set()
@@ -90,7 +103,9 @@ class Foreign(OutputMetric):
     def _build(self, found: Mapping[str, Any]) -> None:
         self.found = dict(found)
         with torch.inference_mode(False):  # its state is updated in place, perhaps outside of inference mode
-            self._hold(self._construct(found))
+            inner = self._construct(found)
+        inner.compute_with_cache = False  # `_count` changes its state without an update
+        self._hold(inner)
 
     def _hold(self, inner: Metric) -> None:
         self.inner = inner
@@ -111,20 +126,71 @@ class Foreign(OutputMetric):
         if sample_weight is not None:
             raise self.refuse_weights()
         outputs, mask = outputs.detach(), as_mask(mask, outputs)
+        if outputs.is_cpu or self.factory is None or not self.has_data or self.batch_values is not None:
+            self._release()
+            self._update_now(outputs, targets, mask)
+            if self._is_confusion_matrix():
+                self._place(outputs.device)
+        elif outputs.is_floating_point() and self._is_confusion_matrix():
+            self._count(outputs, targets, mask)
+        else:
+            self.held.append((outputs.clone(), targets.clone(), None if mask is None else mask.clone()))
+            self.held_bytes += outputs.nbytes + targets.nbytes
+            if len(self.held) >= _MAX_HELD_BATCHES or self.held_bytes >= _MAX_HELD_BYTES:
+                self._release()
+
+    def _release(self) -> None:
+        held, self.held, self.held_bytes = self.held, [], 0
+        for batch in held:
+            self._update_now(*batch)
+
+    def _is_confusion_matrix(self) -> bool:
+        """Return whether the metric's update does nothing but add to a confusion matrix."""
+        if self.inner is None or type(self.inner).update not in _CONFUSION_UPDATES:
+            return False
+        return self.inner.ignore_index in (None, self.reading.ignored)
+
+    def _count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> None:
+        """Add the batch to the metric's confusion matrix, without a wait for the device."""
+        inner: Any = self.inner
+        batch = self._classes(upcast(outputs), targets, mask)
+        if self.family == "multiclass":
+            cells = batch.truth * inner.num_classes + batch.scores.argmax(-1)
+        else:
+            cells = batch.truth * 2 + (batch.scores > inner.threshold)
+        if self.family == "multilabel":
+            cells = cells + 4 * torch.arange(inner.num_labels, device=cells.device)
+        self._place(outputs.device)
+        inner.confmat = inner.confmat + bincount(cells, inner.confmat.numel(), batch.mask).view_as(inner.confmat)
+
+    def _place(self, device: torch.device) -> None:
+        assert self.inner is not None
+        if not self.is_placed or self.inner.device != device:
+            with torch.inference_mode(False):
+                self.inner.to(device)
+                if self._sums_in_float64():
+                    self.inner.set_dtype(torch.float64)
+            self.is_placed = True
+
+    def _sums_in_float64(self) -> bool:
+        """Sums of squares cancel in float32 when the targets' mean is large beside their spread."""
+        return self.family == "regression" and self.factory is not None
+
+    def _working_device(self, device: torch.device) -> torch.device:
+        return device if self.factory is None else device_with_float64(device)
+
+    def _update_now(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> None:
+        device = self._working_device(outputs.device)
+        outputs, targets, mask = outputs.to(device), targets.to(device), None if mask is None else mask.to(device)
         if not outputs.is_floating_point() or self.family not in (*TASKS, "classification", "segmentation"):
             outputs, targets = self._values(outputs, targets, mask)
         elif self.family == "segmentation":
             outputs, targets = self._maps(upcast(outputs), targets, mask)
         else:
-            outputs, targets = self._classes(upcast(outputs), targets, mask)
+            outputs, targets = self._select(self._classes(upcast(outputs), targets, mask))
         if not targets.numel() or self.inner is None:
             return
-        if not self.is_placed or self.inner.device != outputs.device:
-            with torch.inference_mode(False):
-                self.inner.to(outputs.device)
-                if self.family == "regression" and self.factory is not None:
-                    self.inner.set_dtype(outputs.dtype)
-            self.is_placed = True
+        self._place(device)
         self.has_data = True
         if self.batch_values is None:
             self.inner.update(outputs, targets)
@@ -140,8 +206,8 @@ class Foreign(OutputMetric):
             self.batch_values = None
         return _reported(values[-1])
 
-    def _classes(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return the probabilities and labels of the positions that count, one after another."""
+    def _classes(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
+        """Return the batch as probabilities and labels, with any classes on the last axis."""
         reading, task = self.reading, self.family
         reading.has_classes = True
         is_flat = task == "binary" and outputs.shape == targets.shape
@@ -160,20 +226,26 @@ class Foreign(OutputMetric):
             batch = self.classify(outputs, targets, mask, ranks_only=self.by_rank)
             chances, labels = reading.probabilities(batch), batch.labels()
             if task == "binary":
-                return batch._replace(kind="binary", scores=chances[..., 1], truth=labels).selected()
+                return batch._replace(kind="binary", scores=chances[..., 1], truth=labels, dim=None)
             chances = torch.stack([1 - chances, chances], -1) if kind == "binary" else chances
-            return batch._replace(kind="labels", scores=chances, truth=labels).selected()
+            return batch._replace(kind="labels", scores=chances, truth=labels)
         batch = reading.binary(outputs, targets, mask)
         batch = batch._replace(scores=reading.probabilities(batch), truth=batch.labels())
         if task == "binary" or dim is None:
-            return batch.selected()
+            return batch
         kept = None if batch.mask is None else batch.mask.expand(outputs.shape).movedim(dim, -1)
+        return Classified("binary", batch.scores.movedim(dim, -1), batch.truth.movedim(dim, -1), kept, dim)
+
+    def _select(self, batch: Classified) -> tuple[Tensor, Tensor]:
+        """Return the positions that count, one after another. A multi-label position is a whole row of labels."""
+        if batch.kind != "binary" or batch.dim is None:
+            return batch.selected()
+        kept = batch.mask
         if kept is not None and (kept.any(-1) != kept.all(-1)).any():
             raise ValueError(
-                f"{reading.setting}: {self.label} can leave out whole rows of labels, but not single ones."
+                f"{self.reading.setting}: {self.label} can leave out whole rows of labels, but not single ones."
             )
-        scores, truth = batch.scores.movedim(dim, -1), batch.truth.movedim(dim, -1)
-        return Classified("rows", scores, truth, None if kept is None else kept[..., 0], dim).selected()
+        return batch._replace(kind="rows", mask=None if kept is None else kept[..., 0]).selected()
 
     def _maps(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the answers and the truth as `(N, C, ...)` maps of 0 and 1, both 0 where a position doesn't count."""
@@ -207,8 +279,7 @@ class Foreign(OutputMetric):
                 outputs, targets = outputs[None], targets[None]
         outputs = upcast(outputs) if outputs.is_floating_point() else outputs
         if self.family == "regression":
-            # Sums of squares cancel in float32 when the targets' mean is large beside their spread.
-            dtype = upcast(outputs).dtype if self.factory is None else widest(outputs.device)
+            dtype = torch.float64 if self._sums_in_float64() else upcast(outputs).dtype
             outputs, targets = (
                 (x.flatten(0, -2).squeeze(1) if x.ndim > 1 else x).to(dtype) for x in (outputs, targets)
             )
@@ -219,6 +290,7 @@ class Foreign(OutputMetric):
         return outputs, targets
 
     def compute(self) -> Any:
+        self._release()
         self.check_strays()
         if self.inner is None:
             return torch.tensor(torch.nan)
@@ -228,21 +300,25 @@ class Foreign(OutputMetric):
 
     def reset(self) -> None:
         super().reset()
-        self.has_data = False
+        self.has_data = self.is_placed = False
+        self.held, self.held_bytes = [], 0
         if self.inner is not None:
             with torch.inference_mode(False):
                 self.inner.reset()
+                if self._sums_in_float64():  # its owner may next be moved to a device without float64
+                    self.inner.set_dtype(torch.float32)
 
     def _parts(self) -> dict[str, Metric]:
         modules = self.inner.named_modules() if self.inner is not None else ()
         return {path: module for path, module in modules if isinstance(module, Metric)}
 
     def save(self) -> dict[str, Any]:
+        self._release()
         states = {path: _copied(part.metric_state) for path, part in self._parts().items()} if self.has_data else None
         return {**super().save(), "found": self.found, "states": states}
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        super().load(state)
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
+        super().load(state, device)
         if self.inner is None and state["found"]:
             self._build(state["found"])
         if state["states"] is not None:
@@ -250,6 +326,7 @@ class Foreign(OutputMetric):
             for path, part in self._parts().items():
                 for key, value in _copied(state["states"][path]).items():
                     setattr(part, key, value)
+            self._place(self._working_device(device))
 
     def summary(self) -> Any:
         return {"has_data": self.has_data, **self.found} if self.has_data or self.update_called else None

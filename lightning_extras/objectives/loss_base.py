@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice, number
 from lightning_extras.objectives.reading import Reading
 from lightning_extras.objectives.shapes import fit, upcast
@@ -92,6 +93,7 @@ class Loss(nn.Module):
         self.name, self.scale, self.reduction = "loss", 1.0, "mean"
         self.reading = Reading("loss", **reading)
         self._device: torch.device | None = None
+        self._needs_cpu = False
 
     def configure(self, options: Mapping[str, Any]) -> None:
         """Take the user's values of the `common` options."""
@@ -122,8 +124,22 @@ class Loss(nn.Module):
                 f"{self.reading.setting}: takes two tensors, not a {type(outputs).__name__} and a "
                 f"{type(targets).__name__}. For several outputs use lx.LossesContainer."
             )
+        if not self._needs_cpu:
+            try:
+                return self._measure_here(outputs, targets, sample_weight, mask)
+            except NotImplementedError:  # MPS has no kernel for some of torch's losses
+                if outputs.is_cpu or next(self.parameters(), None) is not None:
+                    raise
+                self._needs_cpu = True
+        value, total, size = self._measure_here(outputs.cpu(), targets.cpu(), sample_weight, mask)
+        size = size.to(outputs.device) if isinstance(size, Tensor) else size
+        return Measure(value.to(outputs.device), total.to(outputs.device), size)
+
+    def _measure_here(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> Measure:
         if outputs.device != self._device:
             with torch.inference_mode(False):  # or a later fit could not use the moved buffers
+                if widest_float(outputs.device) is torch.float32 and next(self.parameters(), None) is None:
+                    self.float()  # class weights from NumPy are float64
                 self.to(outputs.device)
             self._device = outputs.device
         return self.reduced(self.widen(outputs), targets, as_weight(sample_weight, outputs), as_mask(mask, outputs))

@@ -157,12 +157,12 @@ class LossTracker:
         class_dims = {term.name: term.loss.reading.class_dim for term in self._terms}
         return {**state, "form": self._outputs.form, "class_dims": class_dims}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
         if "form" in state:
             self._match(state["form"])
             for term in self._terms:
                 term.loss.reading.adopt(Reading("loss", class_dim=state["class_dims"].get(term.name)))
-        self._sums.load(state["sums"])
+        self._sums.load(state["sums"], device)
         self._samples = state["samples"]
 
 

@@ -90,7 +90,7 @@ class OutputMetric(Metric):
         """Return this rank's state, and what the first batch settled, as tensors and builtins."""
         return {"class_dim": self.reading.class_dim, "looks_one_hot": self.looks_one_hot}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
         self.adopt(Reading("metrics", class_dim=state["class_dim"]))
         self.looks_one_hot = state["looks_one_hot"]
 
@@ -146,8 +146,8 @@ class SummedMetric(OutputMetric):
     def save(self) -> dict[str, Any]:
         return {**super().save(), "sums": self.summary()}
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        super().load(state)
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
+        super().load(state, device)
         if state["sums"] is not None:
             (self.total, self.count), self.restored = state["sums"], True
 

@@ -144,7 +144,7 @@ class MetricTracker:
         metrics = {metric.name: metric.save() for _, metric, _ in self.entries}
         return {"form": self._outputs.form, "output_names": self.output_names, "metrics": metrics}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
         if not state:
             return
         self.output_names = self.output_names or state["output_names"]
@@ -152,7 +152,7 @@ class MetricTracker:
         for _, metric, _ in self.entries:
             saved = state["metrics"].get(metric.name)
             if saved is not None and saved.keys() == metric.save().keys():
-                metric.load(saved)
+                metric.load(saved, device)
             else:
                 warnings.warn(
                     f"metrics: {metric.name!r} is not in the checkpoint, so its training value for the resumed epoch "

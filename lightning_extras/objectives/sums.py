@@ -8,22 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_extras.config.devices import widest_float
 from lightning_extras.config.ranks import gather
 
 Count = Tensor | float
 Pair = tuple[Tensor, Tensor]
 
 
-def widest(device: torch.device) -> torch.dtype:
-    """Return the most precise float type that the device has."""
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 def accumulate(pair: Pair | None, total: Tensor, count: Count) -> Pair:
     """Return `pair` plus `(total, count)`. It isn't changed in place, since it may have been made in inference mode."""
     if pair is None or pair[0].dtype is not torch.float64 or pair[0].device != total.device:
-        pair = pair or (torch.zeros(()), torch.zeros(()))
-        pair = pair[0].to(total.device, widest(total.device)), pair[1].to(total.device, widest(total.device))
+        dtype = widest_float(total.device)
+        pair = pair or (total.new_zeros(()), total.new_zeros(()))
+        pair = pair[0].to(total.device, dtype), pair[1].to(total.device, dtype)
     return pair[0] + total, pair[1] + count
 
 
@@ -63,5 +60,5 @@ class Means:
     def state(self) -> dict[str, Any]:
         return {name: (total.cpu(), count.cpu()) for name, (total, count) in self.pairs.items()}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
         self.pairs = dict(state)
