@@ -8,11 +8,15 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import multiprocessing.util
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
-from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -24,6 +28,11 @@ WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoin
 def all_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Return the children under each of their names; `named_children` gives a shared child only once."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def unscales_in_step(optimizer: object) -> bool:
+    """Return whether a gradient scaler leaves the unscaling to this optimizer, as it does after `fused=True`."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 # Interceptions. Each shadows a method on one object, for the length of a `with` block.
@@ -69,6 +78,14 @@ def around_read(trainer: Trainer, around: Callable[..., None]) -> AbstractContex
 def instead_of_sigterm_handler(trainer: Trainer, handle: Callable[[], None]) -> AbstractContextManager[None]:
     """Replace the part of Lightning's SIGTERM handler that broadcasts. SLURM's part and the user's handler stay."""
     return intercept(trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: handle())
+
+
+def without_sigterm_broadcast(trainer: Trainer) -> AbstractContextManager[None]:
+    """Skip the broadcast of Lightning's own SIGTERM flag, for which the ranks wait at the start of every step."""
+    loop = trainer.fit_loop.epoch_loop
+    if not hasattr(loop, "_broadcast_sigterm_tensor"):
+        return contextlib.nullcontext()
+    return intercept(loop, "_broadcast_sigterm_tensor", lambda _: None)
 
 
 def around_fit_loop(trainer: Trainer, around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
@@ -275,9 +292,41 @@ def copy_loader(loader: DataLoader[Any], **fields: Any) -> DataLoader[Any]:
     return twin
 
 
-def add_worker_seeding(loader: DataLoader[Any], rank: int) -> None:
-    """Give a loader without a `worker_init_fn` the one that `seed_everything(workers=True)` asks for."""
-    _auto_add_worker_init_fn(loader, rank)
+@contextlib.contextmanager
+def own_helper_processes(start_method: str) -> Iterator[None]:
+    """Prepare `multiprocessing` so that the processes started in this block inherit the caller's signal mask.
+
+    Starting the resource tracker resets the mask, so that comes first. A fork server passes on its own mask, so these
+    processes get a server of their own, and those of the program keep theirs.
+    """
+    from multiprocessing import forkserver, resource_tracker
+
+    if start_method != "fork":
+        resource_tracker.ensure_running()
+    if start_method != "forkserver":
+        yield
+        return
+    server = _own_fork_server(os.getpid())
+    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    with intercept(forkserver, "connect_to_new_process", lambda _, fds: server.connect_to_new_process(fds)):
+        yield
+
+
+@functools.cache
+def _own_fork_server(pid: int) -> Any:
+    from multiprocessing import forkserver
+
+    return forkserver.ForkServer()
+
+
+def call_before_children_are_joined(call: Callable[[], None]) -> None:
+    """Have `call` run when this process exits. `atexit` would not run it in a process of `multiprocessing`."""
+    multiprocessing.util.Finalize(None, call, exitpriority=0)
+
+
+def main_thread_frame() -> FrameType:
+    """Return the frame that the main thread is running."""
+    return sys._current_frames()[threading.main_thread().ident or 0]
 
 
 def let_ranks_exit(trainer: Trainer) -> None:

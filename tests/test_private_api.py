@@ -275,11 +275,14 @@ def test_mark_updated():
     assert metric.update_called and metric.compute() == 3
 
 
-def test_add_worker_seeding():
-    loader = DataLoader(range(2))
-    L.seed_everything(0, workers=True, verbose=False)
-    api.add_worker_seeding(loader, 3)
-    assert loader.worker_init_fn.keywords == {"rank": 3}
+@pytest.mark.parametrize("fused", [None, True])
+def test_unscales_in_step(fused):
+    layer, scaler, seen = nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=8), []
+    optimizer = torch.optim.SGD(layer.parameters(), fused=fused)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(layer.bias.grad.item()))
+    scaler.scale(layer(torch.ones(1))).backward()
+    scaler.step(optimizer)
+    assert seen == [8 if api.unscales_in_step(optimizer) else 1] and api.unscales_in_step(optimizer) == bool(fused)
 
 
 def test_let_ranks_exit():

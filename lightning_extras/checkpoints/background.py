@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_extras.checkpoints import forking
+
 _log = logging.getLogger(__name__)
 
 
@@ -86,12 +88,15 @@ class _Job(threading.Thread):
         if previous is not None:
             previous.join()
             self.error = previous.error
-        if self.error is None:
+        if self.error is not None:
+            return
+        with forking.forks_held_back():
             try:
                 work()
             except BaseException as error:  # noqa: BLE001  # `Writer.wait` raises it
                 _log.error("A checkpoint could not be saved: %r", error)
                 self.error = error
+            del work  # freeing a checkpoint may take locks too
 
 
 def wait_for_saves() -> None:
@@ -118,6 +123,7 @@ class Writer:
     def then(self, work: Callable[[], None]) -> None:
         """Have `work` called once everything before it has succeeded."""
         if self._background:
+            forking.watch_forks()
             self._job = _Job(work, self._job)
             self._job.start()
         else:

@@ -13,6 +13,8 @@ from typing import IO, Any, cast
 
 import torch
 
+from lightning_extras.checkpoints.forking import forks_allowed
+
 _MARK = b"lightning_extras sha256 "
 _DIGITS = 64
 _COMMENT = len(_MARK) + _DIGITS
@@ -56,7 +58,8 @@ class _Sink:
     def _pass_on(self, data: bytes | memoryview) -> None:
         if self.error is None:
             try:
-                self._hash.update(data)
+                with forks_allowed():
+                    self._hash.update(data)
                 self._file.write(data)
             except BaseException as error:  # noqa: BLE001  # `dump` raises it; torch would make it "unexpected pos"
                 self.error = error
@@ -103,7 +106,9 @@ def _matches_checksum(file: IO[bytes]) -> bool:
     file.seek(0)
     digest = hashlib.sha256()
     for start in range(0, covered, _CHUNK):
-        digest.update(file.read(min(_CHUNK, covered - start)))
+        chunk = file.read(min(_CHUNK, covered - start))
+        with forks_allowed():
+            digest.update(chunk)
     return file.read() == digest.hexdigest().encode()
 
 

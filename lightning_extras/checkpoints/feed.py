@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_extras import _private_api
 from lightning_extras.checkpoints.loaders import ResumableLoader
 from lightning_extras.checkpoints.random_state import derive
-from lightning_extras.checkpoints.signals import Shield, sigterm_held
+from lightning_extras.checkpoints.workers import protected_from_sigterm
 
 
 class Feed:
@@ -76,7 +76,7 @@ def workers_shielded(trainer: Trainer, *, exact: bool) -> Iterator[None]:
 
     def start_workers(loader: DataLoader[Any], isolate: bool, start: Callable[[], Any]) -> Any:
         # Persistent workers draw a seed once in each process, which would shift a resumed run's random numbers.
-        with sigterm_held(loader), torch.random.fork_rng(devices=[], enabled=isolate):
+        with protected_from_sigterm(loader), torch.random.fork_rng(devices=[], enabled=isolate):
             return start()
 
     def prepare(process: Callable[[Any], Any], given: Any) -> Any:
@@ -84,15 +84,15 @@ def workers_shielded(trainer: Trainer, *, exact: bool) -> Iterator[None]:
         if epochs.get(trainer.training) != trainer.current_epoch:  # let go of the loaders that a reload replaces
             epochs[trainer.training] = trainer.current_epoch
             undo.close()
-        if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, Shield):
-            undo.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
-            _private_api.add_worker_seeding(loader, trainer.global_rank)
-            loader.worker_init_fn = Shield(loader.worker_init_fn)
+        if isinstance(loader, DataLoader) and loader.num_workers and loader not in intercepted:
+            intercepted.add(loader)
+            undo.callback(intercepted.remove, loader)
             isolate = exact and loader.persistent_workers and not trainer.training
             undo.enter_context(_private_api.around_worker_start(loader, partial(start_workers, loader, isolate)))
         return loader
 
     epochs: dict[bool, int] = {}
+    intercepted: set[DataLoader[Any]] = set()
     with contextlib.ExitStack() as for_training, contextlib.ExitStack() as for_validation:
         shields = {True: for_training, False: for_validation}
         with _private_api.intercept(trainer.strategy, "process_dataloader", prepare):

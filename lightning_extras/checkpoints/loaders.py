@@ -27,7 +27,7 @@ from torch.utils.data import (
 
 from lightning_extras import _private_api
 from lightning_extras.checkpoints.random_state import Borrowed, derive, seed_all
-from lightning_extras.checkpoints.signals import sigterm_held
+from lightning_extras.checkpoints.workers import protected_from_sigterm
 
 _END = object()
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -248,7 +248,7 @@ class ResumableLoader:
         self._plan.indices = self._map_indices(sampler, key, skip) if self._indexed else self._slots(sampler, key)
         # Persistent workers get their base seed once, in whichever epoch this process begins.
         self._source.generator.manual_seed(derive(*key[: 1 if self.loader.persistent_workers else 3]) >> 64)
-        with sigterm_held(self._source):
+        with protected_from_sigterm(self._source):
             batches: Iterator[Any] = iter(self._source)
         return batches
 

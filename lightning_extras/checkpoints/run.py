@@ -7,6 +7,8 @@ runs there. By `on_train_batch_start`, transfer hooks and other callbacks may ha
 from __future__ import annotations
 
 import contextlib
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +18,14 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_extras import _private_api
-from lightning_extras.checkpoints import discovery, optimizer_config, signals, state
+from lightning_extras.checkpoints import discovery, optimizer_config, state, workers
 from lightning_extras.checkpoints.cadence import Cadence
 from lightning_extras.checkpoints.feed import Feed, workers_shielded
 from lightning_extras.checkpoints.folder import RunFolder
 from lightning_extras.checkpoints.resumption import Resumption
 from lightning_extras.checkpoints.storage import Location
 from lightning_extras.config.durations import Duration
+from lightning_extras.config.ranks import Poll, alone, gather
 from lightning_extras.config.run_length import RunLength
 
 
@@ -42,9 +45,14 @@ class Run:
         self._epoch_is_open = False
         self._unsaved = False
         self._terminated = False
+        self._closed = threading.Event()
+        with alone(trainer.world_size == 1):
+            self._poll = Poll()
         self._undo = contextlib.ExitStack()
+        self._undo.callback(self._closed.set)
         self._undo.enter_context(_private_api.around_restore(trainer, self._restore))
         self._undo.enter_context(_private_api.instead_of_sigterm_handler(trainer, self._note_sigterm))
+        self._undo.enter_context(_private_api.without_sigterm_broadcast(trainer))
         self._undo.enter_context(workers_shielded(trainer, exact=exact))
 
     def close(self) -> None:
@@ -52,7 +60,9 @@ class Run:
         self._undo.close()
 
     def _note_sigterm(self) -> None:
-        self._terminated = True
+        if not self._terminated:
+            self._terminated = True
+            workers.kill_workers_when_stuck(until=self._closed)
 
     def _restore(self, restore: Callable[..., None], given: Location | None, weights_only: bool | None = None) -> None:
         path, self._named = self._folder.choose(given, weights_only)
@@ -128,7 +138,7 @@ class Run:
                 cut_short = limited and not _private_api.epoch_is_complete(trainer)
                 self._save(_private_api.batches_done(trainer) if cut_short else 0, finished=True)
             self._folder.wait()
-            if self._agree(due=False)[0]:
+            if self._on_any_rank(self._terminated):
                 self._exit()
 
     def _before_epoch(self) -> None:
@@ -181,12 +191,13 @@ class Run:
 
     def _agree(self, *, due: bool) -> tuple[bool, bool]:
         """Return whether any rank has had a SIGTERM, and whether any finds a save due; their clocks differ."""
-        if self._trainer.world_size == 1:
-            return self._terminated, due
-        strategy = self._trainer.strategy
-        votes = torch.tensor([self._terminated, due], dtype=torch.float32, device=strategy.root_device)
-        terminated, wanted = strategy.reduce(votes, reduce_op="sum").tolist()
-        return terminated > 0, wanted > 0
+        by_clock = self._every.unit == "seconds"
+        if not self._poll.is_meeting(self._terminated or (due and by_clock)):
+            return False, due and not by_clock
+        return self._on_any_rank(self._terminated), self._on_any_rank(due)
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return any(gather(flag)) if self._trainer.world_size > 1 else flag
 
     def _save(self, batch: int, *, finished: bool) -> None:
         trainer = self._trainer
@@ -206,4 +217,6 @@ class Run:
         rank_zero_info(f"AutoResume: SIGTERM at step {self._trainer.global_step}. Run the same command to go on.")
         _private_api.let_ranks_exit(self._trainer)
         self._trainer.strategy.barrier()
-        raise SIGTERMException(signals.EXIT_CODE)
+        stop = SIGTERMException()  # its constructor differs between releases of Lightning
+        stop.code = 128 + signal.SIGTERM
+        raise stop

@@ -15,6 +15,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_extras.checkpoints import checksum
+from lightning_extras.checkpoints.forking import forks_allowed
 
 Location = str | os.PathLike[str]
 
@@ -127,7 +128,8 @@ def _sync(path: str) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        with forks_allowed():
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 

@@ -35,20 +35,6 @@ def _overrides(module: LightningModule, hook: str) -> bool:
     return bool(getattr(type(module), hook).__qualname__ != f"LightningModule.{hook}")
 
 
-def allows_lone_fused(module: LightningModule) -> bool:
-    """Tell whether Lightning can be given a fused optimizer directly.
-
-    Under mixed precision it refuses to clip one, and with a scaler its hooks would see gradients that are still scaled.
-    """
-    trainer = module.trainer
-    may_clip = (
-        trainer.gradient_clip_val
-        or not module.automatic_optimization
-        or _overrides(module, "configure_gradient_clipping")
-    )
-    return scaler_of(trainer) is None and not (may_clip and "mixed" in trainer.precision)
-
-
 def refuse_misfits(module: LightningModule, pairs: Mapping[str, OptimSched]) -> None:
     """Refuse, with the reason, what would crash in the first step or go wrong without a word."""
     trainer = module.trainer

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lightning_extras.config.values import flag
 from lightning_extras.mixins._hooks import check_order, ensure_callback
-from lightning_extras.mixins._optimizer_run import OptimizerRun, allows_lone_fused, refuse_misfits
+from lightning_extras.mixins._optimizer_run import OptimizerRun, refuse_misfits
 from lightning_extras.optim.assembly import Assembly, assemble, for_lightning, for_manual_optimization
 from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.plan import format_plan
@@ -44,7 +44,7 @@ class OptimizerMixin:
 
     def optimizer_plan(self) -> str:
         """Return a table of each group's optimizer, parameter count, rate, weight decay and schedule."""
-        return format_plan(self._lx_assemble(fuse=False).pairs, cast("LightningModule", self))
+        return format_plan(self._lx_assemble().pairs, cast("LightningModule", self))
 
     def configure_optimizers(self) -> Any:
         """Build what `set_optimizer` was given."""
@@ -61,11 +61,11 @@ class OptimizerMixin:
             return for_manual_optimization(list(assembly.pairs.values()))
         return for_lightning(list(assembly.pairs.values()), assembly.homes, val_every=trainer.check_val_every_n_epoch)
 
-    def _lx_assemble(self, *, fuse: bool) -> Assembly:
+    def _lx_assemble(self) -> Assembly:
         if self._lx_optimizer_setups is None:
             raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
         module, setups = cast("LightningModule", self), self._lx_optimizer_setups
-        assembly = assemble(module, setups, trainable_only=self._lx_trainable_only, fuse=fuse)
+        assembly = assemble(module, setups, trainable_only=self._lx_trainable_only)
         for label, pair in assembly.pairs.items():
             if self._lx_rate_factor != 1 and not is_built(setups[label].spec):
                 for group in pair.optim.param_groups:
@@ -74,8 +74,7 @@ class OptimizerMixin:
 
     def _lx_assemble_for_run(self, phases: Phases | None = None) -> Assembly:
         module = cast("LightningModule", self)
-        joined = phases is not None or (module.automatic_optimization and len(self._lx_optimizer_setups or ()) > 1)
-        assembly = self._lx_assemble(fuse=joined or allows_lone_fused(module))
+        assembly = self._lx_assemble()
         refuse_misfits(module, assembly.pairs)
         ensure_callback(module.trainer, OptimizerRun).watch(module, assembly.pairs, phases)
         return assembly

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_extras._private_api import unscales_in_step
 from lightning_extras.config.durations import Duration
+from lightning_extras.config.ranks import Poll, gather
 from lightning_extras.config.run_length import RunLength
 
 if TYPE_CHECKING:
@@ -49,7 +51,8 @@ class Interval:
     """Tells whether the optimizer step that comes next ends an interval. `agree` makes the ranks share one clock."""
 
     def __init__(self, every: Duration, trainer: Trainer, setting: str, *, agree: bool) -> None:
-        self.every, self._agree = RunLength.of(trainer).settle(every, setting), agree
+        self.every = RunLength.of(trainer).settle(every, setting)
+        self._poll = Poll() if agree and every.unit == "seconds" else None
         self._since = time.monotonic()
         self._asked: tuple[int, int] | None = None
 
@@ -66,7 +69,9 @@ class Interval:
         self._asked = (step, trainer.current_epoch)
         if every.unit == "seconds":
             due = time.monotonic() - self._since >= every.amount
-            if not (trainer.strategy.broadcast(due) if self._agree else due):
+            if self._poll is not None:
+                due = self._poll.is_meeting(due) and any(gather(due))
+            if not due:
                 return False
             self._since = time.monotonic()
         return True
@@ -104,7 +109,7 @@ class GradientCatcher(Generic[Result]):
         results = self._early
         if results is None:
             # A fused optimizer unscales inside its step, after this hook.
-            scale = loss_scale(trainer) if optimizer.defaults.get("fused") else None
+            scale = loss_scale(trainer) if unscales_in_step(optimizer) else None
             results = self._measure(self._gradients(params), scale or 1.0)
         self.wanted.difference_update(params)
         return {param: results[param] for param in params if param in results}

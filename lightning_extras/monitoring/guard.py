@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_extras._private_api import unscales_in_step
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.config.ranks import gather
 from lightning_extras.monitoring.gradients import loss_scale, params_of
@@ -82,7 +83,7 @@ class Guard:
     def drop(self, trainer: Trainer, optimizer: Optimizer) -> None:
         """Make this update do nothing: optimizers pass over parameters without a gradient."""
         params = [param for param in params_of(optimizer) if param.grad is not None]
-        if loss_scale(trainer) is not None and optimizer.defaults.get("fused") and params:
+        if loss_scale(trainer) is not None and unscales_in_step(optimizer) and params:
             params[0].grad.fill_(torch.nan)  # type: ignore[union-attr]  # the scaler has yet to look, and must see one
         else:
             for param in params:

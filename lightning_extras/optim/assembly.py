@@ -31,9 +31,7 @@ class Assembly:
     homes: dict[Tensor, int]
 
 
-def assemble(
-    model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainable_only: bool = True, fuse: bool = True
-) -> Assembly:
+def assemble(model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainable_only: bool = True) -> Assembly:
     """Build every optimizer of a config. Their schedules wait for `start`."""
     names = parameter_names(model)
     if not any(param.requires_grad or not trainable_only for param in names):
@@ -45,7 +43,7 @@ def assemble(
     for index, (label, params) in enumerate(claim(setups, names).items()):
         setup = setups[label]
         slots = plan_slots(label, setup, params, names)
-        optimizer = from_slots(setup, slots, names, trainable_only=trainable_only, fuse=fuse)
+        optimizer = from_slots(setup, slots, names, trainable_only=trainable_only)
         waiting: dict[Tensor, Slot] = {
             p: slot for slot in slots for p in slot.params if trainable_only and not p.requires_grad
         }

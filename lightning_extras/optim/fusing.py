@@ -1,73 +1,113 @@
-"""When torch's fused optimizer kernels give what its default ones would, only faster."""
+"""Use torch's fused optimizer kernels for as long as they are known to give what its default ones would.
+
+The kernels check little: they crash on sparse gradients, and on the CPU they pair the wrong elements of tensors that
+are laid out differently. So each group is checked before each step, and one that fails stays unfused from then on.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
-from lightning_extras.config.specs import accepted_options
 from lightning_extras.optim.rates import Group
-from lightning_extras.optim.setups import OptimizerSetup
 
-_DEVICES: dict[Any, tuple[str, ...]] = {
-    torch.optim.Adam: ("cpu", "cuda"),
-    torch.optim.AdamW: ("cpu", "cuda"),
-    torch.optim.SGD: ("cpu", "cuda"),
-    torch.optim.Adagrad: ("cpu",),
-}
+_FUSED_ON_CPU = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
+_FUSED_ON_CUDA = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+# With momentum, fused SGD crashes once a parameter gets its first gradient later than the others.
+_UNSAFE_OPTIONS = ("momentum", "foreach", "differentiable", "capturable")
 
 
-def can_fuse(setup: OptimizerSetup, groups: list[Group], params: list[nn.Parameter]) -> bool:
-    """Tell whether to fuse an optimizer whose spec leaves that open."""
-    target, settings = setup.spec.target, [setup.spec.options, *groups]
-    if any("fused" in item or "foreach" in item or item.get("differentiable") for item in settings):
-        return False
-    dtypes = [torch.float32, torch.float64]
-    if target is not torch.optim.SGD:  # whose fused kernel gives wrong 16-bit updates on the CPU
-        dtypes.append(torch.bfloat16)
-    elif any(item.get("momentum") for item in settings) or _cycles_momentum(setup):
-        return False  # it crashes once a parameter gets its first gradient later than the others
-    return all(
-        not nn.parameter.is_lazy(param)
-        and param.device.type in _DEVICES.get(target, ())
-        and param.dtype in dtypes
-        and param.layout is torch.strided
-        and (param.is_contiguous() or param.is_contiguous(memory_format=torch.channels_last))
-        for param in params
-    )
+def fuse_where_safe(optimizer: Optimizer, given: Iterable[Mapping[str, Any]]) -> None:
+    """Fuse a new optimizer, unless the options and groups that it was `given` choose a kernel or hold a tensor.
+
+    This sets the flags after construction. With `fused=True` the constructor would also promise the gradient scaler
+    to unscale inside the kernel, which rules out clipping under Lightning and any later switch to the default kernel.
+    """
+    if type(optimizer) not in _FUSED_ON_CPU:
+        return
+    for options in given:
+        if "fused" in options or "foreach" in options or any(map(_holds_tensor, _settings(options))):
+            return
+    for group in optimizer.param_groups:
+        group["fused"] = True
+    _unfuse_unsafe_groups(optimizer)
+    if all(group["fused"] for group in optimizer.param_groups):
+        optimizer.defaults["fused"] = True  # for groups that are added later
+    optimizer.register_step_pre_hook(_check_before_step)
 
 
-def _cycles_momentum(setup: OptimizerSetup) -> bool:
-    return setup.schedule is not None and "cycle_momentum" in (accepted_options(setup.schedule.spec.target) or {})
+def _settings(options: Mapping[str, Any]) -> list[Any]:
+    return [value for key, value in options.items() if key != "params"]
 
 
-def guard_fused_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A step pre-hook that makes the gradients fit the fused kernels, after the closure if there is one."""
+def _holds_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(_holds_tensor, value)))
+
+
+def _check_before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Check the groups now or, if the step has a closure, once that has computed the gradients."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if closure is None:
-        _fit_gradients(optimizer)
+        _prepare_step(optimizer)
         return None
-    return args[:1], kwargs | {"closure": partial(_evaluate, closure, optimizer)}
+    return args[:1], kwargs | {"closure": partial(_check_after_closure, closure, optimizer)}
 
 
-def _evaluate(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
+def _check_after_closure(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
     loss = closure()
-    _fit_gradients(optimizer)
+    _prepare_step(optimizer)
     return loss
 
 
-def _fit_gradients(optimizer: Optimizer) -> None:
+def _prepare_step(optimizer: Optimizer) -> None:
+    _unfuse_unsafe_groups(optimizer)
     for group in optimizer.param_groups:
-        for param in group["params"]:
-            if (grad := param.grad) is None:
-                continue
-            if grad.is_sparse:
-                group["fused"] = False
-            elif grad.stride() != param.stride():
-                # As from `autograd.grad`. The CPU kernels ignore strides, and would pair the wrong elements.
-                param.grad = torch.empty_like(param).copy_(grad.detach())
+        if group.get("fused"):  # the kernels don't tell autograd, which would go on to use a stale graph in silence
+            increment_version([param for param in group["params"] if param.grad is not None])
+
+
+def _unfuse_unsafe_groups(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        if group.get("fused") and not _is_safe(optimizer, group):
+            group["fused"] = None
+            for param in group["params"]:
+                state = optimizer.state.get(param, {})
+                if "step" in state and not group.get("capturable"):  # the default kernels count steps on the CPU
+                    state["step"] = state["step"].cpu()
+
+
+def _is_safe(optimizer: Optimizer, group: Group) -> bool:
+    if any(map(group.get, _UNSAFE_OPTIONS)):
+        return False
+    for param in group["params"]:
+        if not _is_plain(param) or not (param.is_cpu or (param.is_cuda and type(optimizer) in _FUSED_ON_CUDA)):
+            return False
+        if param.grad is None:
+            continue
+        layout = _layout(param)
+        if type(param.grad) is not Tensor or param.grad.layout is not torch.strided or _layout(param.grad) != layout:
+            return False
+        for key, value in optimizer.state.get(param, {}).items():
+            if key != "step" and isinstance(value, Tensor) and _layout(value) != layout:
+                return False
+    return True
+
+
+def _is_plain(param: Tensor) -> bool:
+    """Rule out lazy and sharded tensors, gaps in memory, and 16 bits, which the fused kernels round differently."""
+    return (
+        type(param) in (nn.Parameter, Tensor)
+        and param.dtype in (torch.float32, torch.float64)
+        and param.layout is torch.strided
+        and (param.is_contiguous() or param.is_contiguous(memory_format=torch.channels_last))
+    )
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()

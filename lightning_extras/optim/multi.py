@@ -52,10 +52,7 @@ class MultiOptim:
             math.inf if value in (None, math.inf) else integer(value, f"MultiOptim.from_config: {name}", minimum=1)
             for name, value in (("total_steps", total_steps), ("steps_per_epoch", steps_per_epoch))
         )
-        setups = read_optimizers(config)
-        # A lone fused optimizer can't be clipped under mixed precision, and a LightningModule's run is unknown here.
-        fuse = len(setups) > 1 or not hasattr(model, "configure_optimizers")
-        assembly = assemble(model, setups, trainable_only=trainable_only, fuse=fuse)
+        assembly = assemble(model, read_optimizers(config), trainable_only=trainable_only)
         multi = cls(assembly.pairs.values())
         multi._homes = assembly.homes
         for pair in multi:

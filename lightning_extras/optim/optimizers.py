@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_extras.config.patterns import clean_name, parameter_names, select
 from lightning_extras.config.specs import describe, is_labelled, plain
-from lightning_extras.optim.fusing import can_fuse, guard_fused_step
+from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.groups import Names, Slot, plan_slots, some_names
 from lightning_extras.optim.rates import Group
 from lightning_extras.optim.setups import OptimizerSetup, construct, is_built, read_optimizer
@@ -56,12 +56,10 @@ def build_optimizer(
     if not any(param.requires_grad or not trainable_only for param in params):
         raise ValueError("optimizer: there is no trainable parameter. Unfreeze some, or pass trainable_only=False.")
     slots = plan_slots("", setup, params, names)
-    return from_slots(setup, slots, names, trainable_only=trainable_only, fuse=True)
+    return from_slots(setup, slots, names, trainable_only=trainable_only)
 
 
-def from_slots(
-    setup: OptimizerSetup, slots: list[Slot], names: Names, *, trainable_only: bool, fuse: bool
-) -> Optimizer:
+def from_slots(setup: OptimizerSetup, slots: list[Slot], names: Names, *, trainable_only: bool) -> Optimizer:
     """Build the optimizer with a group for each slot that has anything to train."""
     spec = setup.spec
     if is_built(spec):
@@ -79,7 +77,7 @@ def from_slots(
     groups = [group for group in groups if group["params"]] or groups[:1]  # all frozen for now: they may join later
     if [group["name"] for group in groups] == ["default"]:
         del groups[0]["name"]
-    optimizer = _construct(setup, groups, params if fuse else [])
+    optimizer = _construct(setup, groups)
     if setup.no_decay and "weight_decay" not in optimizer.defaults:
         raise ValueError(f"{spec.setting}.no_decay: {describe(spec)} has no weight decay. Remove `no_decay`.")
     return optimizer
@@ -108,12 +106,12 @@ def _from_groups(setup: OptimizerSetup, given: list[Group], trainable_only: bool
     for group in given:
         params = _names_of([group["params"]] if isinstance(group["params"], Tensor) else list(group["params"]))
         groups.append(group | {"params": [param for param in params if param.requires_grad or not trainable_only]})
-    return _construct(setup, groups, [param for group in groups for param in group["params"]])
+    return _construct(setup, groups)
 
 
-def _construct(setup: OptimizerSetup, groups: list[Group], to_fuse: list[nn.Parameter]) -> Optimizer:
-    if not to_fuse or not can_fuse(setup, groups, to_fuse):
-        return construct(setup.spec, groups)
-    optimizer = construct(setup.spec, groups, fused=True)
-    optimizer.register_step_pre_hook(guard_fused_step)
+def _construct(setup: OptimizerSetup, groups: list[Group]) -> Optimizer:
+    given = [setup.spec.options, *map(dict, groups)]  # torch adds its defaults to the groups
+    optimizer = construct(setup.spec, groups)
+    if isinstance(setup.spec.target, type):  # a partial or another factory may have chosen the kernel
+        fuse_where_safe(optimizer, given)
     return optimizer

@@ -106,10 +106,10 @@ def is_built(spec: Spec) -> bool:
     return isinstance(spec.target, Optimizer)
 
 
-def construct(spec: Spec, groups: list[Any], **options: Any) -> Optimizer:
+def construct(spec: Spec, groups: list[Any]) -> Optimizer:
     """Call the spec's factory, and name the setting if it refuses."""
     try:
-        optimizer = spec.target(groups, **spec.options, **options)
+        optimizer = spec.target(groups, **spec.options)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{spec.setting}: {describe(spec)} refuses {spec.options or 'this'}: {error}") from error
     if not isinstance(optimizer, Optimizer):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
+import lightning_extras as lx
 from tests.support.children import on_ranks
 from tests.support.ranks import rank
 from tests.support.resuming import (
@@ -72,11 +73,12 @@ def test_ranks_share_the_samples_but_not_the_augmentation():
 @pytest.mark.two_ranks
 def test_sigterm_to_one_rank_saves_and_ends_both():
     options = {**DDP, "resume": {"every": 1000}}
-    for target, step in ((1, 4), (0, 8)):
+    for target in (1, 0):
+        start = lx.find_latest_step("one")
         terminate = At(4, lambda target=target: rank() == target and signal.raise_signal(signal.SIGTERM))
         with pytest.raises(SystemExit) as exit_:
             fit("one", callbacks=lambda terminate=terminate: [terminate], **options)
-        assert exit_.value.code == 143 and f"step_{step}_epoch_{step // 6}.pt" in names("one")
+        assert exit_.value.code == 143 and lx.find_latest_step("one") - start in (4, 5)  # the other may be ahead
     expected, resumed = fit("one_straight", **options), fit("one", **options)
     assert_same(list(resumed.lightning_module.parameters()), list(expected.lightning_module.parameters()))
 
@@ -142,7 +144,9 @@ def test_fsdp2_passes_over_incomplete_folders():
         # What a kill in the middle of a save leaves, and what an interrupted copy of a folder does.
         Path("fsdp/.step_12_epoch_2.pt.0123456789ab.partial").mkdir()
         Path("fsdp/step_8_epoch_1.pt/meta.pt").unlink()
-    resumed = fit_sharded("fsdp")
+    with caught() as warnings:
+        resumed = fit_sharded("fsdp")
+    assert ["unfinished folder" in warning for warning in warnings] == ([True] if rank() == 0 else [])
     assert resumed.ckpt_path.endswith("step_4_epoch_0.pt")
     assert_same(shards_of(resumed), shards_of(straight))
     assert names("fsdp") == ["step_16_epoch_2.pt", "step_18_epoch_3.pt"]

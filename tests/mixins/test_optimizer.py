@@ -20,7 +20,6 @@ from tests.support.regression import (
     loader,
     loss_of,
     make_net,
-    scaler_plugin,
     two,
 )
 
@@ -122,19 +121,6 @@ def test_a_parameter_that_is_unfrozen_later_is_trained_or_named():
         fit(frozen(), max_epochs=2, callbacks=Thaw())
     fit(model := frozen(trainable_only=False), max_epochs=2, callbacks=Thaw())
     assert not torch.equal(model.net[0].weight, make_net()[0].weight)
-
-
-@pytest.mark.parametrize(
-    ("options", "fused"),
-    [
-        ({"gradient_clip_val": 1}, True),
-        ({"precision": "bf16-mixed"}, True),
-        ({"precision": "bf16-mixed", "gradient_clip_val": 1}, False),
-        ({"plugins": scaler_plugin(1.0)}, False),
-    ],
-)
-def test_a_lone_optimizer_is_fused_where_the_run_allows(options, fused):
-    assert bool(fit(Configured("adamw"), **options).optimizers[0].defaults["fused"]) == fused
 
 
 @pytest.mark.parametrize(

@@ -92,31 +92,6 @@ def test_a_bad_spec_names_the_setting_and_the_fix(spec, message):
         lx.build_optimizer(make_net(), spec)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "adagrad"])
-@pytest.mark.parametrize("case", ["transposed gradient", "late gradient", "bf16", "closure"])
-def test_fusing_never_changes_the_result(name, case):
-    options = {"momentum": 0.9} if (name, case) == ("sgd", "late gradient") else {}
-    results = []
-    for choice in ({}, {"fused": False}):
-        torch.manual_seed(0)
-        dtype = torch.bfloat16 if case == "bf16" else torch.float32
-        params = [nn.Parameter(torch.randn(32, 32, dtype=dtype)) for _ in range(2)]
-        optimizer = lx.build_optimizer(params, name, lr=0.1, **options, **choice)
-
-        def assign(params=params, dtype=dtype):
-            for param in params:
-                param.grad = torch.randn(32, 32, dtype=dtype).T
-
-        for step in range(3):
-            if case == "closure":
-                optimizer.step(assign)
-            else:
-                assign(params[:1] if case == "late gradient" and not step else params)
-                optimizer.step()
-        results.append(params[1])
-    torch.testing.assert_close(*results, **({"atol": 0.07, "rtol": 0} if case == "bf16" else {}))
-
-
 def test_sgd_still_takes_sparse_gradients():
     table = nn.Embedding(3, 1, sparse=True)
     before = table.weight.detach().clone()
