@@ -2,13 +2,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test quick gpu lint
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py fit --config examples/digits.yaml
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
+
+quick: .venv/.dev
+	$(BIN)/python -m pytest -n 2 -m "not slow and not in_child and not two_ranks"
+
+# The tests that need CUDA, and the benchmarks on it.
+gpu: .venv/.dev
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch in .venv finds no CUDA device.')"
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python benchmarks/training_step.py --device cuda --rounds 11
+	$(BIN)/python benchmarks/histograms.py --device cuda
+	$(BIN)/python benchmarks/checkpoints.py saves --device cuda --rounds 1
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,9 +1,9 @@
 """What checkpoints cost: the stall and memory of a save, exact mode's share of a step, and discovery. It needs Linux.
 
-    python benchmarks/checkpoints.py [saves] [steps] [discovery] [--rounds 3]
+    python benchmarks/checkpoints.py [saves] [steps] [discovery] [--rounds 3] [--device cuda]
 
 The contenders take turns within each round, on one thread, and each figure is the median over the rounds. Files go to
-the temporary folder, so set TMPDIR to choose the disk.
+the temporary folder, so set TMPDIR to choose the disk. `--device` holds the state that `saves` saves.
 """
 
 import argparse
@@ -38,7 +38,7 @@ STATES = {
     "of 64 MB tensors": [64] * 8,
     "of 4 MB tensors": [4] * 128,
 }
-QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+QUIET = {"devices": 1, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def take_turns(contenders, rounds):
@@ -95,7 +95,7 @@ SAVERS = {
 }
 
 
-def measure_saves(name, sizes):
+def measure_saves(name, sizes, device):
     """Return the first stall, the median later one, the longest pause during a write, and the peak extra memory."""
     with tempfile.TemporaryDirectory() as folder:
 
@@ -103,7 +103,7 @@ def measure_saves(name, sizes):
             return sum(not path.name.startswith(".") for path in Path(folder).iterdir()) >= count
 
         def fit(model, batches):
-            trainer = L.Trainer(**QUIET, max_epochs=1, logger=False, **SAVERS[name](folder))
+            trainer = L.Trainer(**QUIET, accelerator=device, max_epochs=1, logger=False, **SAVERS[name](folder))
             trainer.fit(model, DataLoader(range(batches)))
 
         fit(Heavy([], is_written), 1)  # pays for lazy imports
@@ -122,10 +122,10 @@ def in_child(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def saves(rounds):
+def saves(rounds, device):
     for title, sizes in STATES.items():
         savers = list(SAVERS) if title == next(iter(STATES)) else ["Lightning", "AsyncCheckpointIO", "AutoResume"]
-        contenders = {name: partial(in_child, measure_saves, name, sizes) for name in savers}
+        contenders = {name: partial(in_child, measure_saves, name, sizes, device) for name in savers}
         print_saves(f"{sum(sizes)} MB {title}", take_turns(contenders, rounds))
 
 
@@ -180,10 +180,11 @@ def discovery(rounds):
 
 
 def main():
-    parts = {part.__name__: part for part in (saves, steps, discovery)}
+    parts = {"saves": lambda rounds: saves(rounds, arguments.device), "steps": steps, "discovery": discovery}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.INFO)

@@ -1,24 +1,32 @@
-"""Histograms of a transformer's weights and gradients, against `SummaryWriter.add_histogram`, writing included."""
+"""Histograms of a transformer's weights and gradients, against `SummaryWriter.add_histogram`, writing included.
 
+python benchmarks/histograms.py [--device cuda]
+"""
+
+import argparse
 import statistics
 import tempfile
-import time
 
 import torch
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
+from training_step import clock
 
 import lightning_extras as lx
 
 
 def main(rounds=7):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", type=torch.device, default="cpu", help="cpu, cuda or mps")
+    device = parser.parse_args().device
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(4)))
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(4))).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(3):
         optimizer.zero_grad()
-        (model(torch.randn(4, 32, 512)) * torch.randn(4, 32, 512)).mean().backward()
+        inputs, weights = torch.randn(2, 4, 32, 512).to(device)
+        (model(inputs) * weights).mean().backward()
         optimizer.step()
     tensors = {name: param.detach() for name, param in model.named_parameters()}
     tensors |= {f"{name}/grad": param.grad for name, param in model.named_parameters()}
@@ -32,10 +40,10 @@ def main(rounds=7):
     with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
         for _ in range(rounds):
             for name, run in contenders.items():
-                start = time.perf_counter()
+                start = clock(device)
                 run(writer)
                 writer.flush()
-                seconds[name].append(time.perf_counter() - start)
+                seconds[name].append(clock(device) - start)
     print(f"{len(tensors)} tensors, {sum(map(torch.numel, tensors.values())):,} values; medians of {rounds} rounds")
     for name, times in seconds.items():
         ratio = statistics.median(stock / own for stock, own in zip(seconds["add_histogram"], times, strict=True))

@@ -1,6 +1,6 @@
 """The time of one training step of a 784-W-W-10 MLP: batch 64, AdamW, loss and accuracy logged to TensorBoard.
 
-    python benchmarks/training_step.py [--widths 128 1024] [--rounds 21]
+    python benchmarks/training_step.py [--widths 128 1024] [--rounds 21] [--device cuda]
 
 The contenders take turns within many short rounds, on one thread, and each figure is the median over the rounds. A
 round is one epoch after a warm-up epoch, so it includes the end of the epoch. The batches are ready-made, so that no
@@ -29,11 +29,19 @@ BATCH = 64
 STEPS = {128: 100, 1024: 25}
 
 
-def make_batches(steps):
+def clock(device):
+    """Return the time, once the device has done its work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def make_batches(steps, device="cpu"):
     """Return `steps` batches of random inputs and labels."""
     random = torch.Generator().manual_seed(0)
     inputs = torch.randn(steps, BATCH, 784, generator=random)
-    return list(zip(inputs, torch.randint(10, (steps, BATCH), generator=random), strict=True))
+    labels = torch.randint(10, (steps, BATCH), generator=random)
+    return list(zip(inputs.to(device), labels.to(device), strict=True))
 
 
 def make_mlp(width):
@@ -89,10 +97,10 @@ class Stopwatch(L.Callback):
     """Times the second epoch."""
 
     def on_train_epoch_start(self, trainer, module):
-        self.start = time.perf_counter()
+        self.start = clock(module.device)
 
     def on_train_end(self, trainer, module):
-        self.seconds = time.perf_counter() - self.start
+        self.seconds = clock(module.device) - self.start
 
 
 def time_module(module, batches, callbacks=()):
@@ -100,7 +108,8 @@ def time_module(module, batches, callbacks=()):
     watch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
-            accelerator="cpu",
+            accelerator=batches[0][0].device.type,
+            devices=1,
             max_epochs=2,
             limit_val_batches=0,
             logger=TensorBoardLogger(folder),
@@ -126,30 +135,32 @@ class Epoch:
 
 
 def time_bare_loop(width, batches):
-    net = make_mlp(width)
+    device = batches[0][0].device
+    net = make_mlp(width).to(device)
     optimizer = torch.optim.AdamW(net.parameters(), fused=True)
     for _ in range(2):
-        start = time.perf_counter()
+        start = clock(device)
         for x, y in batches:
             optimizer.zero_grad()
             F.cross_entropy(net(x), y).backward()
             optimizer.step()
-    return time.perf_counter() - start
+    return clock(device) - start
 
 
 def time_keras(width, batches):
-    os.environ["KERAS_BACKEND"] = "torch"
+    device = batches[0][0].device
+    os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE=device.type)
     import keras
 
     dense = keras.layers.Dense
     model = keras.Sequential([keras.Input((784,)), dense(width, "relu"), dense(width, "relu"), dense(10)])
     model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     loader, starts = torch.utils.data.DataLoader(batches, batch_size=None), []
-    watch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: starts.append(time.perf_counter()))
+    watch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: starts.append(clock(device)))
     model.fit(
         loader, epochs=2, shuffle=False, verbose=0, callbacks=[watch]
     )  # its TensorBoard callback needs TensorFlow
-    return time.perf_counter() - starts[-1]
+    return clock(device) - starts[-1]
 
 
 BASELINE = "by hand, as in Lightning's docs"
@@ -163,9 +174,9 @@ CONTENDERS = {
 }
 
 
-def measure(width, rounds, steps):
+def measure(width, rounds, steps, device):
     """Return each contender's milliseconds a step, for each round."""
-    batches, times = make_batches(steps), {name: [] for name in CONTENDERS}
+    batches, times = make_batches(steps, device), {name: [] for name in CONTENDERS}
     for number in range(rounds):
         for name in list(CONTENDERS)[:: -1 if number % 2 else 1]:
             torch.manual_seed(number)
@@ -178,14 +189,19 @@ def main():
     parser.add_argument("--widths", type=int, nargs="+", default=list(STEPS))
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--steps", type=int, help="steps in a round (default: 100 up to width 128, else 25)")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or mps")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    print(f"{platform.platform()}, torch {torch.__version__}, Lightning {L.__version__}, one thread")
+    print(
+        f"{platform.platform()}, torch {torch.__version__}, Lightning {L.__version__}, one thread, {arguments.device}"
+    )
     for width in arguments.widths:
-        times = measure(width, arguments.rounds, arguments.steps or STEPS[128 if width <= 128 else 1024])
+        times = measure(
+            width, arguments.rounds, arguments.steps or STEPS[128 if width <= 128 else 1024], arguments.device
+        )
         print(f"\n| W={width} | ms a step | Speed-up | Middle half of the rounds |\n|---|---|---|---|")
         for name, own in times.items():
             ratios = [base / mine for base, mine in zip(times[BASELINE], own, strict=True)]

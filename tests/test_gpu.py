@@ -79,6 +79,22 @@ def test_a_tensor_is_reduced_without_waiting_for_the_device():
     assert torch.equal(row, expected)
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("name", ["accuracy", "f1", "auc", "iou", "cross_entropy"])
+def test_a_metric_is_updated_without_waiting_for_the_device(name):
+    outputs, targets = torch.randn(64, 5), torch.arange(64) % 5
+    on_cpu, on_gpu = (lx.build_metric(name, from_logits=True) for _ in range(2))
+    batch = outputs.cuda(), targets.cuda()
+    try:
+        for mode in ("default", "error", "error"):  # the first batch is checked on the host
+            on_cpu.update(outputs, targets)
+            torch.cuda.set_sync_debug_mode(mode)
+            on_gpu.update(*batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(on_gpu.compute().cpu(), on_cpu.compute())
+
+
 def test_a_fault_is_located():
     with pytest.raises(FloatingPointError, match=r"backward pass of 'net\.2'"):
         fit(plant(Configured("adam"), "backward"), marked(2), callbacks=lx.HealthMonitor())
