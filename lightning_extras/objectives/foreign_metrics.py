@@ -57,14 +57,15 @@ class Foreign(OutputMetric):
     built here therefore gets its batches late and many at a time; a confusion matrix is counted here instead.
     """
 
+    held: tuple[tuple[Tensor, Tensor, Tensor | None], ...] = ()
+    held_bytes = 0
+
     def __init__(self, source: Metric | Callable[..., Metric], options: Mapping[str, Any]) -> None:
         super().__init__(sync_on_compute=False)
         self.options = dict(options)
         self.found: dict[str, Any] = {}  # the arguments that the first batch supplied
         self.inner: Metric | None = None
         self.has_data = self.is_placed = False
-        self.held: list[tuple[Tensor, Tensor, Tensor | None]] = []
-        self.held_bytes = 0
         self.batch_values: list[Any] | None = None  # where `update` leaves the batch's own value for `forward`
         if isinstance(source, Metric):
             self.factory, self.takes = None, set()
@@ -134,13 +135,13 @@ class Foreign(OutputMetric):
         elif outputs.is_floating_point() and self._is_confusion_matrix():
             self._count(outputs, targets, mask)
         else:
-            self.held.append((outputs.clone(), targets.clone(), None if mask is None else mask.clone()))
+            self.held += ((outputs.clone(), targets.clone(), None if mask is None else mask.clone()),)
             self.held_bytes += outputs.nbytes + targets.nbytes
             if len(self.held) >= _MAX_HELD_BATCHES or self.held_bytes >= _MAX_HELD_BYTES:
                 self._release()
 
     def _release(self) -> None:
-        held, self.held, self.held_bytes = self.held, [], 0
+        held, self.held, self.held_bytes = self.held, (), 0
         for batch in held:
             self._update_now(*batch)
 
@@ -301,7 +302,7 @@ class Foreign(OutputMetric):
     def reset(self) -> None:
         super().reset()
         self.has_data = self.is_placed = False
-        self.held, self.held_bytes = [], 0
+        self.held, self.held_bytes = (), 0
         if self.inner is not None:
             with torch.inference_mode(False):
                 self.inner.reset()

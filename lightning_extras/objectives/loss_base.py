@@ -87,13 +87,13 @@ class Loss(nn.Module):
     common: ClassVar[tuple[str, ...]] = ("scale", "reduction", "ignore_index")
     # Keras averages the last axis of an element-wise loss before any reduction; only "sum" and "none" can tell.
     averages_last_axis = False
+    _needs_cpu = False  # set once the device has turned out to lack a kernel
 
     def __init__(self, **reading: Any) -> None:
         super().__init__()
         self.name, self.scale, self.reduction = "loss", 1.0, "mean"
         self.reading = Reading("loss", **reading)
         self._device: torch.device | None = None
-        self._needs_cpu = False
 
     def configure(self, options: Mapping[str, Any]) -> None:
         """Take the user's values of the `common` options."""

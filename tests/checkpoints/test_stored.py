@@ -26,7 +26,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from tests.support import ROOT, make_trainer, resuming
+from tests.support import ROOT, make_trainer, pickled, resuming
 
 STORED = ROOT / "tests/stored"
 BATCHES = 7
@@ -388,6 +388,15 @@ def test_a_stored_run_with_shuffling_and_augmentation_resumes():
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
 
 
+def test_objects_that_were_pickled_whole_still_work_and_can_be_pickled_again():
+    """Saved hyperparameters may hold a built loss or metric, a container or a whole module."""
+    objects = torch.load(STORED / "pickled_objects.pt", weights_only=False)
+    expected = torch.load(STORED / "pickled_objects.expected.pt")
+    torch.save(objects, "again.pt")
+    torch.testing.assert_close(pickled.results(objects), expected)
+    torch.testing.assert_close(pickled.results(torch.load("again.pt", weights_only=False)), expected)
+
+
 def test_no_stored_file_has_changed():
     found = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in STORED.glob("*.pt")}
     assert found == SHA256, "Restore the file from git. A new format gets further files, and keeps the old ones."
@@ -421,6 +430,8 @@ SHA256 = {
     "phases.pt": "02872ef208678ebf03a95dd1915a110192e14bcb308a1966f4d6099b7d2b89af",
     "phases_same_batch.expected.pt": "d355e30af093db88abc69cbf04a592561bcb5baa7a6b0f22007562fa04b234b1",
     "phases_same_batch.pt": "5b5e3a7d404fe208a04eec0cd8841d0fc46d3614eee65d4962dfebabbee177d1",
+    "pickled_objects.expected.pt": "2fcb81f8316f227c89a0c2a79b0637fdf37803735b9aefad4b78e66402eb465a",
+    "pickled_objects.pt": "d6f3ccdb65b2d61e1a2e95271580334a9f30ebacb75fa4ae219116e30e5d3771",
     "plateau.expected.pt": "750da5a5f9f2b4e71c6d9d907339312a3afb8e0b9711806536fcb45c4bf66913",
     "plateau.pt": "c225c1026010eedc830c9660f8bfd48e1c24a3f4f244fa71c0b2eac24d07aab0",
     "several_accumulating.expected.pt": "bfd386b2ffc56279c948a5648a17997d2d5572141d31926d7799d3447ccc1c14",

@@ -1,0 +1,74 @@
+"""The modules in `tests/stored/pickled_objects.pt`, and what is computed from each of its objects.
+
+That file names the classes below, so they must stay here under these names.
+"""
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lightning_extras as lx
+
+OPTIMIZERS = {
+    "first": {"name": "sgd", "lr": 0.1, "params": "net.weight", "scheduler": {"name": "wsd", "warmup": 2}},
+    "rest": {"name": "adamw", "lr": 0.01, "no_decay": True},
+}
+
+
+class Classifier(lx.SupervisedMixin, L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(3, 3)
+        self.set_optimizer(OPTIMIZERS)
+        self.set_loss({"name": "cross_entropy", "label_smoothing": 0.1}, weights=2)
+        self.set_metrics(["accuracy", "auc"])
+
+    def forward(self, x):
+        return self.net(x)
+
+
+class TakingTurns(lx.AlternatingMixin, L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(3, 3)
+        self.set_optimizer(OPTIMIZERS)
+        self.set_phases(["first", "rest"], same_batch=True)
+
+    def phase_loss(self, phase, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+
+def batch(shift=0):
+    scores = torch.sin(torch.arange(36.0) * (7 + shift)).view(12, 3)
+    return scores.softmax(1), torch.arange(12) % 3
+
+
+def results(objects):
+    scores, labels = batch(1)
+    rows = nn.functional.one_hot(labels).float()
+
+    def targets(name):
+        takes_rows = ("mse", "huber", "kld", "hinge", "cosine", "poisson", "smooth", "bce", "function", "r2", "rmse")
+        return rows if name.startswith((*takes_rows, "mae", "binary")) else labels
+
+    found = {"activations": {name: layer(scores[None] - 0.3).detach() for name, layer in objects["activations"].items()}}
+    found["losses"] = {
+        name: loss((scores * 9).log() if name != "kld" and name not in ("dice", "poisson") else scores, targets(name))
+        for name, loss in objects["losses"].items()
+    }
+    for name, metric in objects["metrics"].items():
+        metric.update(scores, targets(name))
+        found[f"metric {name}"] = metric.compute()
+    objects["loss_containers"]["new"]({"a": scores.log(), "b": scores}, {"a": labels, "b": rows})
+    objects["loss_containers"]["used"](scores.log(), labels)
+    for container in objects["metric_containers"].values():
+        container.update(scores, labels)
+    for kind in ("loss_containers", "metric_containers"):
+        found[kind] = {name: container.compute() for name, container in objects[kind].items()}
+    for name, module in objects["modules"].items():
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = L.Trainer(accelerator="cpu", max_epochs=2, enable_model_summary=False, **quiet)
+        trainer.fit(module, DataLoader(TensorDataset(scores, labels), 4))
+        found[name] = {**module.state_dict(), **trainer.callback_metrics}
+    return found
