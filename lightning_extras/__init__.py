@@ -1,5 +1,6 @@
 """Mixins and callbacks for PyTorch Lightning: parts by name, several optimizers, cheap monitoring, exact resume."""
 
+from lightning_extras._compat import pickles as _pickles
 from lightning_extras.callbacks.auto_resume import AutoResume
 from lightning_extras.callbacks.health_monitor import HealthMonitor
 from lightning_extras.callbacks.histograms import Histograms
@@ -18,6 +19,10 @@ from lightning_extras.config.types import GroupSpec, InitializerSpec, LossSpec, 
 from lightning_extras.helpers import one_hot, predict_one, split_indices
 from lightning_extras.layers.activations import build_activation
 from lightning_extras.layers.initialize import initialize
+from lightning_extras.losses.build import build_loss
+from lightning_extras.losses.container import LossesContainer
+from lightning_extras.metrics.build import build_metric
+from lightning_extras.metrics.container import MetricsContainer
 from lightning_extras.mixins.alternating import AlternatingMixin
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
@@ -27,10 +32,6 @@ from lightning_extras.mixins.supervised import SupervisedMixin
 from lightning_extras.monitoring.histograms import write_histograms
 from lightning_extras.monitoring.log_file import setup_logging
 from lightning_extras.monitoring.system import system_info
-from lightning_extras.objectives.losses import build_loss
-from lightning_extras.objectives.losses_container import LossesContainer
-from lightning_extras.objectives.metrics import build_metric
-from lightning_extras.objectives.metrics_container import MetricsContainer
 from lightning_extras.optim.decay import step_decay
 from lightning_extras.optim.multi import MultiOptim
 from lightning_extras.optim.optimizers import build_optimizer
@@ -82,3 +83,5 @@ __all__ = [
     "system_info",
     "write_histograms",
 ]
+
+_pickles.register_old_modules()

@@ -14,7 +14,7 @@ from lightning_extras.config.registry import lookup
 from lightning_extras.config.values import integer
 from lightning_extras.layers.activations import build_activation
 from lightning_extras.layers.initialize import Target, initialize
-from lightning_extras.objectives.losses import build_loss
+from lightning_extras.losses.build import build_loss
 from lightning_extras.optim.optimizers import build_optimizer
 
 __all__ = [

@@ -26,9 +26,12 @@ SOURCES = sorted((ROOT / "lightning_extras").rglob("*.py"))
 LAYERS = [
     {"__init__", "candle"},
     {"mixins", "callbacks"},
-    {"optim", "objectives", "layers", "checkpoints", "monitoring", "helpers"},
-    {"config"},
-    {"_private_api"},
+    {"monitoring"},
+    {"optim", "metrics", "layers", "resume", "helpers"},
+    {"losses", "checkpoints"},
+    {"outputs", "timing"},
+    {"config", "distributed"},
+    {"_compat"},
 ]
 
 

@@ -9,12 +9,13 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 
-from lightning_extras import _private_api
-from lightning_extras.checkpoints import state, storage
-from lightning_extras.checkpoints.folder import RunFolder
-from lightning_extras.checkpoints.run import Run
-from lightning_extras.config.durations import TIMED, parse_duration
+from lightning_extras._compat import fit_loop
+from lightning_extras.checkpoints import storage
 from lightning_extras.config.values import flag, integer
+from lightning_extras.resume import state
+from lightning_extras.resume.controller import ResumeController
+from lightning_extras.resume.folder import RunFolder
+from lightning_extras.timing.durations import TIMED, parse_duration
 
 
 class AutoResume(Callback):
@@ -49,7 +50,7 @@ class AutoResume(Callback):
         self.background = flag(background, "AutoResume: background")
         self._every = parse_duration(every, "AutoResume: every", units=TIMED)
         self._rate_was_tuned = False
-        self._run: Run | None = None
+        self._run: ResumeController | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Join a real `fit`, and sit out everything else."""
@@ -62,10 +63,10 @@ class AutoResume(Callback):
         if len(state.callbacks_of(trainer, AutoResume)) > 1:
             raise ValueError("AutoResume: the Trainer has several, but a run resumes from one folder. Keep one.")
         self._rate_was_tuned |= bool(state.callbacks_of(trainer, LearningRateFinder))
-        if stage != "fit" or trainer.fast_dev_run or _private_api.is_tuning(trainer):  # type: ignore[attr-defined]
+        if stage != "fit" or trainer.fast_dev_run or fit_loop.is_tuning(trainer):  # type: ignore[attr-defined]
             return
         folder = RunFolder(trainer, storage.absolute(self.dirpath), keep=self.keep, background=self.background)
-        self._run = Run(trainer, folder, self._every, exact=self.exact, tuned=self._rate_was_tuned)
+        self._run = ResumeController(trainer, folder, self._every, exact=self.exact, tuned=self._rate_was_tuned)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Compare the optimizers with the checkpoint's."""

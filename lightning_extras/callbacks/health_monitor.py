@@ -10,12 +10,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_extras.config.durations import TIMED, parse_duration
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.config.values import choice, integer
 from lightning_extras.monitoring.gradients import GradientCatcher, Interval, is_sharded, refuse_flat_shards
 from lightning_extras.monitoring.guard import Guard
 from lightning_extras.monitoring.norms import gradient_norms, update_ratios
+from lightning_extras.timing.durations import TIMED, parse_duration
 
 _PATIENCE = 50  # the steps after which a parameter without a gradient is named
 

@@ -9,11 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_extras.config.durations import TIMED, parse_duration
 from lightning_extras.config.patterns import read_patterns
 from lightning_extras.monitoring.gradients import GradientCatcher, Interval, is_sharded, loss_scale, refuse_flat_shards
 from lightning_extras.monitoring.histograms import check_settings, summarize_named, tags_of, write_summaries
 from lightning_extras.monitoring.summaries import Summary
+from lightning_extras.timing.durations import TIMED, parse_duration
 
 
 class Histograms(Callback):

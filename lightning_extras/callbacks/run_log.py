@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_extras.config.ranks import gather
+from lightning_extras.distributed import gather
 from lightning_extras.monitoring.log_file import append_lines
 from lightning_extras.monitoring.system import system_info
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_extras.config.durations import parse_duration
 from lightning_extras.config.values import integer, number
 from lightning_extras.optim.decay import UndecayedSteps, step_decay
 from lightning_extras.optim.rates import DECAY, set_decay
+from lightning_extras.timing.durations import parse_duration
 
 
 class StepDecay(Callback):
@@ -86,6 +86,6 @@ class StepDecay(Callback):
             self._patches.pop().remove()
 
 
-def _epochs(value: int | str, setting: str, *, allow_zero: bool) -> int:
-    duration = parse_duration(value, setting, bare="epochs", units=("epochs",), allow_zero=allow_zero)
-    return integer(duration.amount, setting)
+def _epochs(value: int | str, config_path: str, *, allow_zero: bool) -> int:
+    duration = parse_duration(value, config_path, bare="epochs", units=("epochs",), allow_zero=allow_zero)
+    return integer(duration.amount, config_path)

@@ -44,7 +44,7 @@ class SafeCheckpointIO(CheckpointIO):
         """Verify a checkpoint and load it, onto the CPU unless `map_location` says otherwise."""
         self._writer.wait()
         wait_for_saves()
-        storage.require_sound(path)
+        storage.require_valid(path)
         # Lightning would fall back to the unsafe unpickler for an http URL.
         safe = True if weights_only is None and not storage.is_local(path) else weights_only
         return TorchCheckpointIO().load_checkpoint(path, map_location or (lambda data, _: data), weights_only=safe)

@@ -72,7 +72,7 @@ def find_latest_epoch(path: Location, step: int) -> int:
     return next((entry.epoch for entry in list_checkpoints(path) if entry.ours and entry.step == step), -1)
 
 
-def newest_sound(path: Location) -> Entry | None:
+def newest_valid(path: Location) -> Entry | None:
     """Return the entry behind `latest_checkpoint`."""
     damaged: list[str] = []
     for entry in list_checkpoints(path):
@@ -101,7 +101,7 @@ def latest_checkpoint(path: Location) -> str | None:
     It knows `step_<n>_epoch_<m>.pt` and Lightning's `epoch=<m>-step=<n>.ckpt`. It passes over damaged files with a
     warning, and raises if all are damaged or the folder can't be read.
     """
-    entry = newest_sound(path)
+    entry = newest_valid(path)
     return None if entry is None else storage.join(path, entry.name)
 
 

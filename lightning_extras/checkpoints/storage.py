@@ -154,7 +154,7 @@ def find_damage(path: Location) -> str | None:
         return checksum.find_damage(file)
 
 
-def require_sound(path: Location) -> None:
+def require_valid(path: Location) -> None:
     """Raise if a checkpoint is damaged."""
     if damage := find_damage(path):
         raise checksum.DamagedCheckpointError(f"{os.fspath(path)!r} is damaged: {damage}. Load an earlier checkpoint.")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from lightning_extras import _private_api
+from lightning_extras._compat.modules import WRAPPER_ATTRIBUTES, all_children
 from lightning_extras.config.errors import suggest
 
 Patterns = str | Sequence[str]
@@ -20,7 +20,7 @@ def clean_name(name: str) -> str:
     >>> clean_name("net._orig_mod.0.weight")
     'net.0.weight'
     """
-    return ".".join(part for part in name.split(".") if part not in _private_api.WRAPPER_ATTRIBUTES)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -29,7 +29,7 @@ def unwrap(model: nn.Module) -> nn.Module:
         children = dict(model.named_children())
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        elif wrapped := _private_api.WRAPPER_ATTRIBUTES & children.keys():
+        elif wrapped := WRAPPER_ATTRIBUTES & children.keys():
             model = children[min(wrapped)]
         else:
             return model
@@ -43,27 +43,29 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
         module = unwrap(module)
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             names.setdefault(parameter, []).append(prefix + name)
-        for name, child in _private_api.all_children(module):
+        for name, child in all_children(module):
             visit(child, f"{prefix}{name}.")
 
     visit(model, "")
     return names
 
 
-def read_patterns(value: object, setting: str) -> list[str]:
+def read_patterns(value: object, config_path: str) -> list[str]:
     """Return one pattern, or several, as a list."""
     patterns = [value] if isinstance(value, str) else value
     if not isinstance(patterns, list | tuple) or not patterns or not all(isinstance(item, str) for item in patterns):
         shown = repr(value)[:80].replace("\n", " ")
-        raise ValueError(f"{setting}: {shown} is not a pattern or a list of them. Write quoted globs, like 'head.*'.")
+        raise ValueError(
+            f"{config_path}: {shown} is not a pattern or a list of them. Write quoted globs, like 'head.*'."
+        )
     return list(patterns)
 
 
-def select(names: Mapping[nn.Parameter, Iterable[str]], patterns: object, setting: str) -> list[nn.Parameter]:
+def select(names: Mapping[nn.Parameter, Iterable[str]], patterns: object, config_path: str) -> list[nn.Parameter]:
     """Return the parameters that have a name that any of the patterns matches, in the order of `names`."""
     owners = {name: parameter for parameter, aliases in names.items() for name in aliases}
     chosen: set[Tensor] = set()
-    for pattern in read_patterns(patterns, setting):
+    for pattern in read_patterns(patterns, config_path):
         if pattern in owners:  # so that a long list of plain names costs one look-up each
             chosen.add(owners[pattern])
             continue
@@ -71,6 +73,6 @@ def select(names: Mapping[nn.Parameter, Iterable[str]], patterns: object, settin
         if not matched:
             is_module = any(name.startswith(f"{pattern}.") for name in owners)
             hint = f"Did you mean '{pattern}.*'?" if is_module else suggest(pattern, owners)
-            raise ValueError(f"{setting}: pattern {pattern!r} matches no parameter. {hint}")
+            raise ValueError(f"{config_path}: pattern {pattern!r} matches no parameter. {hint}")
         chosen.update(owners[name] for name in matched)
     return [parameter for parameter in names if parameter in chosen]

@@ -60,18 +60,18 @@ def names(kind: str) -> list[str]:
     return sorted((offered | {key: name for key, (name, _) in _TABLES[kind].entries.items()}).values())
 
 
-def lookup(kind: str, name: str, setting: str) -> tuple[str, Factory]:
+def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     """Return the listed spelling of `name`, and its factory."""
     table, key = _TABLES[kind], normalize(name)
     if "." in name:
-        found = _imported_class(kind, name.strip(), setting)
+        found = _imported_class(kind, name.strip(), config_path)
         return found.__name__, found
     if key not in table.entries:
         for point in _entry_points(kind):
             if normalize(point.name) == key:
                 register(kind, point.name, point.load())
     if key not in table.entries:
-        raise ValueError(f'{setting}: unknown name {name!r}. {suggest(name, names(kind))} See lx.names("{kind}").')
+        raise ValueError(f'{config_path}: unknown name {name!r}. {suggest(name, names(kind))} See lx.names("{kind}").')
     return table.entries[key]
 
 
@@ -79,18 +79,23 @@ def _entry_points(kind: str) -> metadata.EntryPoints:
     return metadata.entry_points(group=f"lightning_extras.{kind}")
 
 
-def _imported_class(kind: str, path: str, setting: str) -> type:
+def _imported_class(kind: str, path: str, config_path: str) -> type:
     """Find a class without importing anything, since the path may come from a checkpoint."""
     base = _TABLES[kind].base
     if base is None:
-        raise ValueError(f"{setting}: {path!r} is a dotted path, but {kind}s are not classes. Use lx.register for it.")
+        raise ValueError(
+            f"{config_path}: {path!r} is a dotted path, but {kind}s are not classes. Use lx.register for it."
+        )
     module_name, _, attribute = path.rpartition(".")
     if module_name not in sys.modules:
         raise ValueError(
-            f"{setting}: {path!r} is in a module that the program has not imported. Add `import {module_name}` to it."
+            f"{config_path}: {path!r} is in a module that the program has not imported. "
+            f"Add `import {module_name}` to it."
         )
     members = vars(sys.modules[module_name])  # not getattr: a lazy module would import
     fitting = {key: item for key, item in members.items() if isinstance(item, type) and issubclass(item, base)}
     if attribute not in fitting:
-        raise ValueError(f"{setting}: {path!r} is not a loaded {base.__name__} class. {suggest(attribute, fitting)}")
+        raise ValueError(
+            f"{config_path}: {path!r} is not a loaded {base.__name__} class. {suggest(attribute, fitting)}"
+        )
     return fitting[attribute]

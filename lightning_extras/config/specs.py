@@ -20,33 +20,33 @@ MAX_VALUES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Spec:
+class ResolvedSpec:
     """A spec whose name has been looked up.
 
     `name` is the registry's spelling, or None where the user gave the class, callable or instance in `target`.
     `fields` has those of the caller's own fields that were set, as written. `options` has every other argument.
     """
 
-    setting: str
+    config_path: str
     name: str | None
     target: Any
     fields: dict[str, Any]
     options: dict[str, Any]
 
 
-def plain(config: Any, setting: str) -> Any:
+def plain(config: Any, config_path: str) -> Any:
     """Return a copy of `config` in which spec classes and other mappings are dicts. Other objects are kept."""
     budget = MAX_VALUES
     if isinstance(config, str) and config.lstrip().startswith(("{", "[")):
-        config = _inline(config, setting)
+        config = _inline(config, config_path)
 
     def copy(value: Any, depth: int) -> Any:
         nonlocal budget
         budget -= 1
         if depth > MAX_DEPTH:
-            raise ValueError(f"{setting}: the spec is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+            raise ValueError(f"{config_path}: the spec is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         if budget < 0:
-            raise ValueError(f"{setting}: the spec holds more than {MAX_VALUES:,} values. Shorten it.")
+            raise ValueError(f"{config_path}: the spec holds more than {MAX_VALUES:,} values. Shorten it.")
         if isinstance(value, SpecBase):
             value = value.as_dict()
         if isinstance(value, Mapping):
@@ -58,12 +58,14 @@ def plain(config: Any, setting: str) -> Any:
     return copy(config, 0)
 
 
-def _inline(text: str, setting: str) -> Any:
+def _inline(text: str, config_path: str) -> Any:
     """Read a mapping or list from the command line, which jsonargparse hands on as text if a part doesn't fit."""
     try:
         return yaml.safe_load(text)
     except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{setting}: {text[:80]!r} is not readable YAML. Check its brackets and quotes.") from error
+        raise ValueError(
+            f"{config_path}: {text[:80]!r} is not readable YAML. Check its brackets and quotes."
+        ) from error
 
 
 def is_labelled(config: Any) -> bool:
@@ -74,46 +76,50 @@ def is_labelled(config: Any) -> bool:
 def read_spec(
     kind: str,
     spec: Any,
-    setting: str,
+    config_path: str,
     *,
     fields: Collection[str] = (),
     overrides: Mapping[str, Any] | None = None,
-) -> Spec:
+) -> ResolvedSpec:
     """Look up a spec's name, and sort its keys into `fields` and options. `overrides` are a factory's keywords.
 
     >>> spec = read_spec("optimizer", {"name": "AdamW", "lr": "1e-3", "no_decay": True}, "opt", fields=["no_decay"])
     >>> spec.name, spec.fields, spec.options
     ('adamw', {'no_decay': True}, {'lr': 0.001})
     """
-    spec = plain(spec, setting)
+    spec = plain(spec, config_path)
     if is_labelled(spec):
-        raise ValueError(f"{setting}: the mapping with keys {list(spec)} has no 'name'. Add the {kind}'s name to it.")
+        raise ValueError(
+            f"{config_path}: the mapping with keys {list(spec)} has no 'name'. Add the {kind}'s name to it."
+        )
     given = spec if isinstance(spec, dict) else {"name": spec}
     target = given.pop("name")
-    given = merge_options(given, setting)
-    given |= _without_none(plain(overrides or {}, setting))
+    given = merge_options(given, config_path)
+    given |= _without_none(plain(overrides or {}, config_path))
 
     name = None
     if isinstance(target, str):
-        name, target = registry.lookup(kind, target, setting)
+        name, target = registry.lookup(kind, target, config_path)
     elif target is None or isinstance(target, bool | int | float | list | tuple | dict):
         raise ValueError(
-            f"{setting}: {target!r} names no {kind}. Write a name from lx.names({kind!r}), or a mapping in which "
+            f"{config_path}: {target!r} names no {kind}. Write a name from lx.names({kind!r}), or a mapping in which "
             "'name' has one ('name' can't be a label)."
         )
     own = {key: given.pop(key) for key in fields if key in given}
-    return Spec(setting, name, target, own, read_numbers(given))
+    return ResolvedSpec(config_path, name, target, own, read_numbers(given))
 
 
-def merge_options(mapping: Mapping[str, Any], setting: str) -> dict[str, Any]:
+def merge_options(mapping: Mapping[str, Any], config_path: str) -> dict[str, Any]:
     """Return the keys that are set, with those under `options` among the rest."""
     given = _without_none(mapping)
     nested = given.pop("options", {})
     if not isinstance(nested, dict):
-        raise ValueError(f"{setting}.options: {nested!r} is not a mapping. Write it as {{option: value}}.")
+        raise ValueError(f"{config_path}.options: {nested!r} is not a mapping. Write it as {{option: value}}.")
     for key, value in _without_none(nested).items():
         if key in given:
-            raise ValueError(f"{setting}: {key!r} is {given[key]!r}, and {value!r} under options. Keep one of them.")
+            raise ValueError(
+                f"{config_path}: {key!r} is {given[key]!r}, and {value!r} under options. Keep one of them."
+            )
         given[key] = value
     return given
 
@@ -133,7 +139,9 @@ def accepted_options(factory: Callable[..., Any], *, skip: int = 0) -> dict[str,
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def check_options(spec: Spec, *, skip: int = 0, also: Collection[str] = (), supplied: Collection[str] = ()) -> None:
+def check_options(
+    spec: ResolvedSpec, *, skip: int = 0, also: Collection[str] = (), supplied: Collection[str] = ()
+) -> None:
     """Refuse an option that the spec's factory doesn't take, or the lack of one that it needs.
 
     `also` has further words to suggest, such as the spec's fields. `supplied` has options that the caller will add.
@@ -144,15 +152,15 @@ def check_options(spec: Spec, *, skip: int = 0, also: Collection[str] = (), supp
     for key, value in spec.options.items():
         if key not in accepted:
             hint = suggest(key, [*accepted, *also])
-            raise ValueError(f"{spec.setting}: {describe(spec)} has no option {key!r} (given {value!r}). {hint}")
+            raise ValueError(f"{spec.config_path}: {describe(spec)} has no option {key!r} (given {value!r}). {hint}")
         if isinstance(accepted[key].default, bool) and isinstance(value, str):
-            raise ValueError(f"{spec.setting}.{key}: {value!r} is text. Write true or false, without quotes.")
+            raise ValueError(f"{spec.config_path}.{key}: {value!r} is text. Write true or false, without quotes.")
     for key, parameter in accepted.items():
         if parameter.default is parameter.empty and key not in spec.options and key not in supplied:
-            raise ValueError(f"{spec.setting}: {describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
+            raise ValueError(f"{spec.config_path}: {describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
 
 
-def describe(spec: Spec) -> str:
+def describe(spec: ResolvedSpec) -> str:
     """Return the name by which messages and tables call the spec."""
     target = spec.target.func if isinstance(spec.target, functools.partial) else spec.target
     return spec.name or getattr(target, "__name__", type(target).__name__)

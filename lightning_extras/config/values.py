@@ -28,36 +28,38 @@ def read_numbers(value: Any) -> Any:
     return value
 
 
-def number(value: Any, setting: str, *, minimum: float | None = None, maximum: float | None = None) -> float:
+def number(value: Any, config_path: str, *, minimum: float | None = None, maximum: float | None = None) -> float:
     """Return `value` as a finite float within the inclusive bounds."""
     read = read_numbers(value)
     if isinstance(read, bool) or not isinstance(read, numbers.Real) or not math.isfinite(read):
-        raise ValueError(f"{setting}: {value!r} is not a finite number. Write one such as 2, 0.5 or 1e-3.")
+        raise ValueError(f"{config_path}: {value!r} is not a finite number. Write one such as 2, 0.5 or 1e-3.")
     if minimum is not None and float(read) < minimum:
-        raise ValueError(f"{setting}: {value!r} is too small. Use {minimum:g} or more.")
+        raise ValueError(f"{config_path}: {value!r} is too small. Use {minimum:g} or more.")
     if maximum is not None and float(read) > maximum:
-        raise ValueError(f"{setting}: {value!r} is too large. Use {maximum:g} or less.")
+        raise ValueError(f"{config_path}: {value!r} is too large. Use {maximum:g} or less.")
     return float(read)
 
 
-def integer(value: Any, setting: str, *, minimum: int | None = None) -> int:
+def integer(value: Any, config_path: str, *, minimum: int | None = None) -> int:
     """Return `value` as an int of at least `minimum`."""
-    read = number(value, setting, minimum=minimum)
+    read = number(value, config_path, minimum=minimum)
     if not read.is_integer():
-        raise ValueError(f"{setting}: {value!r} is not a whole number. Use {math.floor(read)} or {math.ceil(read)}.")
+        raise ValueError(
+            f"{config_path}: {value!r} is not a whole number. Use {math.floor(read)} or {math.ceil(read)}."
+        )
     return int(value) if isinstance(value, numbers.Integral) else int(read)
 
 
-def flag(value: Any, setting: str) -> bool:
+def flag(value: Any, config_path: str) -> bool:
     """Return `value` if it is a bool; the text "false" would otherwise count as true."""
     if not isinstance(value, bool):
-        raise ValueError(f"{setting}: {value!r} is not true or false. Write one of those, without quotes.")
+        raise ValueError(f"{config_path}: {value!r} is not true or false. Write one of those, without quotes.")
     return value
 
 
-def choice(value: Any, setting: str, choices: Sequence[str]) -> str:
+def choice(value: Any, config_path: str, choices: Sequence[str]) -> str:
     """Return the one of `choices` that `value` spells."""
     for option in choices:
         if isinstance(value, str) and normalize(value) == normalize(option):
             return option
-    raise ValueError(f"{setting}: unknown value {value!r}. {suggest(value, choices)}")
+    raise ValueError(f"{config_path}: unknown value {value!r}. {suggest(value, choices)}")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_extras.config.devices import device_with_float64
 from lightning_extras.config.patterns import parameter_names, read_patterns, select
-from lightning_extras.config.specs import Spec, check_options, describe, is_labelled, plain, read_spec
+from lightning_extras.config.specs import ResolvedSpec, check_options, describe, is_labelled, plain, read_spec
 from lightning_extras.config.values import integer, read_numbers
 from lightning_extras.layers.initializers import uses_keras_fans
 
@@ -32,7 +32,7 @@ _LAYERS = (
 class _Job:
     """One tensor's draw: in `parts` separate blocks of rows, and sparing the `padding` rows."""
 
-    spec: Spec
+    spec: ResolvedSpec
     label: str
     seed: int | None
     parts: int = 1
@@ -72,34 +72,34 @@ def initialize(
     overrides = {**options, "params": params, "seed": seed}
     if bias != "zeros":
         overrides["bias"] = "keep" if bias is None else bias
-    for checked in [_read(item, setting, overrides) for setting, item in configs.items()]:
+    for checked in [_read(item, config_path, overrides) for config_path, item in configs.items()]:
         if isinstance(module_or_tensor, nn.Module):
             _initialize_module(module_or_tensor, checked)
         elif "params" in checked.fields:
-            raise ValueError(f"{checked.setting}.params: a tensor has no parameters to match. Pass its module.")
+            raise ValueError(f"{checked.config_path}.params: a tensor has no parameters to match. Pass its module.")
         elif module_or_tensor.is_meta:
-            raise ValueError(f"{checked.setting}: a tensor on the meta device has no values. Pass its module.")
+            raise ValueError(f"{checked.config_path}: a tensor on the meta device has no values. Pass its module.")
         else:
             _fill(module_or_tensor, _Job(checked, "the tensor", checked.fields.get("seed")))
     return module_or_tensor
 
 
-def _read(config: Any, setting: str, overrides: dict[str, Any] | None = None) -> Spec:
-    spec = read_spec("initializer", config, setting, fields=_FIELDS, overrides=overrides)
+def _read(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> ResolvedSpec:
+    spec = read_spec("initializer", config, config_path, fields=_FIELDS, overrides=overrides)
     check_options(spec, skip=1, also=_FIELDS)
     if "seed" in spec.fields:
-        spec.fields["seed"] = integer(spec.fields["seed"], f"{setting}.seed", minimum=0)
+        spec.fields["seed"] = integer(spec.fields["seed"], f"{config_path}.seed", minimum=0)
     return spec
 
 
-def _bias_spec(spec: Spec) -> Spec | None:
+def _bias_spec(spec: ResolvedSpec) -> ResolvedSpec | None:
     bias = read_numbers(spec.fields.get("bias", "zeros"))
     if isinstance(bias, int | float) and not isinstance(bias, bool):
         bias = {"name": "constant", "value": bias}
-    return None if bias == "keep" else _read(bias, f"{spec.setting}.bias")
+    return None if bias == "keep" else _read(bias, f"{spec.config_path}.bias")
 
 
-def _initialize_module(module: nn.Module, spec: Spec) -> None:
+def _initialize_module(module: nn.Module, spec: ResolvedSpec) -> None:
     names = parameter_names(module)
     places: dict[Tensor, list[tuple[nn.Module, str]]] = {param: [] for param in names}
     for layer in module.modules():
@@ -109,7 +109,7 @@ def _initialize_module(module: nn.Module, spec: Spec) -> None:
     for param, chosen in _choose(module, spec, names, places).items():
         label, (layer, attribute) = names[param][0], places[param][0]
         if nn.parameter.is_lazy(param):
-            raise ValueError(f"{spec.setting}: {label!r} has no shape yet. Run one batch first, then initialize.")
+            raise ValueError(f"{spec.config_path}: {label!r} has no shape yet. Run one batch first, then initialize.")
         tables = [owner for owner, _ in places[param] if isinstance(owner, _EMBEDDINGS)]
         seed = spec.fields.get("seed")
         jobs[param] = _Job(
@@ -132,10 +132,10 @@ def _initialize_module(module: nn.Module, spec: Spec) -> None:
 
 def _choose(
     module: nn.Module,
-    spec: Spec,
+    spec: ResolvedSpec,
     names: dict[nn.Parameter, list[str]],
     places: dict[Tensor, list[tuple[nn.Module, str]]],
-) -> dict[nn.Parameter, Spec]:
+) -> dict[nn.Parameter, ResolvedSpec]:
     """Return the parameters to set, each with its initializer."""
     bias = _bias_spec(spec)
     roles = {param: _role(*places[param][0]) for param in names}
@@ -143,13 +143,13 @@ def _choose(
     for layer in module.modules():
         if isinstance(layer, _LAYERS) and nn.utils.parametrize.is_parametrized(layer):
             roles.update(dict.fromkeys(layer.get_submodule("parametrizations").parameters(), "derived"))
-    chosen: dict[nn.Parameter, Spec] = {}
-    setting = f"{spec.setting}.params"
-    for pattern in read_patterns(spec.fields["params"], setting) if "params" in spec.fields else [None]:
-        matched = list(names) if pattern is None else select(names, pattern, setting)
+    chosen: dict[nn.Parameter, ResolvedSpec] = {}
+    config_path = f"{spec.config_path}.params"
+    for pattern in read_patterns(spec.fields["params"], config_path) if "params" in spec.fields else [None]:
+        matched = list(names) if pattern is None else select(names, pattern, config_path)
         if derived := [param for param in matched if roles[param] == "derived"]:
             raise ValueError(
-                f"{spec.setting}: the layer of {names[derived[0]][0]!r} computes its weight from other tensors. "
+                f"{spec.config_path}: the layer of {names[derived[0]][0]!r} computes its weight from other tensors. "
                 "Initialize it before weight_norm, spectral_norm or another parametrization."
             )
         if any(roles[param] == "weight" for param in matched):
@@ -159,7 +159,7 @@ def _choose(
             chosen |= dict.fromkeys(matched, spec)
         elif names and not type(module).__module__.startswith("torch.nn.modules."):
             raise ValueError(
-                f"{spec.setting}: {type(module).__name__} has no linear, convolution, embedding, attention or "
+                f"{spec.config_path}: {type(module).__name__} has no linear, convolution, embedding, attention or "
                 f"recurrent layer. Name what to set, like params={next(iter(names.values()))[0]!r}."
             )
     return chosen
@@ -204,7 +204,8 @@ def _fill(tensor: Tensor, job: _Job) -> None:
                 result = spec.target(part, **spec.options)
             except (TypeError, ValueError) as error:
                 raise ValueError(
-                    f"{spec.setting}: {describe(spec)} can't fill {job.label}, of shape {tuple(tensor.shape)}: {error}"
+                    f"{spec.config_path}: {describe(spec)} can't fill {job.label}, of shape {tuple(tensor.shape)}: "
+                    f"{error}"
                 ) from error
             if isinstance(result, Tensor) and result is not part:  # a function such as `torch.randn_like`
                 part.copy_(result)

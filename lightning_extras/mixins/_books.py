@@ -8,14 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_extras.config.ranks import gather
-from lightning_extras.objectives.loss_tracker import LossTracker
-from lightning_extras.objectives.sums import Means
+from lightning_extras.distributed import gather
+from lightning_extras.losses.tracker import LossTracker
+from lightning_extras.outputs.sums import Means
 
 _TEMPLATES = "_lx_trackers"
 # What a module has before it sets anything: terms can be added, and means logged, without a loss.
 _DEFAULTS: dict[str, Callable[[], Tracker]] = {
-    "losses": lambda: LossTracker(None, None, None, weights_setting="weights"),
+    "losses": lambda: LossTracker(None, None, None, weights_path="weights"),
     "means": Means,
 }
 

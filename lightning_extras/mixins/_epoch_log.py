@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lightning_extras._private_api import is_logging_step, log_now
-from lightning_extras.config.ranks import alone, gather
+from lightning_extras._compat.step_logging import is_logging_step, log_now
+from lightning_extras.distributed import alone, gather
 from lightning_extras.mixins._books import Book, template
 from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback
 from lightning_extras.mixins._padding import repeat_at
-from lightning_extras.objectives.outputs import count_samples
+from lightning_extras.outputs.structure import count_samples
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

@@ -14,16 +14,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_extras.config.patterns import parameter_names
-from lightning_extras.config.run_length import RunLength
 from lightning_extras.mixins._hooks import HiddenCallback
-from lightning_extras.optim import composite
+from lightning_extras.optim import combined
 from lightning_extras.optim.groups import some_names
-from lightning_extras.optim.horizon import Horizon
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.rates import Group, rates, set_rate
 from lightning_extras.optim.schedule import Schedule
+from lightning_extras.timing.run_length import RunLength
+from lightning_extras.timing.update_budget import UpdateBudget
 
 
 def scaler_of(trainer: Trainer) -> Any:
@@ -45,9 +45,9 @@ def refuse_misfits(module: LightningModule, pairs: Mapping[str, OptimSched]) -> 
         )
     for optimizer in filter(needs_closure, (pair.optim for pair in pairs.values())):
         if scaler_of(trainer) is not None:
-            raise ValueError(composite.CLOSURE_WITH_SCALER.format(type(optimizer).__name__))
+            raise ValueError(combined.CLOSURE_WITH_SCALER.format(type(optimizer).__name__))
         if max(RunLength.of(trainer).accumulation.values()) > 1:
-            raise ValueError(composite.CLOSURE_WITH_ACCUMULATION.format(type(optimizer).__name__))
+            raise ValueError(combined.CLOSURE_WITH_ACCUMULATION.format(type(optimizer).__name__))
     if trainer.gradient_clip_val and not _overrides(module, "configure_gradient_clipping"):
         embeddings = [item for item in module.modules() if isinstance(item, nn.Embedding | nn.EmbeddingBag)]
         if any(item.sparse and item.weight.requires_grad for item in embeddings):
@@ -61,7 +61,7 @@ def _try_sparse_clipping(*, by_value: bool) -> None:
     try:
         (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)([probe], 1.0)
     except NotImplementedError as error:
-        raise ValueError(composite.SPARSE_CLIPPING) from error
+        raise ValueError(combined.SPARSE_CLIPPING) from error
 
 
 class OptimizerRun(HiddenCallback):
@@ -107,7 +107,7 @@ class OptimizerRun(HiddenCallback):
         for label, pair in self._pairs.items():
             if isinstance(pair.sched, Schedule):
                 turns = self._phases.turns(label) if self._phases else (1,)
-                pair.sched.start(Horizon(run, turns, start), trial=bool(getattr(trainer, "fast_dev_run", False)))
+                pair.sched.start(UpdateBudget(run, turns, start), trial=bool(getattr(trainer, "fast_dev_run", False)))
 
     def _check_outside(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if not any(param.requires_grad for param in self._outside):

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_extras.objectives.outputs import Row, flatten
+from lightning_extras.outputs.structure import OutputBatch, flatten
 
 
 def repeat_at(loaders: Any, index: int) -> tuple[int, int] | None:
@@ -29,7 +29,7 @@ def repeat_at(loaders: Any, index: int) -> tuple[int, int] | None:
     return last // size, last % size + 1
 
 
-def without_repeat(rows: Sequence[Row | None], size: int) -> Sequence[Row | None]:
+def without_repeat(rows: Sequence[OutputBatch | None], size: int) -> Sequence[OutputBatch | None]:
     """Drop the last of the batch's `size` samples."""
     if any(row is not None and (row.outputs.shape[:1], row.targets.shape[:1]) != ((size,), (size,)) for row in rows):
         warnings.warn(

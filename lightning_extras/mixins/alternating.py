@@ -15,7 +15,7 @@ from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of
 from lightning_extras.mixins._optimizer_run import scaler_of
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.optim.assembly import for_lightning
-from lightning_extras.optim.composite import MultiOptimizer
+from lightning_extras.optim.combined import CombinedOptimizer
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.phases import PhaseRunner, Phases
 
@@ -58,9 +58,12 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
             if pair.monitor is not None and not pair.sched_on_epoch:
                 raise ValueError(f"optimizer.{label}.scheduler: plateau can't follow turns. Use `interval: epoch`.")
         optimizers, schedulers = for_lightning(
-            list(assembly.pairs.values()), assembly.homes, alternating=True, val_every=trainer.check_val_every_n_epoch
+            list(assembly.pairs.values()),
+            assembly.optimizer_by_param,
+            alternating=True,
+            val_every=trainer.check_val_every_n_epoch,
         )
-        joint = cast(MultiOptimizer, optimizers[0])
+        joint = cast(CombinedOptimizer, optimizers[0])
         joint.runner = PhaseRunner(phases, assembly.pairs, joint, scaler_of(trainer))
         return optimizers, schedulers
 
@@ -121,4 +124,4 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
 
 
 def _runner(trainer: Trainer) -> PhaseRunner:
-    return cast(PhaseRunner, cast(MultiOptimizer, trainer.optimizers[0]).runner)
+    return cast(PhaseRunner, cast(CombinedOptimizer, trainer.optimizers[0]).runner)

@@ -7,12 +7,12 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.mixins._books import set_template, template
 from lightning_extras.mixins._epoch_log import EpochLogging, active_log, batch_size_of, uncompiled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
-from lightning_extras.objectives.loss_tracker import LossTracker
-from lightning_extras.objectives.outputs import specs_in
+from lightning_extras.outputs.structure import specs_in
 
 
 class LossMixin(EpochLogging):
@@ -30,12 +30,12 @@ class LossMixin(EpochLogging):
             weights: The factor of each output's loss in the total, in the same forms.
             output_names: Names for outputs that are a tensor, a list or a tuple.
         """
-        tracker = LossTracker(config, weights, output_names, weights_setting="weights")
+        tracker = LossTracker(config, weights, output_names, weights_path="weights")
         owned = {id(parameter) for parameter in cast(nn.Module, self).parameters()}
-        for setting, loss in specs_in(tracker.built, "loss"):
+        for config_path, loss in specs_in(tracker.built, "loss"):
             if any(id(parameter) not in owned for parameter in loss.parameters()):
                 raise ValueError(
-                    f"{setting}: this loss has parameters, which would be neither trained nor saved. Make it an "
+                    f"{config_path}: this loss has parameters, which would be neither trained nor saved. Make it an "
                     "attribute first: `self.criterion = ...`, then `self.set_loss(self.criterion)`."
                 )
         set_template(self, "losses", tracker)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_extras.metrics.tracker import MetricTracker
 from lightning_extras.mixins._books import set_template, template
 from lightning_extras.mixins._epoch_log import EpochLogging, active_log, uncompiled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
-from lightning_extras.objectives.metric_tracker import MetricTracker
 
 
 class MetricsMixin(EpochLogging):

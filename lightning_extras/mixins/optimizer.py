@@ -59,7 +59,9 @@ class OptimizerMixin:
         assembly = self._lx_assemble_for_run()
         if not module.automatic_optimization:
             return for_manual_optimization(list(assembly.pairs.values()))
-        return for_lightning(list(assembly.pairs.values()), assembly.homes, val_every=trainer.check_val_every_n_epoch)
+        return for_lightning(
+            list(assembly.pairs.values()), assembly.optimizer_by_param, val_every=trainer.check_val_every_n_epoch
+        )
 
     def _lx_assemble(self) -> Assembly:
         if self._lx_optimizer_setups is None:

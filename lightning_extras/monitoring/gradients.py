@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_extras._private_api import unscales_in_step
-from lightning_extras.config.durations import Duration
-from lightning_extras.config.ranks import Poll, gather
-from lightning_extras.config.run_length import RunLength
+from lightning_extras._compat.monitors import unscales_in_step
+from lightning_extras.distributed import Poll, gather
+from lightning_extras.timing.durations import Duration
+from lightning_extras.timing.run_length import RunLength
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -50,8 +50,8 @@ def loss_scale(trainer: Trainer) -> float | None:
 class Interval:
     """Tells whether the optimizer step that comes next ends an interval. `agree` makes the ranks share one clock."""
 
-    def __init__(self, every: Duration, trainer: Trainer, setting: str, *, agree: bool) -> None:
-        self.every = RunLength.of(trainer).settle(every, setting)
+    def __init__(self, every: Duration, trainer: Trainer, config_path: str, *, agree: bool) -> None:
+        self.every = RunLength.of(trainer).settle(every, config_path)
         self._poll = Poll() if agree and every.unit == "seconds" else None
         self._since = time.monotonic()
         self._asked: tuple[int, int] | None = None

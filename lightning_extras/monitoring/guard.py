@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_extras._private_api import unscales_in_step
+from lightning_extras._compat.monitors import unscales_in_step
 from lightning_extras.config.patterns import parameter_names
-from lightning_extras.config.ranks import gather
+from lightning_extras.distributed import gather
 from lightning_extras.monitoring.gradients import loss_scale, params_of
 from lightning_extras.monitoring.replay import Recording, can_replay, locate
 from lightning_extras.monitoring.tracing import OutputWatch, checksum, is_finite

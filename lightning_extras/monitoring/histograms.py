@@ -52,12 +52,12 @@ def check_settings(owner: str, weights: bool, gradients: bool, max_samples: int 
     return None if max_samples is None else integer(max_samples, f"{owner}: max_samples", minimum=1)
 
 
-def tags_of(model: nn.Module, params: str | list[str] | None, setting: str) -> dict[nn.Parameter, str]:
+def tags_of(model: nn.Module, params: str | list[str] | None, config_path: str) -> dict[nn.Parameter, str]:
     """Return each chosen parameter's tag, which no wrapper around the model changes."""
     names = parameter_names(model)
     # FSDP2 gives the model a subclass of its own.
     kind = next(kind for kind in type(unwrap(model)).__mro__ if not kind.__module__.startswith("torch.distributed"))
-    chosen = names if params is None else select(names, params, setting)
+    chosen = names if params is None else select(names, params, config_path)
     return {param: "/".join([kind.__name__, *names[param][0].split(".")]) for param in chosen}
 
 

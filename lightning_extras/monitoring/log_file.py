@@ -12,7 +12,7 @@ from pathlib import Path
 import fsspec
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_extras.config.ranks import has_peers
+from lightning_extras.distributed import has_peers
 
 FILE_NAME = "log.txt"
 _TIME = "%Y-%m-%d %H:%M:%S"

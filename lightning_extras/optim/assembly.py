@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_extras.config.patterns import parameter_names
-from lightning_extras.optim.composite import MultiOptimizer
-from lightning_extras.optim.groups import Slot, claim, plan_slots, split_late_group
+from lightning_extras.optim.combined import CombinedOptimizer
+from lightning_extras.optim.groups import PlannedGroup, claim, plan_slots, split_late_group
 from lightning_extras.optim.optimizers import from_slots
 from lightning_extras.optim.pair import OptimSched, SchedulerView, step_scheduler, watches
 from lightning_extras.optim.rates import Group
@@ -28,7 +28,7 @@ class Assembly:
     """The pairs by label, and for each parameter left out as frozen, the index of the pair that it would join."""
 
     pairs: dict[str, OptimSched]
-    homes: dict[Tensor, int]
+    optimizer_by_param: dict[Tensor, int]
 
 
 def assemble(model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainable_only: bool = True) -> Assembly:
@@ -44,12 +44,12 @@ def assemble(model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainabl
         setup = setups[label]
         slots = plan_slots(label, setup, params, names)
         optimizer = from_slots(setup, slots, names, trainable_only=trainable_only)
-        waiting: dict[Tensor, Slot] = {
+        waiting: dict[Tensor, PlannedGroup] = {
             p: slot for slot in slots for p in slot.params if trainable_only and not p.requires_grad
         }
         if waiting:
             optimizer.add_param_group = partial(_add_by_plan, optimizer, waiting)  # type: ignore[method-assign]
-            assembly.homes.update(dict.fromkeys(waiting, index))
+            assembly.optimizer_by_param.update(dict.fromkeys(waiting, index))
         if (schedule := setup.schedule) is None:
             assembly.pairs[label] = OptimSched(optimizer)
         else:
@@ -58,14 +58,18 @@ def assemble(model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainabl
     return assembly
 
 
-def _add_by_plan(optimizer: Optimizer, slots: Mapping[Tensor, Slot], param_group: Group) -> None:
+def _add_by_plan(optimizer: Optimizer, slots: Mapping[Tensor, PlannedGroup], param_group: Group) -> None:
     """Give parameters that are unfrozen later the `groups` and `no_decay` that the config has for them."""
     for group in split_late_group(param_group, slots, len(optimizer.param_groups)):
         type(optimizer).add_param_group(optimizer, group)
 
 
 def for_lightning(
-    pairs: Sequence[OptimSched], homes: Mapping[Tensor, int], *, alternating: bool = False, val_every: int | None = 1
+    pairs: Sequence[OptimSched],
+    optimizer_by_param: Mapping[Tensor, int],
+    *,
+    alternating: bool = False,
+    val_every: int | None = 1,
 ) -> LightningConfig:
     """Return one optimizer and the scheduler configs.
 
@@ -76,7 +80,7 @@ def for_lightning(
     optimizer = pairs[0].optim
     if len(pairs) > 1 or alternating:
         _name_groups([pair.optim for pair in pairs])
-        optimizer = MultiOptimizer([pair.optim for pair in pairs], homes)
+        optimizer = CombinedOptimizer([pair.optim for pair in pairs], optimizer_by_param)
     configs: list[dict[str, Any]] = []
     for pair in pairs:
         if pair.sched is None:

@@ -16,7 +16,7 @@ Names = Mapping[nn.Parameter, list[str]]
 
 
 @dataclass
-class Slot:
+class PlannedGroup:
     """A planned group. It has the frozen parameters too, so that they find their settings if they join later."""
 
     name: str
@@ -42,17 +42,19 @@ def claim(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[
             rest = label
             continue
         else:
-            wanted = select(names, setup.params, f"{setup.spec.setting}.params")
+            wanted = select(names, setup.params, f"{setup.spec.config_path}.params")
         if twice := [param for param in wanted if param in owners and param.requires_grad]:
             raise ValueError(
-                f"{setup.spec.setting}.params: {some_names(twice, names)} would also be trained by "
+                f"{setup.spec.config_path}.params: {some_names(twice, names)} would also be trained by "
                 f"{owners[twice[0]]!r}. Narrow the patterns, or drop one `params`, so that it takes the rest."
             )
         claims[label] = [param for param in wanted if owners.setdefault(param, label) == label]
     left = [param for param in names if param not in owners]
     if rest is not None:
         if not left:
-            raise ValueError(f"{setups[rest].spec.setting}: no parameter is left for it. Remove it, or leave it some.")
+            raise ValueError(
+                f"{setups[rest].spec.config_path}: no parameter is left for it. Remove it, or leave it some."
+            )
         claims[rest] = left
     elif untrained := [param for param in left if param.requires_grad]:
         raise ValueError(
@@ -62,26 +64,26 @@ def claim(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[
     return claims
 
 
-def plan_slots(label: str, setup: OptimizerSetup, params: list[nn.Parameter], names: Names) -> list[Slot]:
+def plan_slots(label: str, setup: OptimizerSetup, params: list[nn.Parameter], names: Names) -> list[PlannedGroup]:
     """Split an optimizer's parameters by `groups` and `no_decay`. Those in no labelled group come first."""
-    setting = setup.spec.setting
+    config_path = setup.spec.config_path
     own = {param: names[param] for param in params}
     group_of: dict[Tensor, str] = {}
     for group, (patterns, _) in setup.groups.items():
-        matched = select(own, patterns, f"{setting}.groups.{group}.params")
+        matched = select(own, patterns, f"{config_path}.groups.{group}.params")
         if twice := [param for param in matched if param in group_of]:
             raise ValueError(
-                f"{setting}.groups.{group}.params: {some_names(twice, names)} would also be in the group "
+                f"{config_path}.groups.{group}.params: {some_names(twice, names)} would also be in the group "
                 f"{group_of[twice[0]]!r}. Narrow the patterns."
             )
         group_of.update(dict.fromkeys(matched, group))
 
-    slots: dict[tuple[str | None, bool], Slot] = {}
+    slots: dict[tuple[str | None, bool], PlannedGroup] = {}
     for key in (None, *setup.groups):
         name = "/".join(filter(None, [label, key])) or "default"
         settings = {} if key is None else setup.groups[key][1]
-        slots[key, False] = Slot(name, settings)
-        slots[key, True] = Slot(f"{name}/no_decay", settings | {"weight_decay": 0.0})
+        slots[key, False] = PlannedGroup(name, settings)
+        slots[key, True] = PlannedGroup(f"{name}/no_decay", settings | {"weight_decay": 0.0})
     spared = _spared(setup, own)
     for param in params:
         slots[group_of.get(param), param in spared].params.append(param)
@@ -89,13 +91,15 @@ def plan_slots(label: str, setup: OptimizerSetup, params: list[nn.Parameter], na
 
 
 def _spared(setup: OptimizerSetup, own: Names) -> set[Tensor]:
-    setting = f"{setup.spec.setting}.no_decay"
+    config_path = f"{setup.spec.config_path}.no_decay"
     if not isinstance(setup.no_decay, bool):
-        return set(select(own, setup.no_decay, setting))
+        return set(select(own, setup.no_decay, config_path))
     if not setup.no_decay:
         return set()
     if lazy := [param for param in own if nn.parameter.is_lazy(param)]:
-        raise ValueError(f"{setting}: {some_names(lazy, own)} have no shape yet. Run one batch first, or use patterns.")
+        raise ValueError(
+            f"{config_path}: {some_names(lazy, own)} have no shape yet. Run one batch first, or use patterns."
+        )
     return {param for param, aliases in own.items() if param.ndim < 2 or any(map(_is_bias, aliases))}
 
 
@@ -103,12 +107,12 @@ def _is_bias(name: str) -> bool:
     return name.rpartition(".")[2] in ("bias", "bias_k", "bias_v")
 
 
-def split_late_group(group: Group, slots: Mapping[Tensor, Slot], present: int) -> list[Group]:
+def split_late_group(group: Group, slots: Mapping[Tensor, PlannedGroup], present: int) -> list[Group]:
     """Split a group that joins in mid-run by the slots planned for its parameters. Its own settings win."""
     params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
     parts: dict[str, Group] = {}
     for param in params:
-        slot = slots.get(param, Slot("", {}))
+        slot = slots.get(param, PlannedGroup("", {}))
         name = f"{group.get('name', f'added{present}')}/{slot.name}".strip("/")
         parts.setdefault(slot.name, {**slot.settings, **group, "name": name, "params": []})["params"].append(param)
     return list(parts.values())

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_extras.config.run_length import RunLength
 from lightning_extras.config.values import integer
 from lightning_extras.optim.assembly import assemble, for_lightning
-from lightning_extras.optim.horizon import Horizon
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.pair import OptimSched, count_update, step_scheduler, watches
 from lightning_extras.optim.schedule import Schedule
 from lightning_extras.optim.setups import read_optimizers
 from lightning_extras.optim.states import check_optimizer_state, check_scheduler_state
+from lightning_extras.timing.run_length import RunLength
+from lightning_extras.timing.update_budget import UpdateBudget
 
 
 class MultiOptim:
@@ -30,7 +30,7 @@ class MultiOptim:
 
     def __init__(self, pairs: Iterable[OptimSched] = ()) -> None:
         self._pairs: list[OptimSched] = []
-        self._homes: dict[Tensor, int] = {}
+        self._optimizer_by_param: dict[Tensor, int] = {}
         for pair in pairs:
             self.append(pair)
 
@@ -54,10 +54,10 @@ class MultiOptim:
         )
         assembly = assemble(model, read_optimizers(config), trainable_only=trainable_only)
         multi = cls(assembly.pairs.values())
-        multi._homes = assembly.homes
+        multi._optimizer_by_param = assembly.optimizer_by_param
         for pair in multi:
             if isinstance(pair.sched, Schedule):
-                pair.sched.start(Horizon(RunLength(batches=batches, max_steps=steps)))
+                pair.sched.start(UpdateBudget(RunLength(batches=batches, max_steps=steps)))
         return multi
 
     def append(self, optim_sched: OptimSched) -> None:
@@ -150,7 +150,7 @@ class MultiOptim:
 
     def to_lightning(self) -> Any:
         """Return this from `configure_optimizers` to train all the optimizers under automatic optimization."""
-        return for_lightning(self._pairs, self._homes)
+        return for_lightning(self._pairs, self._optimizer_by_param)
 
 
 def _parameters(pair: OptimSched) -> set[Tensor]:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_extras.config.patterns import clean_name, parameter_names, select
 from lightning_extras.config.specs import describe, is_labelled, plain
 from lightning_extras.optim.fusing import fuse_where_safe
-from lightning_extras.optim.groups import Names, Slot, plan_slots, some_names
+from lightning_extras.optim.groups import Names, PlannedGroup, plan_slots, some_names
 from lightning_extras.optim.rates import Group
 from lightning_extras.optim.setups import OptimizerSetup, construct, is_built, read_optimizer
 
@@ -59,7 +59,7 @@ def build_optimizer(
     return from_slots(setup, slots, names, trainable_only=trainable_only)
 
 
-def from_slots(setup: OptimizerSetup, slots: list[Slot], names: Names, *, trainable_only: bool) -> Optimizer:
+def from_slots(setup: OptimizerSetup, slots: list[PlannedGroup], names: Names, *, trainable_only: bool) -> Optimizer:
     """Build the optimizer with a group for each slot that has anything to train."""
     spec = setup.spec
     if is_built(spec):
@@ -67,7 +67,7 @@ def from_slots(setup: OptimizerSetup, slots: list[Slot], names: Names, *, traina
     params = [param for slot in slots for param in slot.params]
     if spec.target is torch.optim.Muon and (unfit := [p for p in params if p.requires_grad and p.ndim != 2]):
         raise ValueError(
-            f"{spec.setting}: muon trains only matrices, not {some_names(unfit, names)}. "
+            f"{spec.config_path}: muon trains only matrices, not {some_names(unfit, names)}. "
             "Give it `params`, and add an optimizer such as adamw for the rest."
         )
     groups: list[Group] = [
@@ -79,7 +79,7 @@ def from_slots(setup: OptimizerSetup, slots: list[Slot], names: Names, *, traina
         del groups[0]["name"]
     optimizer = _construct(setup, groups)
     if setup.no_decay and "weight_decay" not in optimizer.defaults:
-        raise ValueError(f"{spec.setting}.no_decay: {describe(spec)} has no weight decay. Remove `no_decay`.")
+        raise ValueError(f"{spec.config_path}.no_decay: {describe(spec)} has no weight decay. Remove `no_decay`.")
     return optimizer
 
 

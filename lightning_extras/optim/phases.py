@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_extras.optim.composite import MultiOptimizer
+from lightning_extras.optim.combined import CombinedOptimizer
 from lightning_extras.optim.pair import OptimSched, count_update
 
 
@@ -40,7 +40,7 @@ class PhaseRunner:
     put away during the others' turns.
     """
 
-    def __init__(self, phases: Phases, pairs: dict[str, OptimSched], optimizer: MultiOptimizer, scaler: Any) -> None:
+    def __init__(self, phases: Phases, pairs: dict[str, OptimSched], optimizer: CombinedOptimizer, scaler: Any) -> None:
         self.phases = phases
         self.stepping: int | None = None  # the position whose update is under way; None while batches accumulate
         self._pairs, self._optimizer, self._scaler = pairs, optimizer, scaler

@@ -10,13 +10,13 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from lightning_extras.config.durations import Duration, Unit, parse_duration
-from lightning_extras.config.run_length import RunLength
-from lightning_extras.config.specs import Spec, accepted_options, check_options, describe, read_spec
+from lightning_extras.config.specs import ResolvedSpec, accepted_options, check_options, describe, read_spec
 from lightning_extras.config.values import choice, integer
 from lightning_extras.optim.curves import DEFAULT_INTERVALS, DURATION_OPTIONS
-from lightning_extras.optim.horizon import Horizon
 from lightning_extras.optim.rates import rates, scheduling, set_rate
+from lightning_extras.timing.durations import Duration, Unit, parse_duration
+from lightning_extras.timing.run_length import RunLength
+from lightning_extras.timing.update_budget import UpdateBudget
 
 _FIELDS = ("interval", "warmup", "total", "monitor")
 _FORMAT = 1
@@ -26,7 +26,7 @@ _FORMAT = 1
 class ScheduleSetup:
     """A checked scheduler spec. `durations` has the options that are durations; `sized` schedules need the length."""
 
-    spec: Spec
+    spec: ResolvedSpec
     on_epoch: bool
     warmup: Duration
     total: Duration | None
@@ -48,78 +48,78 @@ class ScheduleSetup:
         return {key: value for key, value in settings.items() if value is not None}
 
 
-def read_schedule(config: Any, setting: str) -> ScheduleSetup:
+def read_schedule(config: Any, config_path: str) -> ScheduleSetup:
     """Check a scheduler spec, as far as that can be done without the optimizer."""
-    spec = read_spec("scheduler", config, setting, fields=_FIELDS)
+    spec = read_spec("scheduler", config, config_path, fields=_FIELDS)
     if isinstance(spec.target, LRScheduler):
         raise ValueError(
-            f"{setting}: a {describe(spec)} instance belongs to an optimizer already. "
+            f"{config_path}: a {describe(spec)} instance belongs to an optimizer already. "
             "Pass its class with options, or pair the two in lx.OptimSched."
         )
     accepted = accepted_options(spec.target, skip=1) or {}
     check_options(spec, skip=1, also=_FIELDS, supplied=["total_steps", *["max_lr"] * (spec.target is OneCycleLR)])
     if "total_steps" in accepted and (own := {"total_steps", "epochs", "steps_per_epoch"} & set(spec.options)):
-        raise ValueError(f"{setting}: the option {min(own)!r} would ignore the warm-up. Use the field `total`.")
+        raise ValueError(f"{config_path}: the option {min(own)!r} would ignore the warm-up. Use the field `total`.")
     if "step_size" in spec.options:
-        integer(spec.options["step_size"], f"{setting}.options.step_size", minimum=1)
+        integer(spec.options["step_size"], f"{config_path}.options.step_size", minimum=1)
 
     interval = spec.fields.get("interval", DEFAULT_INTERVALS.get(spec.name or ""))
     if interval is None:
         raise ValueError(
-            f"{setting}: {describe(spec)} needs an interval, since a wrong guess would ruin the run. "
+            f"{config_path}: {describe(spec)} needs an interval, since a wrong guess would ruin the run. "
             "Add `interval: epoch` or `interval: step`."
         )
-    on_epoch = choice(interval, f"{setting}.interval", ("step", "epoch")) == "epoch"
+    on_epoch = choice(interval, f"{config_path}.interval", ("step", "epoch")) == "epoch"
     unit: Unit = "epochs" if on_epoch else "steps"
 
     monitor = spec.fields.get("monitor")
     if isinstance(spec.target, type) and issubclass(spec.target, ReduceLROnPlateau):
         monitor = monitor or "val_loss"
     elif monitor is not None and spec.name is not None:
-        raise ValueError(f"{setting}.monitor: {spec.name} can't watch {monitor!r}. Remove it, or use plateau.")
+        raise ValueError(f"{config_path}.monitor: {spec.name} can't watch {monitor!r}. Remove it, or use plateau.")
 
     durations = {}
     if spec.target in DURATION_OPTIONS:
         key, default = DURATION_OPTIONS[spec.target]
         value = spec.options.get(key, default)
-        durations[key] = None if value is None else parse_duration(value, f"{setting}.options.{key}", bare=unit)
+        durations[key] = None if value is None else parse_duration(value, f"{config_path}.options.{key}", bare=unit)
     total = spec.fields.get("total")
     return ScheduleSetup(
         spec=spec,
         on_epoch=on_epoch,
-        warmup=parse_duration(spec.fields.get("warmup", 0), f"{setting}.warmup", allow_zero=True),
-        total=None if total is None else parse_duration(total, f"{setting}.total", bare=unit),
+        warmup=parse_duration(spec.fields.get("warmup", 0), f"{config_path}.warmup", allow_zero=True),
+        total=None if total is None else parse_duration(total, f"{config_path}.total", bare=unit),
         monitor=monitor,
         sized="total_steps" in accepted,
         durations=durations,
     )
 
 
-def count_lengths(setup: ScheduleSetup, horizon: Horizon, warmup: int | None = None) -> tuple[int, dict[str, int]]:
+def count_lengths(setup: ScheduleSetup, budget: UpdateBudget, warmup: int | None = None) -> tuple[int, dict[str, int]]:
     """Return the warm-up in updates (unless it is given), and the schedule's options that are lengths."""
-    setting = setup.spec.setting
+    config_path = setup.spec.config_path
 
     def known(count: float, what: str) -> int:
         if math.isinf(count):
             raise ValueError(
-                f"{setting}: {what} can't be counted, since the length of the run or of an epoch is unknown. "
+                f"{config_path}: {what} can't be counted, since the length of the run or of an epoch is unknown. "
                 "Give `total` in the unit of the interval, and any warm-up in steps of a per-step schedule."
             )
         return int(count)
 
-    updates = horizon.to_updates(setup.total, horizon.updates) if setup.total else horizon.updates
+    updates = budget.to_updates(setup.total, budget.updates) if setup.total else budget.updates
     if warmup is None:
-        warmup = known(horizon.to_updates(setup.warmup, updates), f"the warm-up of {setup.warmup}")
+        warmup = known(budget.to_updates(setup.warmup, updates), f"the warm-up of {setup.warmup}")
         if warmup > updates:
             raise ValueError(
-                f"{setting}.warmup: {str(setup.warmup)!r} is longer than the {updates:.0f} updates of "
+                f"{config_path}.warmup: {str(setup.warmup)!r} is longer than the {updates:.0f} updates of "
                 f"{'`total`' if setup.total else 'the run'}. Shorten it, or give a percentage such as 5%."
             )
     if setup.on_epoch:
-        convert, warm = horizon.to_epochs, horizon.epochs_within(warmup)
-        whole = horizon.to_epochs(setup.total, horizon.epochs) if setup.total else horizon.epochs
+        convert, warm = budget.to_epochs, budget.epochs_within(warmup)
+        whole = budget.to_epochs(setup.total, budget.epochs) if setup.total else budget.epochs
     else:
-        convert, warm, whole = horizon.to_updates, warmup, updates
+        convert, warm, whole = budget.to_updates, warmup, updates
     lengths = {
         key: known(convert(duration, whole) if duration else warm, f"the option {key!r}")
         for key, duration in setup.durations.items()
@@ -148,7 +148,7 @@ class Schedule(LRScheduler):
         self.optimizer, self.setup = optimizer, setup
         self.last_epoch = 0  # torch's name for the number of steps taken
         self._known = len(optimizer.param_groups)
-        self._horizon: Horizon | None = None
+        self._budget: UpdateBudget | None = None
         self._loaded: dict[str, Any] | None = None
         self._inner: Any = None
         self._updates = self._inner_steps = self._warmup = 0
@@ -161,16 +161,16 @@ class Schedule(LRScheduler):
         """Whether `count_update` must be called after each update, because `step` is not."""
         return bool(self.setup.warmup.amount) and (self.setup.on_epoch or self.setup.monitor is not None)
 
-    def start(self, horizon: Horizon, *, trial: bool = False) -> None:
+    def start(self, budget: UpdateBudget, *, trial: bool = False) -> None:
         """Build the schedule for this run, and set the rates of the next update.
 
         A `trial` is too short for the durations, or has no length at all, so it begins an endless run.
         """
         saved, self._loaded = self._loaded, None
         if trial:
-            horizon, self.setup = Horizon(RunLength(batches=10**8, max_epochs=10**4)), _without_clashes(self.setup)
-        self._horizon = replace(horizon, start=tuple(saved["start"])) if saved else horizon
-        self._warmup, self._lengths = count_lengths(self.setup, self._horizon, saved["warmup"] if saved else None)
+            budget, self.setup = UpdateBudget(RunLength(batches=10**8, max_epochs=10**4)), _without_clashes(self.setup)
+        self._budget = replace(budget, start=tuple(saved["start"])) if saved else budget
+        self._warmup, self._lengths = count_lengths(self.setup, self._budget, saved["warmup"] if saved else None)
         with scheduling(self.optimizer, self._known):
             groups = self.optimizer.param_groups
             found, found_rates = [dict(group) for group in groups], rates(groups)
@@ -197,9 +197,9 @@ class Schedule(LRScheduler):
         try:
             self._inner = spec.target(self.optimizer, **{**peak, **spec.options, **self._lengths})
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{spec.setting}: {error}") from error
+            raise ValueError(f"{spec.config_path}: {error}") from error
         if isinstance(self._inner, ReduceLROnPlateau) and self.setup.monitor is None:
-            raise ValueError(f"{spec.setting}: a plateau schedule watches a logged value. Add `monitor: val_loss`.")
+            raise ValueError(f"{spec.config_path}: a plateau schedule watches a logged value. Add `monitor: val_loss`.")
         self._first_rates = rates(self.optimizer.param_groups)
 
     def _set_rates(self, values: list[float]) -> None:
@@ -249,10 +249,10 @@ class Schedule(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, as tensors and builtins."""
-        if self._horizon is None:
+        if self._budget is None:
             return {"lx_format": _FORMAT, "position": self._loaded}
         position = {
-            "start": list(self._horizon.start),
+            "start": list(self._budget.start),
             "warmup": self._warmup,
             "lengths": self._lengths,
             "base_rates": self._base_rates,
@@ -267,9 +267,9 @@ class Schedule(LRScheduler):
         """Go on from a saved position; the optimizer's state has the rates."""
         if state_dict.get("lx_format") != _FORMAT:
             raise ValueError(
-                f"{self.setup.spec.setting}: the saved state has format {state_dict.get('lx_format')!r}, not "
+                f"{self.setup.spec.config_path}: the saved state has format {state_dict.get('lx_format')!r}, not "
                 f"{_FORMAT}. It is from another scheduler, or from a newer lightning_extras."
             )
         self._loaded = state_dict["position"]
-        if self._horizon is not None and self._loaded is not None:
-            self.start(self._horizon)
+        if self._budget is not None and self._loaded is not None:
+            self.start(self._budget)

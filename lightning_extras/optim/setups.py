@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_extras.config import registry
 from lightning_extras.config.patterns import read_patterns
 from lightning_extras.config.specs import (
-    Spec,
+    ResolvedSpec,
     check_options,
     describe,
     is_labelled,
@@ -20,8 +20,8 @@ from lightning_extras.config.specs import (
     read_spec,
 )
 from lightning_extras.config.values import number, read_numbers
-from lightning_extras.optim.horizon import Horizon
 from lightning_extras.optim.schedule import Schedule, ScheduleSetup, read_schedule
+from lightning_extras.timing.update_budget import UpdateBudget
 
 _FIELDS = ("params", "no_decay", "groups", "scheduler")
 _COMMON = ("lr", "weight_decay", "momentum", "betas", "eps", "options")
@@ -37,7 +37,7 @@ registry.define("optimizer", Optimizer, _TORCH_CLASSES)
 class OptimizerSetup:
     """A checked optimizer spec. `groups` has the patterns and the settings of each labelled group."""
 
-    spec: Spec
+    spec: ResolvedSpec
     params: list[str] | None
     no_decay: bool | list[str]
     groups: dict[str, tuple[list[str], dict[str, Any]]]
@@ -56,95 +56,99 @@ class OptimizerSetup:
         return {key: _builtin(value) for key, value in settings.items() if value is not None}
 
 
-def read_optimizers(config: Any, setting: str = "optimizer") -> dict[str, OptimizerSetup]:
+def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, OptimizerSetup]:
     """Check one spec, or a mapping of labels to specs. A lone optimizer's label is empty."""
-    config = plain(config, setting)
+    config = plain(config, config_path)
     if not is_labelled(config):
-        return {"": read_optimizer(config, setting)}
+        return {"": read_optimizer(config, config_path)}
     if not config or set(config) <= {*_FIELDS, *_COMMON}:
-        raise ValueError(f"{setting}: {config!r} has no 'name'. Add one, such as `name: adamw`.")
+        raise ValueError(f"{config_path}: {config!r} has no 'name'. Add one, such as `name: adamw`.")
     if stray := [key for key in config if key in _COMMON and not isinstance(config[key], dict)]:
         label = next(key for key in config if key not in _COMMON)
         raise ValueError(
-            f"{setting}.{stray[0]}: {config[stray[0]]!r} belongs to no optimizer, since they are labelled. "
-            f"Put it under one, as in {setting}.{label}.{stray[0]}, or give a lone optimizer a `name`."
+            f"{config_path}.{stray[0]}: {config[stray[0]]!r} belongs to no optimizer, since they are labelled. "
+            f"Put it under one, as in {config_path}.{label}.{stray[0]}, or give a lone optimizer a `name`."
         )
-    setups = {str(label): read_optimizer(spec, f"{setting}.{label}") for label, spec in config.items()}
+    setups = {str(label): read_optimizer(spec, f"{config_path}.{label}") for label, spec in config.items()}
     takers = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
     if len(takers) > 1:
         raise ValueError(
-            f"{setting}: {' and '.join(map(repr, takers))} have no `params`, and only one can take the rest. "
+            f"{config_path}: {' and '.join(map(repr, takers))} have no `params`, and only one can take the rest. "
             "Give the others patterns, such as `params: ['head.*']`."
         )
     return setups
 
 
-def read_optimizer(config: Any, setting: str, overrides: dict[str, Any] | None = None) -> OptimizerSetup:
+def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> OptimizerSetup:
     """Check one optimizer spec."""
-    spec = read_spec("optimizer", config, setting, fields=_FIELDS, overrides=overrides)
+    spec = read_spec("optimizer", config, config_path, fields=_FIELDS, overrides=overrides)
     fields = spec.fields
     if is_built(spec) and (extra := [*spec.options, *(key for key in fields if key != "scheduler")]):
-        raise ValueError(f"{setting}: the {describe(spec)} is built, so {extra[0]!r} can't apply. Pass its class.")
+        raise ValueError(f"{config_path}: the {describe(spec)} is built, so {extra[0]!r} can't apply. Pass its class.")
     spec = _checked(spec)
     no_decay = fields.get("no_decay", False)
     groups = fields.get("groups", {})
     if not is_labelled(groups):
-        raise ValueError(f"{setting}.groups: {groups!r} has no labels. Write {{head: {{params: ['head.*'], lr: 1}}}}.")
+        raise ValueError(
+            f"{config_path}.groups: {groups!r} has no labels. Write {{head: {{params: ['head.*'], lr: 1}}}}."
+        )
     setup = OptimizerSetup(
         spec=spec,
-        params=read_patterns(fields["params"], f"{setting}.params") if "params" in fields else None,
-        no_decay=no_decay if isinstance(no_decay, bool) else read_patterns(no_decay, f"{setting}.no_decay"),
-        groups={str(label): _read_group(spec, group, f"{setting}.groups.{label}") for label, group in groups.items()},
-        schedule=read_schedule(fields["scheduler"], f"{setting}.scheduler") if "scheduler" in fields else None,
+        params=read_patterns(fields["params"], f"{config_path}.params") if "params" in fields else None,
+        no_decay=no_decay if isinstance(no_decay, bool) else read_patterns(no_decay, f"{config_path}.no_decay"),
+        groups={
+            str(label): _read_group(spec, group, f"{config_path}.groups.{label}") for label, group in groups.items()
+        },
+        schedule=read_schedule(fields["scheduler"], f"{config_path}.scheduler") if "scheduler" in fields else None,
     )
     _rehearse(setup)
     return setup
 
 
-def is_built(spec: Spec) -> bool:
+def is_built(spec: ResolvedSpec) -> bool:
     """Tell whether the user gave an optimizer instance."""
     return isinstance(spec.target, Optimizer)
 
 
-def construct(spec: Spec, groups: list[Any]) -> Optimizer:
+def construct(spec: ResolvedSpec, groups: list[Any]) -> Optimizer:
     """Call the spec's factory, and name the setting if it refuses."""
     try:
         optimizer = spec.target(groups, **spec.options)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{spec.setting}: {describe(spec)} refuses {spec.options or 'this'}: {error}") from error
+        raise ValueError(f"{spec.config_path}: {describe(spec)} refuses {spec.options or 'this'}: {error}") from error
     if not isinstance(optimizer, Optimizer):
-        raise ValueError(f"{spec.setting}: {describe(spec)} returned {optimizer!r}. It must return an Optimizer.")
+        raise ValueError(f"{spec.config_path}: {describe(spec)} returned {optimizer!r}. It must return an Optimizer.")
     return optimizer
 
 
-def _read_group(owner: Spec, group: Any, setting: str) -> tuple[list[str], dict[str, Any]]:
+def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> tuple[list[str], dict[str, Any]]:
     if not isinstance(group, dict) or group.get("params") is None:
-        raise ValueError(f"{setting}: {group!r} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
-    settings = merge_options(group, setting)
-    patterns = read_patterns(settings.pop("params"), f"{setting}.params")
-    checked = _checked(replace(owner, setting=setting, options=owner.options | read_numbers(settings)))
+        raise ValueError(f"{config_path}: {group!r} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
+    settings = merge_options(group, config_path)
+    patterns = read_patterns(settings.pop("params"), f"{config_path}.params")
+    checked = _checked(replace(owner, config_path=config_path, options=owner.options | read_numbers(settings)))
     return patterns, {key: checked.options[key] for key in settings}
 
 
-def _checked(spec: Spec) -> Spec:
+def _checked(spec: ResolvedSpec) -> ResolvedSpec:
     """Check the options. torch's own classes are tried on one parameter, since torch checks nothing in a group."""
     if is_built(spec):
         return spec
     check_options(spec, skip=1, also=_FIELDS)
     for key in ("lr", "weight_decay", "momentum"):
         if key in spec.options and not isinstance(spec.options[key], torch.Tensor):
-            number(spec.options[key], f"{spec.setting}.{key}", minimum=0)
+            number(spec.options[key], f"{spec.config_path}.{key}", minimum=0)
     if isinstance(betas := spec.options.get("betas"), list | tuple):
         betas = tuple(float(beta) if isinstance(beta, int) else beta for beta in betas)  # torch refuses (0, 0.9)
         spec = replace(spec, options=spec.options | {"betas": betas})
     if spec.target in _TORCH_CLASSES.values():
         if betas is not None and (not isinstance(betas, tuple) or len(betas) != 2):
-            raise ValueError(f"{spec.setting}.betas: {betas!r} is not two numbers. Write them like [0.9, 0.999].")
+            raise ValueError(f"{spec.config_path}.betas: {betas!r} is not two numbers. Write them like [0.9, 0.999].")
         _stand_in(spec)
     return spec
 
 
-def _stand_in(spec: Spec) -> Optimizer:
+def _stand_in(spec: ResolvedSpec) -> Optimizer:
     return construct(spec, [torch.zeros(2, 2, device="cpu", requires_grad=True)])
 
 
@@ -157,7 +161,7 @@ def _rehearse(setup: OptimizerSetup) -> None:
         return  # perhaps one value for each group, and those aren't known yet
     if isinstance(setup.spec.options.get("lr"), torch.Tensor):
         return  # the schedule would write into it
-    Schedule(_stand_in(setup.spec), schedule).start(Horizon(), trial=True)
+    Schedule(_stand_in(setup.spec), schedule).start(UpdateBudget(), trial=True)
 
 
 def _builtin(value: Any) -> Any:

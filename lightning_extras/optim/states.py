@@ -9,24 +9,24 @@ import torch
 from torch.optim import Optimizer
 
 
-def check_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any], setting: str) -> None:
+def check_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any], config_path: str) -> None:
     """Refuse a state from another kind of optimizer, or for other parameters; torch would load most of those."""
     fix = "Build the same optimizers as the run that saved it."
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     saved_sizes = [len(group["params"]) for group in state["param_groups"]]
     if sizes != saved_sizes:
-        raise ValueError(f"{setting}: its groups have {sizes} parameters, and the saved ones {saved_sizes}. {fix}")
+        raise ValueError(f"{config_path}: its groups have {sizes} parameters, and the saved ones {saved_sizes}. {fix}")
     # Switches are left out, since torch adds new ones from release to release.
     settings = {key for key, value in optimizer.defaults.items() if value is not None and not isinstance(value, bool)}
     shaped = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
     for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
         if missing := sorted(settings - set(saved)):
-            raise ValueError(f"{setting}: the saved state lacks {type(optimizer).__name__}'s {missing}. {fix}")
+            raise ValueError(f"{config_path}: the saved state lacks {type(optimizer).__name__}'s {missing}. {fix}")
         for param, key in zip(group["params"], saved["params"], strict=True) if shaped else ():
             for name, value in state["state"].get(key, {}).items():
                 if isinstance(value, torch.Tensor) and value.ndim and not _fits(name, value.shape, param.shape):
                     raise ValueError(
-                        f"{setting}: a parameter has shape {tuple(param.shape)}, and its saved {name!r} "
+                        f"{config_path}: a parameter has shape {tuple(param.shape)}, and its saved {name!r} "
                         f"{tuple(value.shape)}. {fix}"
                     )
 
@@ -35,7 +35,7 @@ def _fits(name: str, saved: torch.Size, own: torch.Size) -> bool:
     return len(saved) == len(own) if name in ("row_var", "col_var") else saved == own  # Adafactor's are factored
 
 
-def check_scheduler_state(scheduler: Any, state: Mapping[str, Any] | None, setting: str) -> None:
+def check_scheduler_state(scheduler: Any, state: Mapping[str, Any] | None, config_path: str) -> None:
     """Refuse a state from another kind of scheduler, or from none."""
     own, saved = (
         None if item is None else sorted(key for key in item if not key.startswith("_"))
@@ -43,6 +43,6 @@ def check_scheduler_state(scheduler: Any, state: Mapping[str, Any] | None, setti
     )
     if own != saved:
         raise ValueError(
-            f"{setting}: its scheduler's state has {own}, and the saved one {saved}. "
+            f"{config_path}: its scheduler's state has {own}, and the saved one {saved}. "
             "Build the same schedulers as the run that saved it."
         )

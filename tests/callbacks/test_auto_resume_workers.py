@@ -14,7 +14,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from lightning_extras.checkpoints import forking, workers
+from lightning_extras.checkpoints import forking
+from lightning_extras.resume import workers
 from tests.support.children import in_child
 from tests.support.resuming import At, Augmented, Plain, fit, names, shuffled, validation
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import lightning_extras as lx
-from lightning_extras.config.durations import TIMED, Duration, parse_duration
 from lightning_extras.config.patterns import parameter_names, select
-from lightning_extras.config.run_length import RunLength
+from lightning_extras.timing.durations import TIMED, Duration, parse_duration
+from lightning_extras.timing.run_length import RunLength
 from tests.support import make_trainer
 from tests.support.regression import Configured, loader, make_net
 

@@ -52,7 +52,9 @@ def results(objects):
         takes_rows = ("mse", "huber", "kld", "hinge", "cosine", "poisson", "smooth", "bce", "function", "r2", "rmse")
         return rows if name.startswith((*takes_rows, "mae", "binary")) else labels
 
-    found = {"activations": {name: layer(scores[None] - 0.3).detach() for name, layer in objects["activations"].items()}}
+    found = {
+        "activations": {name: layer(scores[None] - 0.3).detach() for name, layer in objects["activations"].items()}
+    }
     found["losses"] = {
         name: loss((scores * 9).log() if name != "kld" and name not in ("dice", "poisson") else scores, targets(name))
         for name, loss in objects["losses"].items()

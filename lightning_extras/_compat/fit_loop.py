@@ -1,0 +1,222 @@
+"""The private names of Lightning's loops and connectors that `AutoResume` needs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_extras._compat.patching import intercept
+
+
+def around_restore(trainer: Trainer, around: Callable[..., None]) -> AbstractContextManager[None]:
+    """Intercept `(path, weights_only)`, the load at the start of a run. Lightning picks `path` before any hook."""
+    return intercept(trainer._checkpoint_connector, "_restore_modules_and_callbacks", around)
+
+
+def around_read(trainer: Trainer, around: Callable[..., None]) -> AbstractContextManager[None]:
+    """Intercept the reading of a checkpoint, after which `pending_checkpoint` holds it and none of it is applied."""
+    return intercept(trainer._checkpoint_connector, "resume_start", around)
+
+
+def instead_of_sigterm_handler(trainer: Trainer, handle: Callable[[], None]) -> AbstractContextManager[None]:
+    """Replace the part of Lightning's SIGTERM handler that broadcasts. SLURM's part and the user's handler stay."""
+    return intercept(trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: handle())
+
+
+def without_sigterm_broadcast(trainer: Trainer) -> AbstractContextManager[None]:
+    """Skip the broadcast of Lightning's own SIGTERM flag, for which the ranks wait at the start of every step."""
+    loop = trainer.fit_loop.epoch_loop
+    if not hasattr(loop, "_broadcast_sigterm_tensor"):
+        return contextlib.nullcontext()
+    return intercept(loop, "_broadcast_sigterm_tensor", lambda _: None)
+
+
+def around_fit_loop(trainer: Trainer, around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
+    """Intercept training as a whole: after the load and the sanity check, up to the last `on_train_end`."""
+    return intercept(trainer.fit_loop, "run", around)
+
+
+def before_epoch(trainer: Trainer, call: Callable[[], None]) -> AbstractContextManager[None]:
+    """Have `call` run ahead of an epoch's loaders and hooks."""
+    return intercept(trainer.fit_loop, "on_advance_start", functools.partial(_call_first, call))
+
+
+def before_batch(trainer: Trainer, call: Callable[[], None]) -> AbstractContextManager[None]:
+    """Have `call` run ahead of a batch's fetch, its transfer hooks and every callback's `on_train_batch_start`."""
+    return intercept(trainer.fit_loop.epoch_loop, "advance", functools.partial(_call_first, call))
+
+
+def _call_first(call: Callable[[], None], original: Callable[..., Any], *arguments: Any) -> Any:
+    call()
+    return original(*arguments)
+
+
+@contextlib.contextmanager
+def train_loaders_replaced(trainer: Trainer, replace: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
+    """Have the loop fetch from `replace(loaders)`, while `trainer.train_dataloader` stays what the user gave."""
+    loop: Any = trainer.fit_loop
+    originals: list[list[Any]] = []
+
+    def before_first_iteration(load_states: Callable[[], None]) -> None:
+        load_states()
+        originals.append(loop._combined_loader.flattened)
+        loop._combined_loader.flattened = replace(originals[-1])
+
+    def set_up(setup_data: Callable[[], None]) -> None:
+        setup_data()
+        if originals:
+            loop._data_fetcher.setup(copy.copy(loop._combined_loader))
+            loop._combined_loader.flattened = originals.pop()
+
+    loop._combined_loader = None  # a `LearningRateFinder` has built it already
+    with intercept(loop, "_load_combined_loader_states", before_first_iteration), intercept(loop, "setup_data", set_up):
+        yield
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Return what `trainer.save_checkpoint` would write. Every rank must call it."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def pending_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Return the checkpoint that is being restored, which is empty if there is none."""
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def set_pending_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Set the checkpoint from which the loops and optimizers will be restored."""
+    trainer._checkpoint_connector._loaded_checkpoint = checkpoint
+
+
+def requeue_checkpoint(trainer: Trainer) -> str | None:
+    """Return the newest file that Lightning has saved for a SLURM requeue."""
+    return trainer._checkpoint_connector._hpc_resume_path
+
+
+def is_tuning(trainer: Trainer) -> bool:
+    """Return whether this `fit` is a `Tuner`'s, which ends before any real training."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def declared_optimizer_config(module: nn.Module) -> Any:
+    """Return what `OptimizerMixin` has recorded, if the module has it."""
+    return getattr(module, "_lx_optimizer_config", None)
+
+
+def batches_done(trainer: Trainer) -> int:
+    """Return the batches of this epoch that have been trained on."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def epoch_is_complete(trainer: Trainer) -> bool:
+    """Return whether the latest epoch has reached its last batch."""
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def set_batches_done(trainer: Trainer, count: int) -> None:
+    """Move the loop to another batch of this epoch."""
+    current = trainer.fit_loop.epoch_loop.batch_progress.current
+    current.increment_by(count - current.ready)
+
+
+def reopen_epoch(trainer: Trainer) -> None:
+    """Take back the end of an epoch that a limit cut short."""
+    progress: Any = trainer.fit_loop.epoch_progress
+    for tracker in (progress.total, progress.current):
+        tracker.processed -= 1
+        tracker.completed -= 1
+    trainer.fit_loop.restarting = True
+
+
+@contextlib.contextmanager
+def epoch_continued(trainer: Trainer) -> Iterator[None]:
+    """Keep the restored counters and sums of the epoch under way, in place of Lightning's guesses about a restart."""
+    trainer._logger_connector._first_loop_iter = False
+    with intercept(trainer.fit_loop.epoch_loop, "reset", lambda _: None):
+        yield
+
+
+def forget_restart(trainer: Trainer) -> None:
+    """Make the loops act as if never interrupted; else they skip a plateau step, or a validation, or a shuffle."""
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
+        loop.on_iteration_done()
+
+
+def start_fetching(trainer: Trainer) -> None:
+    """Start a new iteration of the train loaders, counted from the current batch."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    iter(fetcher)
+    fetcher.fetched += batches_done(trainer)
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    """Return the train loaders as a flat list, after building them if Lightning has not yet."""
+    if trainer.fit_loop._combined_loader is None:
+        trainer.fit_loop.setup_data()
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def last_reload(trainer: Trainer) -> float:
+    """Return the epoch in which the train loaders were last built."""
+    return trainer.fit_loop._last_train_dl_reload_epoch
+
+
+def set_last_reload(trainer: Trainer, epoch: float) -> None:
+    """Set the epoch from which `reload_dataloaders_every_n_epochs` counts."""
+    trainer.fit_loop._last_train_dl_reload_epoch = epoch
+
+
+def validation_log_steps(trainer: Trainer) -> dict[int, int]:
+    """Return the live table of the steps at which each validation loader logs next."""
+    return trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader
+
+
+def logged_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
+    """Return the running sums behind `self.log(..., on_epoch=True)` in this training epoch."""
+    return {
+        key: dict(metric.metric_state)
+        for key, metric in trainer.fit_loop.epoch_loop._results.items()
+        if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
+    }
+
+
+def logged_sums_continued(trainer: Trainer, sums: dict[str, dict[str, Tensor]]) -> AbstractContextManager[None]:
+    """Start each value from `sums` when it is next logged, and take it out of there."""
+    results = trainer.fit_loop.epoch_loop._results
+
+    def update(original: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
+        for name, saved in sums.pop(key, {}).items():
+            setattr(results[key], name, saved.to(value.device))
+        original(key, value, batch_size)
+
+    return intercept(results, "update_metrics", update)
+
+
+def mark_updated(metric: Any) -> None:
+    """Tell a torchmetrics metric that it holds data, and that no earlier result is valid."""
+    metric._update_count, metric._computed = 1, None
+
+
+def copy_loader(loader: DataLoader[Any], **fields: Any) -> DataLoader[Any]:
+    """Return a loader of the same class and settings, without workers, and with fields that torch won't let be set."""
+    twin = copy.copy(loader)
+    vars(twin).pop("_get_iterator", None)
+    vars(twin).update(fields, _iterator=None)
+    return twin
+
+
+def let_ranks_exit(trainer: Trainer) -> None:
+    """Keep Lightning's launcher from killing rank 0 because another rank has exited with 143 ahead of it."""
+    launcher: Any = trainer.strategy.launcher
+    if watched := getattr(launcher, "procs", None):
+        launcher.procs = list(watched)
+        watched.clear()  # the list that its watching thread holds

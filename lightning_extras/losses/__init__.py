@@ -1,0 +1,1 @@
+"""Losses: the kinds, the adapters for torch's and the user's, and the container for several outputs."""

@@ -1,0 +1,155 @@
+"""Losses written elsewhere, made to take weights and masks: torch's classes, and any module or function."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss
+from lightning_extras.losses.classification import CategoricalCrossentropy, NegativeLogLikelihood
+from lightning_extras.losses.distance import Elementwise
+from lightning_extras.outputs.shapes import fit, is_column_of, upcast
+
+_ELEMENTWISE = (
+    nn.HingeEmbeddingLoss,
+    nn.HuberLoss,
+    nn.KLDivLoss,
+    nn.L1Loss,
+    nn.MSELoss,
+    nn.PoissonNLLLoss,
+    nn.SmoothL1Loss,
+    nn.SoftMarginLoss,
+)
+_BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
+_PER_SAMPLE = (nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss)
+TORCH_LOSSES: tuple[type[nn.Module], ...] = (
+    *_ELEMENTWISE,
+    *_BINARY,
+    *_PER_SAMPLE,
+    nn.CrossEntropyLoss,
+    nn.NLLLoss,
+    nn.AdaptiveLogSoftmaxWithLoss,
+    *([nn.LinearCrossEntropyLoss] if hasattr(nn, "LinearCrossEntropyLoss") else []),
+)
+
+
+def adapt(function: Any) -> Loss:
+    """Return `function` as a `Loss`. A subclass of a torch loss may compute anything, so it is taken as it is."""
+    kind = type(function)
+    loss: Loss
+    if kind is nn.CrossEntropyLoss or kind is nn.NLLLoss:
+        if kind is nn.NLLLoss:
+            loss = NegativeLogLikelihood(function.weight)
+        else:
+            loss = CategoricalCrossentropy(function.weight, function.label_smoothing)
+        loss.reading.configure({"ignore_index": function.ignore_index, "class_dim": 1})
+    elif kind in (*_ELEMENTWISE, *_BINARY, *_PER_SAMPLE):
+        unreduced = copy.deepcopy(function)
+        unreduced.reduction = "none"
+        loss = (Function if kind in _PER_SAMPLE else _TorchBinary if kind in _BINARY else Elementwise)(unreduced)
+        loss.averages_last_axis = False
+    else:
+        loss = Function(function)
+    if not isinstance(loss, Function) or kind in _PER_SAMPLE:
+        loss.reduction = function.reduction
+    if isinstance(function, (*_BINARY, nn.MultiLabelSoftMarginLoss)):
+        loss.reading.configure({"from_logits": not isinstance(function, nn.BCELoss), "multilabel": True})
+    elif isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):
+        loss.reading.configure({"from_logits": True, "multilabel": False, "ignore_index": function.ignore_index})
+    return loss
+
+
+class _TorchBinary(Elementwise):
+    """`BCELoss` or `BCEWithLogitsLoss`, with the checks of the first batch."""
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        batch = self.reading.binary(outputs, targets, mask).cleaned()
+        with torch.autocast(outputs.device.type, enabled=False):  # BCELoss refuses to run under CUDA's autocast
+            return UnreducedLoss(self.formula(batch.scores, batch.truth), batch.mask)
+
+
+class Function(Loss):
+    """Any `function(outputs, targets)` that returns the batch's mean, or a loss for each sample or position.
+
+    Its `from_logits` and `class_dim` change nothing here; they tell the output's metrics.
+    """
+
+    common = (*Loss.common, "from_logits", "class_dim", "multilabel")
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.has_parameters = next(self.parameters(), None) is not None
+        self.gives_mean = False
+
+    def widen(self, outputs: Tensor) -> Tensor:
+        return outputs if self.has_parameters or not outputs.is_floating_point() else upcast(outputs)
+
+    def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
+        if is_column_of(outputs.shape, targets.shape):
+            targets = targets.reshape(outputs.shape)
+        mask = self.reading.keep(targets, mask)
+        if (
+            outputs.is_floating_point() == targets.is_floating_point()
+            or type(self.function) is nn.MultiLabelSoftMarginLoss
+        ):
+            targets = targets.to(outputs.dtype)
+        if self.gives_mean:
+            return self._mean(outputs, targets, weight, mask, None)
+        values = self._call(*self._cleaned(outputs, targets, mask))
+        if values.ndim == 0:
+            self.gives_mean = True
+            return self._mean(outputs, targets, weight, mask, values if mask is None else None)
+        if values.shape[:1] != (outputs.shape[:1] or (1,)):
+            raise ValueError(
+                f"{self.reading.config_path}: {self.name} returned shape {tuple(values.shape)} for outputs of shape "
+                f"{tuple(outputs.shape)}. Return one number, or one for each sample or position."
+            )
+        if mask is not None and mask.shape == targets.shape and mask.ndim > values.ndim:
+            mask = mask.flatten(values.ndim).all(-1)  # a value that stands for several targets needs them all
+        return self.reduce(UnreducedLoss(values, mask), weight)
+
+    def _cleaned(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        if mask is None:
+            return outputs, targets
+        mask = fit(mask, targets.shape, "mask")
+        if outputs.shape == targets.shape and outputs.is_floating_point():
+            outputs = outputs.where(mask, 0.5)
+        return outputs, targets.masked_fill(~mask, 0)
+
+    def _mean(
+        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None, value: Tensor | None
+    ) -> LossResult:
+        if weight is not None or self.reduction in ("sum", "none"):
+            wanted = "take sample weights" if weight is not None else f"have the reduction {self.reduction!r}"
+            raise ValueError(
+                f"{self.reading.config_path}: {self.name} returns one number for the batch, so it can't {wanted}. "
+                "Make it return one for each sample (reduction='none')."
+            )
+        count = targets.numel()  # not samples, so that batches with and without masked positions weigh alike
+        if mask is not None:
+            count = int(fit(mask, targets.shape, "mask").expand(targets.shape).sum())
+            if count == 0:
+                nothing = outputs.ravel()[:0].sum()
+                return LossResult(nothing, nothing, 0)
+            if count < targets.numel():
+                outputs, targets = self.reading.select(outputs, targets, mask)
+        value = self._call(outputs, targets) if value is None else value
+        return LossResult(value, value * count, count)
+
+    def _call(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        result = self.function(outputs, targets)
+        if isinstance(self.function, nn.AdaptiveLogSoftmaxWithLoss):
+            result = -result.output
+        if isinstance(result, numbers.Real):
+            result = torch.tensor(float(result), device=outputs.device)
+        if not isinstance(result, Tensor):
+            raise ValueError(
+                f"{self.reading.config_path}: {self.name} returned a {type(result).__name__}. Return a tensor."
+            )
+        return upcast(result)

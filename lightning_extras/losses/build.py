@@ -1,0 +1,169 @@
+"""Losses by name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_extras.config import registry
+from lightning_extras.config.specs import ResolvedSpec, accepted_options, check_options, is_labelled, read_spec
+from lightning_extras.losses import classification as classes
+from lightning_extras.losses import distance as distances
+from lightning_extras.losses import structured
+from lightning_extras.losses.adapters import TORCH_LOSSES, Function, adapt
+from lightning_extras.losses.base import Loss, as_factors
+from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unknown_option
+
+_KERAS_SPELLINGS = {"ignore_class": "ignore_index", "axis": "class_dim"}
+
+
+class Sum(Loss):
+    """Several losses on one output. What one of them says of the output holds for those that don't say."""
+
+    common = ("scale", "from_logits", "ignore_index", "class_dim", "multilabel")
+
+    def __init__(self, terms: Mapping[str, Loss]) -> None:
+        super().__init__()
+        self.labels, self.losses = list(terms), list(terms.values())
+        self.members = nn.ModuleList(self.losses)
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        super().configure(options)
+        readings = [term.reading for _, _, term in self.terms()]
+        for reading in readings:
+            reading.configure(options)
+            self.reading.adopt(reading)
+        for reading in readings:
+            reading.adopt(self.reading)
+
+    def fork(self) -> Loss:
+        forked = Sum({label: loss.fork() for label, loss in zip(self.labels, self.losses, strict=True)})
+        forked.name, forked.scale, forked.reading = self.name, self.scale, self.reading.fork()
+        return forked
+
+    def terms(self) -> list[tuple[str, float, Loss]]:
+        return [
+            (f"{label}_{inner}" if inner else label, loss.scale * factor, term)
+            for label, loss in zip(self.labels, self.losses, strict=True)
+            for inner, factor, term in loss.terms()
+        ]
+
+    def forward(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> Tensor:
+        values: list[Tensor] = [loss(outputs, targets, sample_weight, mask=mask) for loss in self.losses]
+        return sum(values[1:], values[0]) * self.scale
+
+
+def build_loss(spec: Any, **options: Any) -> nn.Module:
+    """Build a loss, to be called as `loss(outputs, targets, sample_weight=None, *, mask=None)`.
+
+    Args:
+        spec: A name from `lx.names("loss")`, a mapping with `name`, or a class, function or module.
+        **options: The loss's options, over those in `spec`.
+
+    >>> import torch
+    >>> build_loss("mse", scale=0.5)(torch.tensor([[1.0], [3.0]]), torch.tensor([1.0, 1.0]))
+    tensor(1.)
+    """
+    return make_loss(read_spec("loss", spec, "loss", overrides=options))
+
+
+def make_loss(spec: ResolvedSpec) -> Loss:
+    """Build the loss of a spec that has been read."""
+    if not callable(spec.target):
+        raise ValueError(
+            f"{spec.config_path}: {spec.target!r} can't be called. Give a name, a class, a function or a module."
+        )
+    options = dict(spec.options)
+    if isinstance(spec.target, Loss):
+        loss = spec.target.fork()
+    elif spec.target is Sum:
+        loss = Sum(_terms(options.pop("terms", None), f"{spec.config_path}.terms"))
+    else:
+        made = _make(spec, options)
+        loss = made.fork() if isinstance(made, Loss) else adapt(made)
+    loss.name, loss.reading.config_path = name_of(spec), spec.config_path
+    for key in [key for key in options if key not in loss.common]:
+        if (ours := _KERAS_SPELLINGS.get(key, key)) not in loss.common or ours in options:
+            own = (accepted_options(spec.target) or ()) if is_factory(spec) else ()
+            raise unknown_option(spec, key, [*own, *loss.common])
+        options[ours] = options.pop(key)
+    loss.configure(options)
+    return loss
+
+
+def _make(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
+    """Call the factory, or bind the function, with the options that are its own; take those out of `options`."""
+    factory = is_factory(spec)
+    if not factory and isinstance(spec.target, nn.Module):
+        return spec.target
+    accepted = accepted_options(spec.target, skip=0 if factory else 2)
+    ours = {"scale"} if accepted is None else options.keys() - (accepted.keys() - {"scale"})
+    own = {key: options.pop(key) for key in list(options) if key not in ours}
+    if "from_logits" in own:  # the output's metrics need to know it too
+        options["from_logits"] = own["from_logits"]
+    for key in [key for key in options if key not in (*Function.common, *_KERAS_SPELLINGS)]:
+        raise unknown_option(spec, key, [*(accepted or ()), *getattr(spec.target, "common", Loss.common)])
+    check_options(replace(spec, options=own), skip=0 if factory else 2)
+    if not factory:
+        return functools.partial(spec.target, **own) if own else spec.target
+    try:
+        if spec.target in TORCH_LOSSES:
+            own |= {key: as_factors(own[key], key) for key in own.keys() & {"weight", "pos_weight"}}
+            if own.get("reduction", "mean") not in ("mean", "sum", "none", "batchmean"):
+                options["reduction"] = own.pop("reduction")
+        made = spec.target(**own)
+    except ValueError as error:
+        raise ValueError(f"{spec.config_path}: {error}") from error
+    if not callable(made):
+        raise ValueError(f"{spec.config_path}: its factory returned {made!r}. Return a module or a function.")
+    return made
+
+
+def _terms(terms: Any, config_path: str) -> dict[str, Loss]:
+    if not is_labelled(terms) or not terms:
+        raise ValueError(f"{config_path}: {terms!r} is not a mapping of labels to losses. Write {{a: mse, b: mae}}.")
+    return {str(label): make_loss(read_spec("loss", term, f"{config_path}.{label}")) for label, term in terms.items()}
+
+
+def _elementwise(formula: distances.Formula) -> registry.Factory:
+    return functools.partial(distances.Elementwise, formula)
+
+
+_KERAS: dict[str, registry.Factory] = {
+    "binary_crossentropy bce": classes.BinaryCrossentropy,
+    "bce_with_logits binary_crossentropy_with_logits": classes.BinaryCrossentropyWithLogits,
+    "binary_focal_crossentropy": classes.BinaryFocal,
+    "categorical_crossentropy sparse_categorical_crossentropy": classes.CategoricalCrossentropy,
+    "categorical_focal_crossentropy sparse_categorical_focal_crossentropy": classes.CategoricalFocal,
+    "categorical_generalized_cross_entropy": classes.GeneralizedCrossEntropy,
+    "categorical_hinge": classes.CategoricalHinge,
+    "circle": structured.Circle,
+    "cosine_similarity": distances.CosineSimilarity,
+    "cross_entropy ce": classes.CrossEntropy,
+    "ctc": structured.CTC,
+    "dice": structured.Dice,
+    "hinge": _elementwise(distances.hinge),
+    "huber": distances.huber,
+    "kl_divergence kld": classes.KLDivergence,
+    "log_cosh": _elementwise(distances.log_cosh),
+    "mean_absolute_error mae": _elementwise(distances.absolute_error),
+    "mean_absolute_percentage_error mape": _elementwise(distances.percentage_error),
+    "mean_squared_error mse": _elementwise(distances.squared_error),
+    "mean_squared_logarithmic_error msle": _elementwise(distances.squared_log_error),
+    "poisson": distances.Poisson,
+    "squared_hinge": _elementwise(distances.squared_hinge),
+    "sum": Sum,
+    "tversky": structured.Tversky,
+}
+_TORCH = {snake_case(kind.__name__): kind for kind in TORCH_LOSSES}
+# A torch class also goes by its name without "Loss", unless Keras has that name.
+LOSSES: dict[str, registry.Factory] = {
+    **{name.removesuffix("_loss").removesuffix("_with"): kind for name, kind in _TORCH.items()},
+    **_TORCH,
+    **{name: factory for spellings, factory in _KERAS.items() for name in spellings.split()},
+}
+registry.define("loss", nn.Module, LOSSES)

@@ -1,0 +1,87 @@
+"""Keras' `compile` rules for losses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_extras.config.specs import plain
+from lightning_extras.losses.tracker import LossTracker
+from lightning_extras.outputs.structure import count_samples
+
+
+class LossesContainer:
+    """The losses of a model's outputs: call it for a batch's total, and `compute` for the values since `reset`.
+
+    Args:
+        losses: One loss for every output, or a list or mapping of them that follows the outputs.
+        loss_weights: The factor of each output's loss in the total, in the same forms.
+        output_names: Names for outputs that are a tensor, a list or a tuple.
+
+    >>> losses = LossesContainer({"a": "mse", "b": "mae"}, loss_weights={"b": 10})
+    >>> losses({"a": torch.full((4,), 2.0), "b": torch.ones(4)}, torch.zeros(4))
+    tensor(14.)
+    >>> losses.compute()
+    {'loss': tensor(14.), 'a_loss': tensor(4.), 'b_loss': tensor(1.)}
+    """
+
+    def __init__(self, losses: Any, loss_weights: Any = None, output_names: Sequence[str] | None = None) -> None:
+        self._tracker = LossTracker(losses, loss_weights, output_names, weights_path="loss_weights")
+
+    def __call__(
+        self,
+        outputs: Any,
+        targets: Any,
+        *,
+        sample_weight: Any = None,
+        mask: Any = None,
+        regularization_losses: Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None = None,
+    ) -> Tensor | None:
+        """Return the weighted losses plus the regularization terms, or None if there is nothing to add up."""
+        rows = self._tracker.rows(outputs, targets, sample_weight, mask)
+        return self._tracker.total(rows, regularization_losses, count_samples((targets, outputs)) or 1)
+
+    def compute(self) -> dict[str, Tensor]:
+        """Return the total, then each output's and each term's loss. Under DDP every rank must call it."""
+        return self._tracker.compute()
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """A metric, with a `name`, for each value of `compute`. There are none before the first batch."""
+        return [_View(self._tracker, name) for name in self._tracker.names()]
+
+    def reset(self) -> None:
+        """Forget the batches so far."""
+        self._tracker.reset()
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments that build this container again."""
+        tracker = self._tracker
+        config = {"losses": tracker.config, "loss_weights": tracker.weights, "output_names": tracker.output_names}
+        return {key: plain(value, key) for key, value in config.items()}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> LossesContainer:
+        """Build a container from what `get_config` returned."""
+        return cls(**config)
+
+
+class _View(Metric):
+    """One of the container's values. It has no state of its own, since the total is made from all the terms."""
+
+    def __init__(self, tracker: LossTracker, name: str) -> None:
+        super().__init__()
+        self.name, self._tracker = name, tracker
+        vars(self)["compute"] = self._value  # torchmetrics' wrapper would cache it, and warn of a missing update
+
+    def _value(self) -> Tensor:
+        return self._tracker.compute().get(self.name, torch.tensor(torch.nan))
+
+    compute = _value
+
+    def update(self, *_: Any, **__: Any) -> None:
+        raise TypeError(f"{self.name}: this metric only shows a value of its LossesContainer. Call the container.")

@@ -1,0 +1,119 @@
+"""Keras' losses that compare an output with a target of the same shape."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_extras.config.values import integer, number
+from lightning_extras.losses.base import Loss, UnreducedLoss
+from lightning_extras.outputs.format import EPSILON
+from lightning_extras.outputs.shapes import align, fit
+
+Formula = Callable[[Tensor, Tensor], Tensor]
+
+
+class Elementwise(Loss):
+    """The mean of a formula over all elements."""
+
+    averages_last_axis = True
+
+    def __init__(self, formula: Formula) -> None:
+        super().__init__()
+        self.formula = formula
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        outputs, targets = align(outputs, targets, self.reading.config_path)
+        mask = self.reading.keep(targets, mask)
+        targets = targets.to(outputs.dtype)
+        if mask is not None:  # a NaN where the mask is off must reach no gradient
+            mask = fit(mask, outputs.shape, "mask")
+            outputs, targets = outputs.where(mask, 0.5), targets.where(mask, 1)
+        return UnreducedLoss(self.formula(outputs, targets), mask)
+
+
+def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return F.mse_loss(outputs, targets, reduction="none")
+
+
+def absolute_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (outputs - targets).abs()
+
+
+def percentage_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return 100 * (outputs - targets).abs() / targets.abs().clamp(min=EPSILON)
+
+
+def squared_log_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (outputs.clamp(min=EPSILON).log1p() - targets.clamp(min=EPSILON).log1p()).square()
+
+
+def log_cosh(outputs: Tensor, targets: Tensor) -> Tensor:
+    distance = (outputs - targets).abs()
+    return distance + F.softplus(-2 * distance) - math.log(2)
+
+
+def hinge(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The negative class may be written -1 or 0."""
+    return (1 - outputs * targets.where(targets != 0, -1)).relu()
+
+
+def squared_hinge(outputs: Tensor, targets: Tensor) -> Tensor:
+    return hinge(outputs, targets).square()
+
+
+def huber(delta: float = 1.0) -> Elementwise:
+    return Elementwise(functools.partial(F.huber_loss, reduction="none", delta=number(delta, "delta", minimum=EPSILON)))
+
+
+class Poisson(Elementwise):
+    """The Poisson loss of a rate."""
+
+    def __init__(self) -> None:
+        super().__init__(functools.partial(F.poisson_nll_loss, log_input=False, eps=EPSILON, reduction="none"))
+        self.checked = False
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        result = super().unreduced(outputs, targets, mask)
+        if not self.checked:
+            if (result.values.isnan() & (outputs < 0)).any():
+                raise ValueError(
+                    f"{self.reading.config_path}: poisson takes rates, but the outputs go down to {outputs.min():.3g}. "
+                    "End the model with softplus, or use poisson_nll, which takes their logarithms."
+                )
+            self.checked = True
+        return result
+
+
+class CosineSimilarity(Loss):
+    """Minus the cosine between the vectors along `axis`."""
+
+    sign = -1
+
+    def __init__(self, axis: int = -1) -> None:
+        super().__init__()
+        self.axis = integer(axis, "axis")
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        outputs, targets = align(outputs, targets.to(outputs.dtype), self.reading.config_path)
+        if outputs.ndim == 1:  # N samples of one value, not one vector that spans the batch
+            outputs, targets = outputs[:, None], targets[:, None]
+        outputs, targets = outputs.movedim(self.axis, -1), targets.movedim(self.axis, -1)
+        if self.reading.ignore_index is not None:
+            kept = (targets != self.reading.ignore_index).all(-1)
+            mask = kept if mask is None else kept & fit(mask, kept.shape, "mask")
+        if mask is not None:
+            wide = fit(mask, outputs.shape[:-1], "mask").unsqueeze(-1)
+            outputs, targets = outputs.where(wide, 1), targets.where(wide, 1)
+        products = F.normalize(outputs, dim=-1, eps=EPSILON) * F.normalize(targets, dim=-1, eps=EPSILON)
+        return UnreducedLoss(self.sign * products.sum(-1), mask)
+
+
+class Cosine(CosineSimilarity):
+    """The cosine itself, which is what the metric of that name reports."""
+
+    sign = 1

@@ -1,0 +1,129 @@
+"""Keras' losses that look at many positions at once: overlap, sequence alignment and pairs of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_extras.config.values import flag, integer, number
+from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, ratio
+from lightning_extras.outputs.format import EPSILON
+from lightning_extras.outputs.shapes import align, fit, is_column_of, mismatch
+
+
+class Tversky(Loss):
+    """One minus the overlap, in which false positives cost `alpha` and false negatives `beta`.
+
+    The overlap is taken over `axis`, or over the whole batch. The latter is a ratio of sums, and so adds up exactly
+    over an epoch.
+    """
+
+    common = (*Loss.common, "from_logits", "class_dim", "multilabel")
+    epsilon = EPSILON
+
+    def __init__(self, alpha: float = 0.5, beta: float = 0.5, axis: int | Sequence[int] | None = None) -> None:
+        super().__init__(has_classes=True)
+        self.alpha, self.beta = number(alpha, "alpha", minimum=0), number(beta, "beta", minimum=0)
+        axes = axis if isinstance(axis, list | tuple) else [] if axis is None else [axis]
+        self.axes = [integer(item, "axis") for item in axes]
+
+    def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
+        if any(not -outputs.ndim <= axis < outputs.ndim for axis in self.axes):
+            raise ValueError(
+                f"{self.reading.config_path}.axis: outputs of shape {tuple(outputs.shape)} lack {self.axes}."
+            )
+        axes = sorted({axis % outputs.ndim for axis in self.axes}) or list(range(max(outputs.ndim, 1)))
+        # Samples that are summed over have no loss of their own, so their weights go on what they add to the sums.
+        inner, outer = (weight, None) if 0 in axes else (None, weight)
+        chances, truth, factors, kept = self._arrange(outputs, targets, inner, mask)
+        hits = chances * truth
+        sums = [part if factors is None else part * factors for part in (hits, chances - hits, truth - hits)]
+        hit, extra, missed = (part.sum(axes) for part in sums)
+        present = None if kept is None else kept.expand(chances.shape).any(axes)
+        cost = self.alpha * extra + self.beta * missed + (self.epsilon if present is None else self.epsilon * present)
+        overlap = ratio(cost, cost + hit)
+        return self.reduce(UnreducedLoss(overlap.value, present), outer) if hit.ndim else overlap
+
+    def _arrange(
+        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Return probabilities, truth, factors and mask, all lined up with the outputs."""
+        reading = self.reading
+        same = outputs.shape == targets.shape or is_column_of(outputs.shape, targets.shape)
+        if (same and (reading.multilabel or not reading.from_logits)) or reading.layout(outputs, targets)[
+            0
+        ] == "binary":
+            batch = reading.binary(outputs, targets, mask).cleaned()
+        else:
+            batch = reading.classify(outputs, targets, mask).cleaned()
+        weight = None if weight is None else fit(weight, batch.positions, "sample_weight")
+        if batch.mask is not None:
+            weight = batch.mask if weight is None else weight.where(batch.mask, 0)
+        chances, truth, dim = reading.probabilities(batch), batch.rows(), batch.dim
+        if dim is None:
+            return chances, truth, weight, batch.mask
+        weight, mask = (None if x is None else x.expand(batch.positions).unsqueeze(dim) for x in (weight, batch.mask))
+        return chances.movedim(-1, dim), truth.movedim(-1, dim), weight, mask
+
+
+class Dice(Tversky):
+    """One minus `2 * |A and B| / (|A| + |B|)`."""
+
+    epsilon = EPSILON / 2
+
+    def __init__(self, axis: int | Sequence[int] | None = None) -> None:
+        super().__init__(axis=axis)
+
+
+class CTC(Loss):
+    """The CTC loss of `(N, T, C)` logits. Class 0 is the blank, and pads the `(N, S)` labels."""
+
+    common = ("scale", "reduction")
+
+    def __init__(self) -> None:
+        super().__init__()  # the signature of a constructor is the list of its options
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        if outputs.ndim != 3 or targets.ndim != 2 or len(outputs) != len(targets):
+            raise mismatch(outputs.shape, targets.shape, self.reading.config_path, "ctc takes (N, T, C) and (N, S).")
+        frames = torch.full((len(outputs),), outputs.shape[1], device=outputs.device)
+        lengths = (targets != 0).sum(-1)
+        if mask is not None:  # of samples, or of the frames that come before the padding
+            mask = fit(mask, outputs.shape[:2], "mask").expand(outputs.shape[:2])
+            outputs, frames, mask = outputs.where(mask.unsqueeze(-1), 0), mask.sum(-1), mask.any(-1)
+            lengths = lengths * mask
+        logs = outputs.log_softmax(-1).transpose(0, 1)
+        return UnreducedLoss(F.ctc_loss(logs, targets.long(), frames, lengths, reduction="none"), mask)
+
+
+class Circle(Loss):
+    """The circle loss of `(N, D)` unit-length embeddings and their labels, over the pairs within a batch."""
+
+    def __init__(self, gamma: float = 80.0, margin: float = 0.4, remove_diagonal: bool = True) -> None:
+        super().__init__()
+        self.gamma, self.margin = number(gamma, "gamma", minimum=0), number(margin, "margin")
+        self.remove_diagonal = flag(remove_diagonal, "remove_diagonal")
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        if outputs.ndim != 2:
+            raise mismatch(outputs.shape, targets.shape, self.reading.config_path, "circle takes (N, D) and (N,).")
+        labels = align(outputs[:, 0], targets, self.reading.config_path)[1]
+        alike = labels[:, None] == labels
+        unlike = ~alike
+        if self.remove_diagonal:
+            alike.fill_diagonal_(False)
+        mask = self.reading.keep(labels, mask)
+        if mask is not None:
+            mask = fit(mask, labels.shape, "mask").expand(labels.shape)
+            outputs, alike, unlike = outputs.where(mask[:, None], 0), alike & mask, unlike & mask
+        with torch.autocast(outputs.device.type, enabled=False):  # gamma magnifies the rounding of the product
+            distance = (1 - outputs @ outputs.T).relu()
+        pull = self.gamma * (distance + self.margin).relu() * (distance - self.margin)
+        push = self.gamma * (1 + self.margin - distance).relu() * (1 - self.margin - distance)
+        # A finite filler, since a row of -inf has no gradient. A sample without both kinds of pair then costs 0.
+        values = F.softplus(pull.where(alike, -1e30).logsumexp(1) + push.where(unlike, -1e30).logsumexp(1))
+        counted = (values > 0) | values.isnan()
+        return UnreducedLoss(values, counted if mask is None else counted & mask)

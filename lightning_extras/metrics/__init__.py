@@ -1,0 +1,1 @@
+"""Metrics: the kinds, the adapter for torchmetrics' and the user's, and the container for several outputs."""

@@ -1,0 +1,158 @@
+"""Metrics by name."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torchmetrics import Metric, audio, classification, clustering, image, nominal, regression, segmentation, text
+
+from lightning_extras.config import registry
+from lightning_extras.config.errors import normalize
+from lightning_extras.config.specs import ResolvedSpec, check_options, plain, read_spec
+from lightning_extras.config.values import flag
+from lightning_extras.losses import classification as classification_losses
+from lightning_extras.losses import distance as distance_losses
+from lightning_extras.losses.adapters import TORCH_LOSSES
+from lightning_extras.losses.build import LOSSES, make_loss
+from lightning_extras.metrics import means
+from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.metrics.base import OutputMetric
+from lightning_extras.metrics.confusion import STATISTICS, Confusion
+from lightning_extras.metrics.r2 import R2Score
+from lightning_extras.outputs.format import OPTIONS
+from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unknown_option, unwrapped
+
+# What `torchmetrics.Metric` itself takes, through its subclasses' **kwargs.
+_BASE_OPTIONS = ("compute_on_cpu", "compute_with_cache", "dist_sync_on_step", "process_group", "sync_on_compute")
+_ROOT = functools.partial(LOSSES["mse"])  # the same loss, as an object that can be told from it
+
+
+def build_metric(spec: Any, **options: Any) -> Metric:
+    """Build a metric, to be updated as `metric.update(outputs, targets, sample_weight=None, *, mask=None)`.
+
+    Outputs count as probabilities unless `from_logits` is set.
+
+    Args:
+        spec: A name from `lx.names("metric")` or `lx.names("loss")`, a mapping with `name`, or a class, function or
+            metric.
+        **options: The metric's options, over those in `spec`.
+
+    >>> import torch
+    >>> build_metric("accuracy", from_logits=True)(torch.tensor([0.3, -2.0, 0.4, 1.0]), torch.tensor([1, 0, 1, 0]))
+    tensor(0.7500)
+    """
+    return make_metric(spec, "metric", options)
+
+
+def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> OutputMetric:
+    """Build the metric of a spec. A metric that the user built is used, not copied."""
+    config = plain(config, config_path)
+    kind = _kind_of(config.get("name") if isinstance(config, dict) else config)
+    spec = read_spec(kind, config, config_path, overrides=overrides)
+    target = unwrapped(spec.target)
+    name = target.label if isinstance(target, OutputMetric) else name_of(spec)
+    if isinstance(target, Metric) or (isinstance(target, type) and issubclass(target, Metric)):
+        metric = _of_metric(spec, name)
+    elif kind == "metric" and spec.name and spec.name not in _BUILT_IN and is_factory(spec):
+        metric = _of_factory(spec)
+    else:
+        metric = _of_loss(spec)
+    metric.name = metric.label = name
+    metric.reading.config_path = config_path
+    return metric
+
+
+def _kind_of(name: Any) -> str:
+    """Return the table to look `name` up in: a loss that someone has registered is a metric too."""
+    if not isinstance(name, str) or normalize(name) in _KNOWN:
+        return "metric"
+    listed = {kind: normalize(name) in map(normalize, registry.names(kind)) for kind in ("metric", "loss")}
+    return "loss" if listed["loss"] and not listed["metric"] else "metric"
+
+
+def _of_loss(spec: ResolvedSpec) -> OutputMetric:
+    if "reduction" in spec.options and spec.name in _BUILT_IN and spec.target is not nn.KLDivLoss:
+        raise ValueError(f"{spec.config_path}: a metric is a mean, and has no reduction. Leave that option out.")
+    loss = make_loss(spec)
+    says_logits = spec.target in (classification_losses.BinaryCrossentropyWithLogits, LOSSES["sum"], *TORCH_LOSSES)
+    if spec.name in _BUILT_IN and not says_logits and "from_logits" not in spec.options:
+        loss.reading.from_logits = None  # as in Keras, probabilities; or whatever the output is known to be
+    return means.RootMean(loss) if spec.target is _ROOT else means.LossMean(loss)
+
+
+def _keywords(factory: Any) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(factory).parameters
+    return {key: p for key, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _of_factory(spec: ResolvedSpec) -> OutputMetric:
+    """Build a name that was registered with a factory, which may return a metric or a function."""
+    own = {key: value for key, value in spec.options.items() if key in _keywords(spec.target) or key not in OPTIONS}
+    check_options(replace(spec, options=own), also=OPTIONS)
+    return make_metric(
+        spec.target(**own), spec.config_path, {key: spec.options[key] for key in spec.options.keys() - own}
+    )
+
+
+def _of_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
+    target = unwrapped(spec.target)
+    is_class = isinstance(target, type)
+    kind = target if is_class else type(target)
+    is_ours = issubclass(kind, OutputMetric)
+    common = kind.common if is_ours else TorchmetricsAdapter.common
+    keywords = _keywords(spec.target) if is_class else {}
+    is_theirs = kind.__init__.__module__.startswith("torchmetrics.")  # a user's class may take any keyword
+    if kind.__module__.startswith("torchmetrics.classification"):
+        keywords.pop("ignore_index", None)  # such positions are dropped before the metric sees them
+    own = {key: value for key, value in spec.options.items() if key in keywords or key not in common}
+    for key, value in own.items():
+        passed_on = is_class and not is_ours and (key in _BASE_OPTIONS or not is_theirs)
+        if key not in keywords and not passed_on:
+            raise unknown_option(spec, key, [*keywords, *common])
+        if key in keywords and isinstance(keywords[key].default, bool):
+            flag(value, f"{spec.config_path}.{key}")
+    try:
+        metric: OutputMetric = (
+            TorchmetricsAdapter(spec.target, own) if not is_ours else spec.target(**own) if is_class else target
+        )
+    except ValueError as error:
+        raise ValueError(f"{spec.config_path}: {name}: {error}") from error
+    metric.reading.config_path = spec.config_path
+    metric.reading.configure(spec.options)
+    metric.adopt(metric.reading)
+    return metric
+
+
+# Those that compare tensors. A name may come from a checkpoint, so the ones that download a network have none.
+_DOWNLOADS = ("ARNIQA", "Inception", "Perceptual", "DeepImage", "DeepNoise", "NonIntrusive")
+_TORCHMETRICS = {
+    snake_case(name): getattr(package, name)
+    for package in (audio, image, nominal, segmentation, clustering, regression, classification)
+    for name in package.__all__
+    if not any(word in name for word in _DOWNLOADS)
+} | {"perplexity": text.Perplexity}
+_OURS: dict[str, registry.Factory] = {
+    "accuracy acc": means.Accuracy,
+    "binary_accuracy": means.BinaryAccuracy,
+    "categorical_accuracy sparse_categorical_accuracy": means.CategoricalAccuracy,
+    "top_k_categorical_accuracy sparse_top_k_categorical_accuracy top_k_accuracy": means.TopK,
+    "cosine_similarity": distance_losses.Cosine,
+    "log_cosh_error": LOSSES["log_cosh"],
+    "root_mean_squared_error rmse": _ROOT,
+    "f1": functools.partial(Confusion, "f1_score"),
+    **{name: functools.partial(Confusion, name) for name in STATISTICS},
+    "auc": classification.AUROC,
+    "iou mean_iou": classification.JaccardIndex,
+    "r2_score r2": R2Score,
+    "pearson_correlation": regression.PearsonCorrCoef,
+    "concordance_correlation": regression.ConcordanceCorrCoef,
+}
+# Where two of these share a name, the later one has it.
+_CANDIDATES = (_TORCHMETRICS, LOSSES, {name: factory for names, factory in _OURS.items() for name in names.split()})
+_KNOWN = {normalize(name): (name, factory) for table in _CANDIDATES for name, factory in table.items()}
+_BUILT_IN = dict(_KNOWN.values())
+registry.define("metric", Metric, _BUILT_IN)

@@ -1,0 +1,112 @@
+"""Precision, recall, F1 and the four confusion counts, with scikit-learn's values."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lightning_extras.config.devices import widest_float
+from lightning_extras.config.values import choice
+from lightning_extras.metrics.base import SummedMetric
+from lightning_extras.outputs.format import Classified
+from lightning_extras.outputs.shapes import fit, upcast
+from lightning_extras.outputs.sums import Count
+
+# Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
+# negatives). A count has no denominator.
+STATISTICS: dict[str, tuple[tuple[int, ...], tuple[int, ...] | None]] = {
+    "precision": ((1, 0, 0, 0), (1, 1, 0, 0)),
+    "recall": ((1, 0, 0, 0), (1, 0, 1, 0)),
+    "f1_score": ((2, 0, 0, 0), (2, 1, 1, 0)),
+    "true_positives": ((1, 0, 0, 0), None),
+    "false_positives": ((0, 1, 0, 0), None),
+    "false_negatives": ((0, 0, 1, 0), None),
+    "true_negatives": ((0, 0, 0, 1), None),
+}
+
+
+class Confusion(SummedMetric):
+    """A statistic of the confusion counts.
+
+    `total` has the four counts of each class, and `count` is above zero for the classes that a macro average covers:
+    every column of a multi-label output, and otherwise those that were true or predicted at least once.
+    """
+
+    def __init__(self, statistic: str, average: str = "binary", threshold: float = 0.5) -> None:
+        super().__init__()
+        self.statistic, self.threshold = statistic, self.read_threshold(threshold)
+        self.average = choice(average, "average", ("binary", "micro", "macro", "weighted", "none"))
+        self.reading.has_classes = True
+
+    def sums(
+        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor, Count]:
+        multilabel = self.is_multilabel(outputs, targets, mask)
+        if multilabel:
+            batch = self.reading.binary(upcast(outputs), targets, mask)
+        else:
+            batch = self.classify(outputs, targets, mask, ranks_only=True)
+        factors = torch.ones((), dtype=widest_float(outputs.device), device=outputs.device).expand(batch.positions)
+        if weight is not None:
+            factors = factors * fit(weight, batch.positions, "sample_weight")
+        if batch.mask is not None:
+            factors = factors.where(batch.mask, 0)
+
+        if multilabel:
+            self._need_average("several labels")
+            # Pooled labels need no class axis, which the shapes can't give above rank 2.
+            dim = None if self.average == "micro" else self.reading.layout(outputs, targets)[1]
+            return self._of_columns(batch, factors, dim)
+        if batch.kind != "binary" and batch.scores.shape[-1] > 2:
+            self._need_average(f"{batch.scores.shape[-1]} classes")
+        counts, seen = self._of_classes(batch, factors)
+        return (counts[:, 1:], seen[1:]) if self.average == "binary" else (counts, seen)
+
+    def _need_average(self, found: str) -> None:
+        if self.average == "binary":
+            raise ValueError(
+                f"{self.reading.config_path}: {self.label} of {found} needs an average. "
+                "Add `options: {average: macro}`, or micro, weighted, or none for a value for each."
+            )
+
+    def _of_columns(self, batch: Classified, factors: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
+        said, true = self.above(batch, self.threshold), batch.truth > 0.5
+        others = [axis for axis in range(said.ndim) if axis != dim]
+        cells = (said & true, said & ~true, ~said & true, ~said & ~true)
+        counts = torch.stack([(factors * cell).sum(others) for cell in cells]).reshape(4, -1)
+        return counts, torch.ones_like(counts[0])
+
+    def _of_classes(self, batch: Classified, factors: Tensor) -> tuple[Tensor, Tensor]:
+        if batch.kind == "binary":
+            classes, said, true = 2, self.above(batch, self.threshold), batch.labels()
+        elif batch.scores.shape[-1] == 2 and self.threshold != 0.5:
+            classes, said, true = 2, self.above(batch, self.threshold)[..., 1], batch.labels()
+        elif self.threshold != 0.5:
+            raise ValueError(
+                f"{self.reading.config_path}: threshold has no effect where the highest of many scores wins."
+            )
+        else:
+            classes, said, true = batch.scores.shape[-1], batch.scores.argmax(-1), batch.labels()
+        true = true if batch.mask is None else true.where(batch.mask, 0)
+        said, true, factors = said.long().ravel(), true.ravel(), factors.ravel()
+        zeros = factors.new_zeros(classes)  # index_add, since bincount waits for the device
+        hits = zeros.index_add(0, true, factors * (said == true))
+        called, support = zeros.index_add(0, said, factors), zeros.index_add(0, true, factors)
+        rest = factors.sum() - called - support + hits
+        return torch.stack([hits, called - hits, support - hits, rest]), called + support
+
+    def finish(self, total: Tensor, count: Tensor) -> Tensor:
+        if total.ndim == 0:
+            return total / count
+        above, below = STATISTICS[self.statistic]
+        support = total[0] + total[2]
+        counts = total.sum(1, keepdim=True) if self.average == "micro" else total
+        values = counts.new_tensor(above) @ counts
+        if below is not None:
+            divisor = counts.new_tensor(below) @ counts
+            values = (values / divisor).where((divisor > 0) | (counts.sum(0) == 0), 0)
+        if self.average == "macro":
+            return values[count > 0].mean()
+        if self.average == "weighted":
+            return (values * support).sum() / support.sum().where(support.sum() > 0, 1)
+        return values if self.average == "none" else values[0]

@@ -1,1 +1,0 @@
-"""Losses, metrics, and the containers that match them to named outputs."""

@@ -1,0 +1,1 @@
+"""What losses and metrics share: named outputs, shapes, class labels and running sums."""

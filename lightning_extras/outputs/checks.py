@@ -1,0 +1,62 @@
+"""Checks on values. They wait for the device, so they run on a first batch only."""
+
+from __future__ import annotations
+
+import warnings
+
+from torch import Tensor
+
+# Loose enough for rows that were computed in bfloat16.
+TOLERANCE = 0.02
+
+
+def _span(values: Tensor) -> str:
+    return f"from {values.min().item():.3g} to {values.max().item():.3g}"
+
+
+def stray_rows(rows: Tensor) -> Tensor:
+    """Mark the rows that are not a distribution over their last axis."""
+    return ((rows.sum(-1) - 1).abs() > TOLERANCE) | (rows < 0).any(-1)
+
+
+def check_probabilities(scores: Tensor, config_path: str) -> None:
+    if ((scores < -1e-6) | (scores > 1 + 1e-6)).any():
+        raise ValueError(
+            f"{config_path}: takes probabilities, but the outputs run {_span(scores)}. "
+            "If they are logits, set from_logits to true; or end the model with a sigmoid or softmax."
+        )
+
+
+def check_logits(rows: Tensor, config_path: str) -> None:
+    if rows.isfinite().all() and not stray_rows(rows).any():
+        warnings.warn(
+            f"{config_path}: takes logits, but each row of the outputs sums to 1, so softmax would be applied twice. "
+            "Remove the model's softmax, or set from_logits to false.",
+            stacklevel=2,
+        )
+
+
+def check_binary_targets(targets: Tensor, config_path: str) -> None:
+    if ((targets < 0) | (targets > 1)).any():
+        raise ValueError(
+            f"{config_path}: one score for each target needs targets from 0 to 1, but they run {_span(targets)}. "
+            "Give the model a column for each class, or name the label to leave out in ignore_index."
+        )
+
+
+def check_labels(labels: Tensor, classes: int, config_path: str) -> None:
+    if labels.is_floating_point() and (labels != labels.round()).any():
+        raise ValueError(f"{config_path}: the targets have the shape of class labels, but are not whole numbers.")
+    if labels.min().item() < 0 or labels.max().item() >= classes:
+        raise ValueError(
+            f"{config_path}: the labels run {_span(labels)}, but the outputs have {classes} classes. "
+            f"Number them from 0 to {classes - 1}, or name the label to leave out in ignore_index."
+        )
+
+
+def not_one_hot(config_path: str) -> ValueError:
+    return ValueError(
+        f"{config_path}: takes one-hot targets, but some rows don't sum to 1. For multi-label targets use the loss "
+        "bce_with_logits and the metric binary_accuracy; dice, precision and the like take `multilabel: true`. "
+        "Leave empty rows out with a mask."
+    )

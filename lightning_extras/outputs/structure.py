@@ -1,0 +1,232 @@
+"""Nested outputs: their names, and which loss, metric, target or weight belongs to which of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_extras.config.errors import suggest
+from lightning_extras.config.specs import is_labelled
+
+# The form of a nest, in builtins that a checkpoint can hold: None for a leaf, a list for a sequence, a dict for a
+# mapping, and a tuple of (field, form) for a named tuple or dataclass.
+Form = Any
+
+
+class OutputBatch(NamedTuple):
+    """One output, with what the batch has for it."""
+
+    outputs: Tensor
+    targets: Tensor
+    weight: Any
+    mask: Any
+
+    def without_last(self) -> OutputBatch:
+        size = len(self.targets)
+        return OutputBatch(
+            *(item[:-1] if isinstance(item, Tensor) and item.shape[:1] == (size,) else item for item in self)
+        )
+
+
+def _fields(nest: Any) -> dict[str, Any] | None:
+    if isinstance(nest, tuple) and hasattr(nest, "_fields"):
+        return dict(zip(nest._fields, nest, strict=True))
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    return None
+
+
+def flatten(nest: Any, leaves: list[Any]) -> Form:
+    """Append the leaves of `nest` to `leaves`, those of a mapping in the order of its sorted keys. Return its form."""
+    if not isinstance(nest, Tensor):
+        if isinstance(nest, Mapping):
+            return {str(key): flatten(nest[key], leaves) for key in sorted(nest, key=str)}
+        if (fields := _fields(nest)) is not None:
+            return tuple((key, flatten(item, leaves)) for key, item in fields.items())
+        if isinstance(nest, list | tuple):
+            return [flatten(item, leaves) for item in nest]
+    leaves.append(nest)
+    return None
+
+
+def count_samples(nest: Any) -> int | None:
+    """Return the length of the first tensor in `nest` that has one."""
+    if isinstance(nest, Tensor):
+        return nest.shape[0] if nest.ndim else None
+    leaves: list[Any] = []
+    flatten(nest, leaves)
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), None)
+
+
+def specs_in(config: Any, config_path: str) -> Iterator[tuple[str, Any]]:
+    """Yield each spec in a nest of lists and labelled mappings, after the setting that holds it."""
+    if is_labelled(config):
+        for key, item in config.items():
+            yield from specs_in(item, f"{config_path}.{key}")
+    elif isinstance(config, list | tuple):
+        for index, item in enumerate(config):
+            yield from specs_in(item, f"{config_path}[{index}]")
+    elif config is not None:
+        yield config_path, config
+
+
+def map_specs(config: Any, config_path: str, build: Callable[[Any, str], Any]) -> Any:
+    """Return the same nest with `build(spec, setting)` in place of each spec."""
+    if is_labelled(config):
+        return {key: map_specs(item, f"{config_path}.{key}", build) for key, item in config.items()}
+    if isinstance(config, list | tuple):
+        return [map_specs(item, f"{config_path}[{index}]", build) for index, item in enumerate(config)]
+    return None if config is None else build(config, config_path)
+
+
+def check_names(names: Sequence[str] | str | None) -> list[str] | None:
+    """Return the user's `output_names` as a list."""
+    if names is None:
+        return None
+    listed = [names] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) and name for name in listed) or len(set(listed)) < len(listed):
+        raise ValueError(f"output_names: {names!r} must hold a different, non-empty name for each output.")
+    return listed
+
+
+@dataclasses.dataclass
+class Node:
+    """A part of the outputs. `span` has the places of its leaves among all leaves."""
+
+    span: range
+    children: list[Node]
+    keyed: dict[str, Node]
+    is_leaf: bool = False
+    is_mapping: bool = False
+
+
+class Outputs:
+    """The structure of a model's outputs.
+
+    >>> Outputs({"a": [None, None], "b": None}, None).names, Outputs([None, None], None).names
+    (['a_1', 'a_2', 'b'], ['output_1', 'output_2'])
+    """
+
+    def __init__(self, form: Form, names: Sequence[str] | None) -> None:
+        self.form = form
+        self.names: list[str] = []
+        self._leaves: list[Node] = []
+        self.root = self._node(form, [] if isinstance(form, dict | tuple) else ["output"] if form else ["output", "1"])
+        if names is not None and len(names) != len(self.names):
+            raise ValueError(
+                f"output_names: {names} has {len(names)} names, but the model has {len(self.names)} outputs."
+            )
+        if names is not None and set(names) != set(self.names):
+            if isinstance(form, dict):
+                raise ValueError(f"output_names: {names} differs from the outputs' own, {self.names}. Leave it out.")
+            self.names = list(names)
+        elif names is not None and isinstance(form, list):
+            self.names = list(names)
+        self._named = dict(zip(self.names, self._leaves, strict=True))
+        if len(self._named) < len(self.names):
+            raise ValueError(f"outputs: two of the names {self.names} are the same. Rename a key.")
+
+    def _node(self, form: Form, path: list[str]) -> Node:
+        start = len(self.names)
+        if form is None:
+            self.names.append("_".join(path))
+            self._leaves.append(Node(range(start, start + 1), [], {}, is_leaf=True))
+            return self._leaves[-1]
+        items = enumerate(form, 1) if isinstance(form, list) else dict(form).items()
+        nodes = {str(key): self._node(item, [*path, str(key)]) for key, item in items}
+        keyed = {} if isinstance(form, list) else nodes
+        return Node(range(start, len(self.names)), list(nodes.values()), keyed, is_mapping=isinstance(form, dict))
+
+    def prefix(self, index: int) -> str:
+        """Return what goes before the names that are logged for an output."""
+        return f"{self.names[index]}_" if len(self.names) > 1 else ""
+
+    def spread(self, value: Any, config_path: str, is_whole: Callable[[Any, Node], bool]) -> list[Any]:
+        """Return the part of `value` for each output, or None. What `is_whole` goes to every output under its node."""
+        parts: list[Any] = [None] * len(self.names)
+
+        def visit(value: Any, node: Node, where: str) -> None:
+            if value is None:
+                return
+            if is_whole(value, node):
+                for index in node.span:
+                    if parts[index] is not None:
+                        raise ValueError(f"{config_path}: the output {self.names[index]!r} is named twice. Keep one.")
+                    parts[index] = value
+                return
+            if (fields := _fields(value)) is not None and not isinstance(value, Mapping):
+                value = fields if node.keyed or fields.keys() <= self._named.keys() else list(fields.values())
+            if isinstance(value, Mapping):
+                for key, item in value.items():
+                    visit(item, self._child(node, str(key), where), f"{where}.{key}")
+                return
+            children, names = [node] if node.is_leaf else node.children, self.names[node.span.start : node.span.stop]
+            if node.is_mapping:
+                raise ValueError(f"{where}: is a list, but the outputs are a mapping. Key it by {list(node.keyed)}.")
+            if len(value) != len(children):
+                raise ValueError(f"{where}: has {len(value)} entries, but the outputs {names} need {len(children)}.")
+            for index, (item, child) in enumerate(zip(value, children, strict=True)):
+                visit(item, child, f"{where}[{index}]")
+
+        visit(value, self.root, config_path)
+        return parts
+
+    def _child(self, node: Node, key: str, where: str) -> Node:
+        if key in node.keyed:
+            return node.keyed[key]
+        if key in self._named and self._named[key].span.start in node.span:
+            return self._named[key]
+        hint = suggest(key, [*node.keyed, *self.names[node.span.start : node.span.stop]])
+        naming = "" if node.keyed else " Name the outputs with output_names, or return a mapping."
+        raise ValueError(f"{where}: the model has no output {key!r}. {hint}{naming}")
+
+    def rows(
+        self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Container[int]
+    ) -> list[OutputBatch | None]:
+        """Return each output with its part of the batch; or None if it isn't `used`, or lacks a value or target."""
+        if self.form is None and _is_dense(outputs) and _is_dense(targets) and weight is None and mask is None:
+            return [OutputBatch(outputs, targets, None, None)]
+        leaves: list[Any] = []
+        if (form := flatten(outputs, leaves)) != self.form:
+            raise ValueError(
+                f"outputs: were {self.names} in the first batch and are now {Outputs(form, None).names}. "
+                "Keep their structure, with None for an output that a batch lacks."
+            )
+        given = {"targets": targets, "sample_weight": weight, "mask": mask}
+        columns = [self.spread(value, config_path, _is_data) for config_path, value in given.items()]
+        rows: list[OutputBatch | None] = [None] * len(leaves)
+        for index, row in enumerate(map(OutputBatch, leaves, *columns)):
+            if index in used and row.outputs is not None and row.targets is not None:
+                self._check(self.names[index], row)
+                rows[index] = row
+        return rows
+
+    def _check(self, name: str, row: OutputBatch) -> None:
+        for part, value in (("outputs", row.outputs), ("targets", row.targets)):
+            if not _is_dense(value):
+                fix = "pad ragged data and add a mask" if isinstance(value, Tensor) else "extra_losses takes any object"
+                found = "a nested tensor" if isinstance(value, Tensor) else f"of type {type(value).__name__}"
+                raise ValueError(f"{part}: {name!r} is {found}. Losses and metrics take plain tensors; {fix}.")
+        if len(self.names) > 1 and row.outputs.ndim == 0 and row.targets.numel() > 1:
+            raise ValueError(
+                f"outputs: {name!r} is one number, and can't be compared with the targets. "
+                f"Key the losses and metrics by the outputs that they are for, among {self.names}."
+            )
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_nested
+
+
+def _is_data(value: Any, _: Node) -> bool:
+    return isinstance(value, Tensor) or not (
+        isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
+    )
+
+
+def is_spec(value: Any, _: Node) -> bool:
+    """Tell one spec, or one setting, from a list or labelled mapping of them."""
+    return not (is_labelled(value) or isinstance(value, list | tuple))

@@ -1,0 +1,64 @@
+"""Running sums: exact enough for a long epoch, never waiting for the device, and pooled over ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_extras.config.devices import widest_float
+from lightning_extras.distributed import gather
+
+Count = Tensor | float
+Pair = tuple[Tensor, Tensor]
+
+
+def accumulate(pair: Pair | None, total: Tensor, count: Count) -> Pair:
+    """Return `pair` plus `(total, count)`. It isn't changed in place, since it may have been made in inference mode."""
+    if pair is None or pair[0].dtype is not torch.float64 or pair[0].device != total.device:
+        dtype = widest_float(total.device)
+        pair = pair or (total.new_zeros(()), total.new_zeros(()))
+        pair = pair[0].to(total.device, dtype), pair[1].to(total.device, dtype)
+    return pair[0] + total, pair[1] + count
+
+
+def pool(ranks: Iterable[Mapping[str, Pair]]) -> dict[str, Pair]:
+    """Add up sums by name. A rank may lack a name."""
+    pooled: dict[str, Pair] = {}
+    for pairs in ranks:
+        for name, pair in pairs.items():
+            pooled[name] = accumulate(pooled.get(name), *pair)
+    return pooled
+
+
+def reported(value: Tensor) -> Tensor:
+    """Return a result in the float type that users work in."""
+    return value.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
+
+
+class Means:
+    """Named running means."""
+
+    def __init__(self) -> None:
+        self.pairs: dict[str, Pair] = {}
+
+    def add(self, name: str, total: Tensor, count: Count) -> None:
+        self.pairs[name] = accumulate(self.pairs.get(name), total, count)
+
+    def compute(self) -> dict[str, Tensor]:
+        """Return the means over all ranks."""
+        return {name: reported(total / count) for name, (total, count) in pool(gather(self.state())).items()}
+
+    def reset(self) -> None:
+        self.pairs = {}
+
+    def fork(self) -> Means:
+        return Means()
+
+    def state(self) -> dict[str, Any]:
+        return {name: (total.cpu(), count.cpu()) for name, (total, count) in self.pairs.items()}
+
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
+        self.pairs = dict(state)

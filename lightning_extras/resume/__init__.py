@@ -1,0 +1,1 @@
+"""A fit under `AutoResume`: restoring the loop, the loaders and the random state, and handling signals."""

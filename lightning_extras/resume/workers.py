@@ -1,0 +1,96 @@
+"""Keep loader workers alive through a SIGTERM to the whole process group, so that the run can reach its save.
+
+A worker starts with SIGTERM blocked, which it inherits from the thread that starts it. Whatever would have ended it
+with SIGTERM, such as its loader or the interpreter's exit, sends SIGKILL instead. That ends a stuck worker too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_extras._compat.workers import call_before_children_are_joined, main_thread_frame, own_helper_processes
+from lightning_extras.checkpoints import forking
+
+STUCK_SECONDS = 60.0  # after a SIGTERM, how long the run waits for one batch
+
+_log = logging.getLogger(__name__)
+_protected: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def protected_from_sigterm(loader: DataLoader[Any]) -> Iterator[None]:
+    """Protect the workers that `loader` starts inside this block. Windows has no signal to a group, and needs none."""
+    if not loader.num_workers or sys.platform == "win32":
+        yield
+        return
+    start_method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    earlier = set(multiprocessing.active_children())
+    with own_helper_processes(start_method):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for worker in set(multiprocessing.active_children()) - earlier:
+                _protected.add(worker)
+                worker.terminate = functools.partial(BaseProcess.kill, weakref.proxy(worker))  # type: ignore[method-assign]
+            _kill_workers_at_exit(os.getpid())
+
+
+def _living_workers() -> list[BaseProcess]:
+    return [child for child in multiprocessing.active_children() if child in _protected]
+
+
+@functools.cache
+def _kill_workers_at_exit(pid: int) -> None:
+    """Register the clean-up once in each process."""
+
+    def kill() -> None:
+        for worker in _living_workers():
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would report the kill as a crash
+            worker.kill()
+
+    call_before_children_are_joined(kill)
+
+
+def kill_workers_when_stuck(until: threading.Event) -> None:
+    """Start a thread that kills the workers if the main thread waits too long for a batch. The loader then raises."""
+
+    def watch() -> None:
+        fetch, since = None, 0.0
+        while not until.wait(STUCK_SECONDS / 60):
+            if (current := _current_fetch()) is None or current is not fetch:
+                fetch, since = current, time.monotonic()
+            elif time.monotonic() - since > STUCK_SECONDS and _living_workers():
+                with forking.forks_held_back():
+                    _log.error("AutoResume: no batch for %g s after SIGTERM. Exiting without a save.", STUCK_SECONDS)
+                    for worker in _living_workers():
+                        worker.kill()
+                return
+
+    forking.watch_forks()
+    threading.Thread(target=watch, name="stuck worker watchdog", daemon=True).start()
+
+
+def _current_fetch() -> FrameType | None:
+    """Return the frame in which the main thread is asking a `DataLoader` for a batch, if it is."""
+    for frame, _ in traceback.walk_stack(main_thread_frame()):
+        if frame.f_code.co_name == "__next__" and frame.f_globals["__name__"] == DataLoader.__module__:
+            return frame
+    return None

@@ -1,0 +1,1 @@
+"""Durations, a run's length, and the trigger for "every N"."""

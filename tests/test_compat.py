@@ -1,0 +1,331 @@
+"""One test for each private name of Lightning or torch, against their real behaviour."""
+
+import contextlib
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.fabric.strategies.launchers import subprocess_script
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
+
+from lightning_extras._compat import fit_loop, modules, monitors, patching, step_logging, workers
+from tests.support import make_trainer
+from tests.support.resuming import At, Plain, Records, Supervised, assert_same, shuffled, validation
+
+
+def fit(trainer, model=None, **options):
+    trainer.fit(model or Plain(), shuffled(), validation(), **options)
+    return trainer
+
+
+class On(L.Callback):
+    def __init__(self, **hooks):
+        for name, action in hooks.items():
+            setattr(self, name, lambda trainer, *_, action=action, **__: action(trainer))
+
+
+@pytest.fixture
+def mid_epoch():
+    """A checkpoint after four of an epoch's six batches."""
+    trainer = make_trainer(max_epochs=1)
+    with fit_loop.before_batch(trainer, lambda: trainer.global_step == 4 and trainer.save_checkpoint("mid.ckpt")):
+        fit(trainer)
+    return "mid.ckpt"
+
+
+def test_wrapper_attributes():
+    inner = nn.Linear(1, 1, bias=False)
+    wrappers = (torch.compile(inner, backend="eager"), checkpoint_wrapper(inner))
+    found = {name for wrapper in wrappers for name, _ in wrapper.named_children()}
+    assert found | {FSDP_WRAPPED_MODULE} == modules.WRAPPER_ATTRIBUTES
+
+
+def test_all_children():
+    shared = nn.ReLU()
+    assert modules.all_children(nn.ModuleDict({"a": shared, "b": shared, "c": None})) == [("a", shared), ("b", shared)]
+
+
+def test_intercept_nests_pickles_as_the_original_and_is_undone():
+    layer, ones = nn.Identity(), torch.ones(1)
+    with patching.intercept(layer, "forward", lambda forward, x: forward(x) + 1):
+        with patching.intercept(layer, "forward", lambda forward, x: forward(x) * 5):
+            assert layer(ones) == 10 and pickle.loads(pickle.dumps(layer))(ones) == 1
+        assert layer(ones) == 2
+    assert "forward" not in vars(layer)
+
+
+def test_around_restore_around_read_and_the_pending_checkpoint():
+    fit(make_trainer(max_epochs=1)).save_checkpoint("a.ckpt")
+    trainer, model, seen = make_trainer(max_epochs=1), Plain(), []
+    fresh = model.net[0].weight.clone()
+
+    def read(original, *arguments, **options):
+        original(*arguments, **options)
+        seen.append((fit_loop.pending_checkpoint(trainer)["global_step"], model.net[0].weight.equal(fresh)))
+
+    def restore(original, path, weights_only):
+        seen.append((path, weights_only))
+        original("a.ckpt", weights_only)
+
+    with fit_loop.around_restore(trainer, restore), fit_loop.around_read(trainer, read):
+        fit(trainer, model, weights_only=True)
+    assert seen == [(None, True), (6, True)] and not model.net[0].weight.equal(fresh)
+
+
+def test_set_pending_checkpoint():
+    checkpoint = fit_loop.dump_checkpoint(fit(make_trainer(max_epochs=1)))
+    steps = []
+    hooks = On(
+        on_fit_start=lambda trainer: fit_loop.set_pending_checkpoint(trainer, checkpoint),
+        on_train_start=lambda trainer: steps.append(trainer.global_step),
+    )
+    fit(make_trainer(max_epochs=2, callbacks=[hooks]))
+    assert steps == [6]
+
+
+def test_dump_checkpoint():
+    trainer = fit(make_trainer(max_epochs=1))
+    trainer.save_checkpoint("a.ckpt")
+    assert_same(fit_loop.dump_checkpoint(trainer), torch.load("a.ckpt"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Lightning handles no signals there")
+def test_instead_of_sigterm_handler():
+    heard = []
+    trainer = make_trainer(max_epochs=1, callbacks=[At(2, lambda: signal.raise_signal(signal.SIGTERM))])
+    with fit_loop.instead_of_sigterm_handler(trainer, lambda: heard.append(trainer.global_step)):
+        fit(trainer)
+    assert heard == [2] and trainer.global_step == 6
+
+
+def test_around_fit_loop_before_epoch_and_before_batch():
+    events = []
+    names = ("on_sanity_check_end", "on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_end")
+    hooks = On(**{name: lambda _, name=name: events.append(name) for name in names})
+    trainer, loader = make_trainer(max_steps=1, num_sanity_val_steps=1, callbacks=[hooks]), shuffled()
+    with (
+        fit_loop.around_fit_loop(trainer, lambda run: (events.append("enter"), run(), events.append("leave"))),
+        fit_loop.before_epoch(trainer, lambda: events.append("epoch")),
+        fit_loop.before_batch(trainer, lambda: events.append(f"{len(loader.dataset.loaded)} loaded")),
+    ):
+        trainer.fit(Plain(), loader, validation())
+    assert events == [names[0], "enter", names[1], "epoch", names[2], "0 loaded", *names[3:], "leave"]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")
+def test_around_worker_start_and_copy_loader():
+    loader, starts = DataLoader(range(4), 2, num_workers=1, persistent_workers=True), []
+    with workers.around_worker_start(loader, lambda start: starts.append(1) or start()):
+        assert [len(list(loader)) for _ in range(2)] == [2, 2]
+        twin = fit_loop.copy_loader(loader, batch_sampler=[[3, 0, 1]])
+        assert [batch.tolist() for batch in twin] == [[3, 0, 1]]
+    assert starts == [1] and len(loader) == 2 and iter(twin) is not iter(loader)
+
+
+def test_train_loaders_replaced():
+    given, other, trainer = shuffled(), shuffled(8), make_trainer(max_epochs=2)
+    with fit_loop.train_loaders_replaced(trainer, lambda loaders: [other] * len(loaders)):
+        trainer.fit(Plain(), given, validation())
+    assert (len(given.dataset.loaded), len(other.dataset.loaded), trainer.global_step) == (0, 16, 4)
+    assert trainer.train_dataloader is given
+
+
+def test_train_loaders():
+    first, second, seen = shuffled(), shuffled(), []
+    hooks = On(on_fit_start=lambda trainer: seen.extend(fit_loop.train_loaders(trainer)))
+    make_trainer(max_steps=1, callbacks=[hooks]).fit(Plain(), {"a": first, "b": second}, validation())
+    assert seen == [first, second]
+
+
+def test_requeue_checkpoint():
+    assert fit_loop.requeue_checkpoint(make_trainer()) is None
+    for number in (2, 10):
+        Path(f"hpc_ckpt_{number}.ckpt").touch()
+    assert Path(fit_loop.requeue_checkpoint(make_trainer())).name == "hpc_ckpt_10.ckpt"
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+def test_is_tuning():
+    seen = []
+    trainer = make_trainer(max_epochs=1, callbacks=[On(setup=lambda trainer: seen.append(fit_loop.is_tuning(trainer)))])
+    Tuner(trainer).lr_find(model := Plain(), shuffled(), validation(), num_training=3, update_attr=False)
+    fit(trainer, model)
+    assert seen == [True, False]
+
+
+def test_declared_optimizer_config():
+    assert fit_loop.declared_optimizer_config(Plain()) is None
+    assert fit_loop.declared_optimizer_config(Supervised())["body"]["lr"] == 0.02
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(8, (2, False)), (12, (6, True))])
+def test_batches_done_and_epoch_is_complete(steps, expected):
+    trainer = fit(make_trainer(max_steps=steps))
+    assert (fit_loop.batches_done(trainer), fit_loop.epoch_is_complete(trainer)) == expected
+
+
+def test_set_batches_done_and_start_fetching():
+    trainer, loader = make_trainer(max_epochs=1), DataLoader(shuffled().dataset, 4)
+
+    def jump():
+        if trainer.global_step == 1:
+            fit_loop.set_batches_done(trainer, 4)
+            fit_loop.start_fetching(trainer)
+
+    with fit_loop.before_batch(trainer, jump):
+        trainer.fit(Plain(), loader, validation())
+    assert loader.dataset.loaded == [*range(4), *range(8)] and fit_loop.epoch_is_complete(trainer)
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+def test_reopen_epoch():
+    fit(make_trainer(max_steps=4)).save_checkpoint("a.ckpt")
+    trainer, seen = make_trainer(max_steps=7), []
+    trainer.callbacks = [
+        On(on_train_batch_end=lambda _: seen.append((trainer.current_epoch, fit_loop.batches_done(trainer))))
+    ]
+    with fit_loop.around_fit_loop(trainer, lambda run: (fit_loop.reopen_epoch(trainer), run())):
+        fit(trainer, ckpt_path="a.ckpt")
+    assert seen == [(0, 5), (0, 6), (1, 1)]
+
+
+def test_epoch_continued(mid_epoch):
+    with pytest.warns(UserWarning, match="resuming from a checkpoint that ended before"):
+        fit(make_trainer(max_epochs=1), ckpt_path=mid_epoch)
+    first = []
+    hooks = On(on_train_batch_start=lambda trainer: first.append(trainer._logger_connector.should_reset_tensors("x")))
+    trainer = make_trainer(max_epochs=1, callbacks=[hooks])
+
+    def run(original):
+        with fit_loop.epoch_continued(trainer):
+            original()
+
+    with fit_loop.around_fit_loop(trainer, run):
+        fit(trainer, ckpt_path=mid_epoch)
+    assert first == [False, False]
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+@pytest.mark.parametrize(("forget", "plateau_steps"), [(False, 0), (True, 1)])
+def test_forget_restart(mid_epoch, forget, plateau_steps):
+    def configure(module):
+        optimizer = torch.optim.AdamW(module.parameters())
+        plateau = {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "val_loss"}
+        return [optimizer], [plateau]
+
+    trainer = make_trainer(max_epochs=1)
+    with (
+        fit_loop.before_batch(trainer, lambda: fit_loop.forget_restart(trainer)) if forget else contextlib.nullcontext()
+    ):
+        fit(trainer, Plain(configure), ckpt_path=mid_epoch)
+    assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == plateau_steps
+
+
+def test_last_reload():
+    seen = []
+    hooks = On(
+        on_train_start=lambda trainer: fit_loop.set_last_reload(trainer, -1),
+        on_train_epoch_start=lambda trainer: seen.append(fit_loop.last_reload(trainer)),
+    )
+    fit(make_trainer(max_epochs=4, reload_dataloaders_every_n_epochs=2, callbacks=[hooks]))
+    assert seen == [-1, 1, 1, 3]
+
+
+def test_validation_log_steps():
+    hooks = On(on_validation_start=lambda trainer: fit_loop.validation_log_steps(trainer).update({0: 50}))
+    trainer = fit(make_trainer(max_epochs=1, callbacks=[hooks], logger=Records(), log_every_n_steps=1))
+    assert [step for step, key in trainer.logger.rows if key == "val_loss_step"] == [50, 51]
+    assert fit_loop.validation_log_steps(trainer) == {0: 52}
+
+
+def test_logged_sums():
+    class Counting(Plain):
+        def training_step(self, batch):
+            self.log("ones", 1.0, on_step=False, on_epoch=True, batch_size=1)
+            return self.loss(batch)
+
+    sums = {}
+    fit(
+        make_trainer(
+            max_steps=2, callbacks=[On(on_train_batch_end=lambda one: sums.update(fit_loop.logged_sums(one)))]
+        ),
+        Counting(),
+    )
+    assert sums == {"training_step.ones": {"value": 2, "cumulated_batch_size": 2}}
+    sums["training_step.ones"]["value"] = torch.tensor(14.0)
+    trainer = make_trainer(max_steps=2)
+    with fit_loop.logged_sums_continued(trainer, sums):
+        fit(trainer, Counting())
+    assert trainer.callback_metrics["ones"] == 4 and not sums
+
+
+def test_mark_updated():
+    metric = SumMetric()
+    with pytest.warns(UserWarning, match="before the ``update``"):
+        metric.compute()
+    metric.sum_value = torch.tensor(3.0)
+    fit_loop.mark_updated(metric)
+    assert metric.update_called and metric.compute() == 3
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_unscales_in_step(fused):
+    layer, scaler, seen = nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=8), []
+    optimizer = torch.optim.SGD(layer.parameters(), fused=fused)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(layer.bias.grad.item()))
+    scaler.scale(layer(torch.ones(1))).backward()
+    scaler.step(optimizer)
+    assert seen == [8 if monitors.unscales_in_step(optimizer) else 1] and monitors.unscales_in_step(optimizer) == bool(
+        fused
+    )
+
+
+def test_let_ranks_exit():
+    trainer = make_trainer(strategy="ddp", devices=2)
+    with subprocess.Popen([sys.executable, "-c", "raise SystemExit(143)"]) as rank:
+        trainer.strategy.launcher.procs.append(rank)
+    observer = subprocess_script._ChildProcessObserver(0, trainer.strategy.launcher.procs)
+    observer._terminate_all = lambda: pytest.fail("the launcher would kill rank 0")
+    fit_loop.let_ranks_exit(trainer)
+    assert observer._run() and trainer.strategy.launcher.procs == [rank]
+
+
+class Both(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        self.log("theirs", batch[0])
+        return self.weight * batch[0]
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if step_logging.is_logging_step(self.trainer):
+            step_logging.log_now(self.trainer, {"ours": batch[0]})
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_is_logging_step_and_log_now_follow_self_log(accumulate):
+    logger = CSVLogger(".")
+    rows = []
+    logger.log_metrics = lambda metrics, step: rows.append((step, metrics))
+    trainer = make_trainer(logger=logger, max_epochs=2, log_every_n_steps=2, accumulate_grad_batches=accumulate)
+    trainer.fit(Both(), DataLoader(torch.arange(8.0)))
+    ours, theirs = (
+        [(step, row[name], row["epoch"]) for step, row in rows if name in row] for name in ("ours", "theirs")
+    )
+    assert ours == theirs and len(ours) >= 3
