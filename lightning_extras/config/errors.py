@@ -1,9 +1,9 @@
-"""The wording that errors about a misspelt word share."""
+"""The wording that error messages share."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def normalize(name: str) -> str:
@@ -31,3 +31,13 @@ def suggest(word: object, choices: Iterable[str]) -> str:
         return "There are none to choose from."
     listed = ", ".join(map(repr, list(spellings.values())[:12]))
     return f"Choose from {listed}{', ...' if len(spellings) > 12 else '.'}"
+
+
+def list_some(items: Sequence[str], limit: int = 3) -> str:
+    """Join the first few items, and count the rest.
+
+    >>> list_some(["a", "b", "c"], limit=2)
+    'a, b and 1 more'
+    """
+    listed = ", ".join(items[:limit])
+    return listed if len(items) <= limit else f"{listed} and {len(items) - limit} more"

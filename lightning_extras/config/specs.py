@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,13 +151,18 @@ def check_options(
         return
     for key, value in spec.options.items():
         if key not in accepted:
-            hint = suggest(key, [*accepted, *also])
-            raise ValueError(f"{spec.config_path}: {describe(spec)} has no option {key!r} (given {value!r}). {hint}")
+            raise unknown_option(spec, key, [*accepted, *also], describe(spec))
         if isinstance(accepted[key].default, bool) and isinstance(value, str):
             raise ValueError(f"{spec.config_path}.{key}: {value!r} is text. Write true or false, without quotes.")
     for key, parameter in accepted.items():
         if parameter.default is parameter.empty and key not in spec.options and key not in supplied:
             raise ValueError(f"{spec.config_path}: {describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
+
+
+def unknown_option(spec: ResolvedSpec, key: str, known: Iterable[str], name: str) -> ValueError:
+    """Return the error for an option that the spec's factory, which is called `name`, doesn't take."""
+    hint = suggest(key, known)
+    return ValueError(f"{spec.config_path}: {name} has no option {key!r} (given {spec.options[key]!r}). {hint}")
 
 
 def describe(spec: ResolvedSpec) -> str:

@@ -1,0 +1,52 @@
+"""Walk a nest: any value inside mappings, lists and tuples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+
+def tensors_in(nest: Any) -> Iterator[Tensor]:
+    """Yield each tensor in a nest.
+
+    >>> import torch
+    >>> list(tensors_in({"a": [1, torch.ones(())], "b": "text"}))
+    [tensor(1.)]
+    """
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, Mapping | list | tuple):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from tensors_in(item)
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Return the nest with `function` applied to each leaf. Any mapping becomes a dict, and a named tuple is a leaf.
+
+    >>> map_leaves(str, {"a": [1, (2,)]})
+    {'a': ['1', ('2',)]}
+    """
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(function, item) for key, item in nest.items()}
+    if type(nest) in (list, tuple):
+        return type(nest)(map_leaves(function, item) for item in nest)
+    return function(nest)
+
+
+def to_builtins(nest: Any) -> Any:
+    """Return a nest as plain values that can be stored and compared. Any other object is replaced by its name.
+
+    >>> to_builtins({1: (Tensor([0.5]), abs, object())})
+    {'1': [[0.5], 'abs', 'object']}
+    """
+    if isinstance(nest, Mapping):
+        return {str(key): to_builtins(item) for key, item in nest.items()}
+    if isinstance(nest, list | tuple):
+        return [to_builtins(item) for item in nest]
+    if hasattr(nest, "tolist"):
+        return nest.tolist()
+    if nest is None or type(nest) in (bool, int, float, str):
+        return nest
+    return getattr(nest, "__name__", type(nest).__name__)

@@ -1,0 +1,19 @@
+"""Questions about an optimizer, or about the Trainer that runs it."""
+
+from __future__ import annotations
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    """Return the parameters in the optimizers' groups."""
+    return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
+
+
+def scaler_of(trainer: Trainer) -> GradScaler | None:
+    """Return the run's gradient scaler, or None if it has none in use."""
+    scaler: GradScaler | None = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
