@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from lightning_extras.config.values import integer, number
 
 
-def one_hot(labels: Any, num_classes: int) -> Tensor:
+def one_hot(labels: Tensor | ArrayLike, num_classes: int) -> Tensor:
     """Return `(N,)` or `(N, 1)` labels as float `(N, C)` rows, on the labels' device.
 
     >>> one_hot(torch.tensor([[2], [0]]), 3)
@@ -28,8 +29,8 @@ def one_hot(labels: Any, num_classes: int) -> Tensor:
         raise ValueError(f"one_hot: labels has shape {tuple(labels.shape)}. Pass (N,) or (N, 1) class numbers.")
     labels = labels.reshape(-1, 1)
     rows: Tensor = labels == torch.arange(num_classes, device=labels.device)
-    if (stray := labels[~rows.any(1)]).numel():
-        raise ValueError(f"one_hot: the label {stray[0].item()} is no class. Use whole numbers below {num_classes}.")
+    if (outside := labels[~rows.any(1)]).numel():
+        raise ValueError(f"one_hot: the label {outside[0].item()} is no class. Use whole numbers below {num_classes}.")
     return rows.to(torch.get_default_dtype())
 
 
@@ -59,11 +60,16 @@ class Prediction:
 
 def predict_one(model: nn.Module, sample: Any) -> Prediction:
     """Run one unbatched sample through the model, in eval mode and on its device, and restore the mode."""
-    held = next(itertools.chain(model.parameters(), model.buffers()), None)
-    device = torch.device("cpu") if held is None else held.device
+    first_tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
+    device = torch.device("cpu") if first_tensor is None else first_tensor.device
     batch = default_collate([sample])
-    if held is not None and held.is_floating_point() and isinstance(batch, Tensor) and batch.is_floating_point():
-        batch = batch.to(held.dtype)  # NumPy's default is float64
+    if (
+        first_tensor is not None
+        and first_tensor.is_floating_point()
+        and isinstance(batch, Tensor)
+        and batch.is_floating_point()
+    ):
+        batch = batch.to(first_tensor.dtype)  # NumPy's default is float64
     batch = move_data_to_device(batch, device)
     modes = {module: module.training for module in model.modules()}
     model.eval()

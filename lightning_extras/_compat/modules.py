@@ -1,13 +1,18 @@
-"""The private names of `nn.Module` and its wrappers that parameter patterns need."""
+"""The private names and the patch that parameter patterns and initializers need of torch's modules."""
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 # The attributes under which `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
+# If one is renamed, it shows in parameter names, and a pattern that then matches nothing raises.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 
-def all_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Return the children under each of their names; `named_children` gives a shared child only once."""
-    return [(name, child) for name, child in module._modules.items() if child is not None]
+def replace_reset_parameters(layer: nn.Module, reset: Callable[..., None], *arguments: Any) -> None:
+    """Have the layer's `reset_parameters()` call `reset(original, *arguments)`. `original` may be None."""
+    vars(layer)["reset_parameters"] = functools.partial(reset, getattr(layer, "reset_parameters", None), *arguments)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from lightning_extras._compat.modules import WRAPPER_ATTRIBUTES, all_children
+from lightning_extras._compat.modules import WRAPPER_ATTRIBUTES
 from lightning_extras.config.errors import suggest
 
 Patterns = str | Sequence[str]
@@ -38,15 +38,17 @@ def unwrap(model: nn.Module) -> nn.Module:
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     """Return every parameter once, in the model's order, with all of its clean names (a tied weight has several)."""
     names: dict[nn.Parameter, list[str]] = {}
-
-    def visit(module: nn.Module, prefix: str) -> None:
-        module = unwrap(module)
+    prefixes: dict[str, str] = {}  # for each module's path, the clean prefix of its children
+    wrappers: set[str] = set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        parent, _, own = path.rpartition(".")
+        prefix = prefixes.get(parent, "")
+        prefixes[path] = f"{prefix}{own}." if path and parent not in wrappers else prefix
+        if unwrap(module) is not module:
+            wrappers.add(path)
+            continue
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            names.setdefault(parameter, []).append(prefix + name)
-        for name, child in all_children(module):
-            visit(child, f"{prefix}{name}.")
-
-    visit(model, "")
+            names.setdefault(parameter, []).append(prefixes[path] + name)
     return names
 
 

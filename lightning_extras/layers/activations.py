@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ registry.define(
 )
 
 
-def build_activation(spec: Any, **options: Any) -> nn.Module:
+def build_activation(spec: str | Mapping[str, Any] | Callable[..., Any] | None, **options: Any) -> nn.Module:
     """Return the activation that `spec` names, with torch's defaults. None, `linear` and `none` are the identity.
 
     >>> build_activation("Leaky ReLU", negative_slope=0.2)

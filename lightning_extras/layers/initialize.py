@@ -1,20 +1,20 @@
-"""Applying an initializer to a tensor, or to the layers of a module."""
+"""Apply an initializer to a tensor, or to the layers of a module."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from lightning_extras._compat.modules import replace_reset_parameters
 from lightning_extras.config.devices import device_with_float64
 from lightning_extras.config.patterns import parameter_names, read_patterns, select
 from lightning_extras.config.specs import ResolvedSpec, check_options, describe, is_labelled, plain, read_spec
+from lightning_extras.config.types import InitializerSpec
 from lightning_extras.config.values import integer, read_numbers
 from lightning_extras.layers.initializers import uses_keras_fans
 
@@ -28,9 +28,16 @@ _LAYERS = (
 )
 
 
+class _Default(str):
+    """A default value that can be told from the same value passed by the caller, which overrides the spec's."""
+
+
+_DEFAULT_BIAS = _Default("zeros")
+
+
 @dataclass(frozen=True)
 class _Job:
-    """One tensor's draw: in `parts` separate blocks of rows, and sparing the `padding` rows."""
+    """How to fill one tensor. It is drawn in `parts` separate blocks of rows, and its `padding` rows are kept."""
 
     spec: ResolvedSpec
     label: str
@@ -42,10 +49,10 @@ class _Job:
 
 def initialize(
     module_or_tensor: Target,
-    spec: Any,
+    spec: str | InitializerSpec | Mapping[str, Any] | Callable[..., Any] | None,
     *,
     params: str | list[str] | None = None,
-    bias: Any = "zeros",
+    bias: str | float | Mapping[str, Any] | Callable[..., Any] | None = _DEFAULT_BIAS,
     seed: int | None = None,
     **options: Any,
 ) -> Target:
@@ -67,10 +74,14 @@ def initialize(
     config = plain(spec, "initializer")
     if config is None:
         return module_or_tensor
-    several = is_labelled(config) and config and not set(config) & {*_FIELDS, "options"}
-    configs = {f"initializer.{label}": item for label, item in config.items()} if several else {"initializer": config}
-    overrides = {**options, "params": params, "seed": seed}
-    if bias != "zeros":
+    is_labelled_config = is_labelled(config) and config and not set(config) & {*_FIELDS, "options"}
+    configs = (
+        {f"initializer.{label}": item for label, item in config.items()}
+        if is_labelled_config
+        else {"initializer": config}
+    )
+    overrides: dict[str, Any] = {**options, "params": params, "seed": seed}
+    if bias is not _DEFAULT_BIAS:
         overrides["bias"] = "keep" if bias is None else bias
     for checked in [_read(item, config_path, overrides) for config_path, item in configs.items()]:
         if isinstance(module_or_tensor, nn.Module):
@@ -101,16 +112,16 @@ def _bias_spec(spec: ResolvedSpec) -> ResolvedSpec | None:
 
 def _initialize_module(module: nn.Module, spec: ResolvedSpec) -> None:
     names = parameter_names(module)
-    places: dict[Tensor, list[tuple[nn.Module, str]]] = {param: [] for param in names}
+    owners: dict[Tensor, list[tuple[nn.Module, str]]] = {param: [] for param in names}
     for layer in module.modules():
         for attribute, param in layer.named_parameters(recurse=False):
-            places[param].append((layer, attribute))
+            owners[param].append((layer, attribute))
     jobs = {}
-    for param, chosen in _choose(module, spec, names, places).items():
-        label, (layer, attribute) = names[param][0], places[param][0]
+    for param, chosen in _choose(module, spec, names, owners).items():
+        label, (layer, attribute) = names[param][0], owners[param][0]
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{spec.config_path}: {label!r} has no shape yet. Run one batch first, then initialize.")
-        tables = [owner for owner, _ in places[param] if isinstance(owner, _EMBEDDINGS)]
+        tables = [owner for owner, _ in owners[param] if isinstance(owner, _EMBEDDINGS)]
         seed = spec.fields.get("seed")
         jobs[param] = _Job(
             spec=chosen,
@@ -125,27 +136,27 @@ def _initialize_module(module: nn.Module, spec: ResolvedSpec) -> None:
         if not param.is_meta:
             _fill(param, job)
             continue
-        for layer, attribute in places[param]:
-            original = getattr(layer, "reset_parameters", None)
-            vars(layer)["reset_parameters"] = partial(_reset, original, layer, attribute, job)
+        for layer, attribute in owners[param]:
+            replace_reset_parameters(layer, _reset, layer, attribute, job)
 
 
 def _choose(
     module: nn.Module,
     spec: ResolvedSpec,
     names: dict[nn.Parameter, list[str]],
-    places: dict[Tensor, list[tuple[nn.Module, str]]],
+    owners: dict[Tensor, list[tuple[nn.Module, str]]],
 ) -> dict[nn.Parameter, ResolvedSpec]:
     """Return the parameters to set, each with its initializer."""
     bias = _bias_spec(spec)
-    roles = {param: _role(*places[param][0]) for param in names}
+    roles = {param: _role(*owners[param][0]) for param in names}
     # Under a parametrization, the stored tensors belong to a list inside the layer.
     for layer in module.modules():
         if isinstance(layer, _LAYERS) and nn.utils.parametrize.is_parametrized(layer):
             roles.update(dict.fromkeys(layer.get_submodule("parametrizations").parameters(), "derived"))
     chosen: dict[nn.Parameter, ResolvedSpec] = {}
     config_path = f"{spec.config_path}.params"
-    for pattern in read_patterns(spec.fields["params"], config_path) if "params" in spec.fields else [None]:
+    patterns = read_patterns(spec.fields["params"], config_path) if "params" in spec.fields else [None]
+    for pattern in patterns:
         matched = list(names) if pattern is None else select(names, pattern, config_path)
         if derived := [param for param in matched if roles[param] == "derived"]:
             raise ValueError(
@@ -166,6 +177,7 @@ def _choose(
 
 
 def _role(layer: nn.Module, attribute: str) -> str | None:
+    """Return whether a layer's parameter is a "weight", a "bias", the source of a "derived" weight, or none of them."""
     if not isinstance(layer, _LAYERS) or attribute in ("bias_k", "bias_v"):  # those two are learnt positions
         return None
     if attribute.endswith(("_g", "_v")):
@@ -174,23 +186,15 @@ def _role(layer: nn.Module, attribute: str) -> str | None:
 
 
 def _reset(original: Callable[[], None] | None, layer: nn.Module, attribute: str, job: _Job) -> None:
-    """Stand in for `reset_parameters`, which is what materialization from the meta device calls."""
+    """Run the layer's own `reset_parameters`, which materializing it from the meta device calls, and then fill."""
     if original is not None:
         original()
     _fill(getattr(layer, attribute), job)
 
 
-@contextmanager
-def _seeded(seed: int | None) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[], enabled=seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
-        yield
-
-
 @torch.no_grad()
 def _fill(tensor: Tensor, job: _Job) -> None:
-    """Draw in a whole tensor of full precision, which suits every initializer, dtype and sharding, and copy that."""
+    """Fill a whole, full-precision copy of the tensor, and copy it back. That suits every dtype and sharding."""
     spec = job.spec
     transposed = job.embedding and uses_keras_fans(spec.target)
     device = device_with_float64(tensor.device) if job.seed is None else torch.device("cpu")
@@ -198,8 +202,12 @@ def _fill(tensor: Tensor, job: _Job) -> None:
     sharded = hasattr(tensor, "full_tensor")
     values = (tensor.full_tensor() if sharded else tensor).to(device, dtype, copy=True)  # type: ignore[attr-defined]
     kept = {row: values[row].clone() for row in job.padding}
-    with _seeded(job.seed), device:
-        for part in values.chunk(job.parts) if job.parts > 1 else [values.T if transposed else values]:
+    drawn = values.T if transposed else values
+    parts = drawn.chunk(job.parts) if job.parts > 1 else [drawn]
+    with torch.random.fork_rng(devices=[], enabled=job.seed is not None), device:
+        if job.seed is not None:
+            torch.default_generator.manual_seed(job.seed)
+        for part in parts:
             try:
                 result = spec.target(part, **spec.options)
             except (TypeError, ValueError) as error:

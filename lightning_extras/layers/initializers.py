@@ -41,9 +41,9 @@ def variance_scaling(
     tensor: Tensor, scale: float = 1.0, mode: str = "fan_in", distribution: str = "truncated_normal"
 ) -> None:
     """Draw with variance `scale / fan`. As in Keras, the distribution `normal` is the truncated one."""
-    fan_in, fan_out = (
-        (tensor.numel() // max(1, tensor.shape[axis]) for axis in (0, 1)) if tensor.ndim > 1 else 2 * [tensor.numel()]
-    )
+    fan_in = fan_out = tensor.numel()
+    if tensor.ndim > 1:
+        fan_in, fan_out = fan_in // max(1, tensor.shape[0]), fan_out // max(1, tensor.shape[1])
     fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
     std = math.sqrt(number(scale, "scale", minimum=0) / max(1, fans[choice(mode, "mode", list(fans))]))
     distribution = choice(distribution, "distribution", ("truncated_normal", "normal", "untruncated_normal", "uniform"))
@@ -66,7 +66,7 @@ class _Preset:
 
 
 def uses_keras_fans(factory: Callable[..., Any]) -> bool:
-    """Tell whether the initializer takes an embedding's rows for its inputs, as Keras does."""
+    """Return whether the initializer takes an embedding's rows for its inputs, as Keras does."""
     return factory is variance_scaling or isinstance(factory, _Preset)
 
 

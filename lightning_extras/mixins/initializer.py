@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from lightning_extras.config.types import InitializerSpec
 from lightning_extras.layers.initialize import Target, initialize
 from lightning_extras.mixins._hooks import check_order
 
@@ -15,6 +17,11 @@ class InitializerMixin:
         super().__init_subclass__(**kwargs)
         check_order(cls, InitializerMixin)
 
-    def initialize(self, module: Target, config: Any, **options: Any) -> Target:
+    def initialize(
+        self,
+        module: Target,
+        config: str | InitializerSpec | Mapping[str, Any] | Callable[..., Any] | None,
+        **options: Any,
+    ) -> Target:
         """Initialize `module` in place, as `lx.initialize` does, and return it."""
         return initialize(module, config, **options)

@@ -150,3 +150,9 @@ def test_half_precision_and_plain_functions():
 def test_what_cannot_be_done_raises(target, spec, message):
     with pytest.raises(ValueError, match=message):
         lx.initialize(target, spec)
+
+
+@pytest.mark.parametrize(("arguments", "expected"), [({}, 1), ({"bias": "zeros"}, 0), ({"bias": 2}, 2)])
+def test_an_explicit_bias_wins_over_the_specs_even_if_it_is_the_default(arguments, expected):
+    layer = lx.initialize(nn.Linear(2, 2), {"name": "he_normal", "bias": "ones"}, **arguments)
+    assert layer.bias.tolist() == [expected] * 2
