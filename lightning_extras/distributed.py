@@ -1,15 +1,16 @@
-"""Sharing values among the ranks of a run."""
+"""Share values and decisions among the ranks of a run."""
 
 from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch.strategies import Strategy
 
 T = TypeVar("T")
 _ALONE = ContextVar("alone", default=False)
@@ -26,7 +27,7 @@ def alone(condition: bool) -> Iterator[None]:
 
 
 def has_peers() -> bool:
-    """Tell whether values are shared with other processes."""
+    """Return whether values are shared with other processes."""
     return not _ALONE.get() and torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
@@ -40,36 +41,54 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def run_on_rank_zero(strategy: Strategy, work: Callable[[], T], feature: str) -> T:
+    """Call `work` on rank 0, and return its result on every rank. If it fails, every rank raises."""
+    outcome: Any = None
+    try:
+        if strategy.is_global_zero:
+            outcome = (work(), None)
+    except Exception as error:
+        strategy.broadcast((None, repr(error)))
+        raise
+    result: T
+    result, failure = strategy.broadcast(outcome)
+    if failure is not None:
+        raise RuntimeError(f"{feature} failed on rank 0: {failure}")
+    return result
+
+
 class Poll:
-    """Lets any rank call all ranks to a meeting, such as a save, at a step that none of them has passed.
+    """Lets any rank stop all ranks, for a save for example, at a step that none of them has passed.
 
     Asking costs one message to the process group's store. Unlike a collective, it waits for no rank and no device.
-    The store holds the latest step that has been decided, and whether the ranks meet there. The first rank to reach a
+    The store holds the latest step that has been decided, and whether the ranks stop there. The first rank to reach a
     step decides it, and a rank that is behind books the next one.
 
-    Every rank must create it at the same point, and call `is_meeting` at the same steps.
+    If it is `shared`, every rank must create it at the same point, and ask it at the same steps.
     """
 
-    def __init__(self) -> None:
-        self._store = torch.distributed.group.WORLD.get_group_store() if has_peers() else None  # type: ignore[union-attr]
-        self._key = gather(f"lightning_extras/{uuid.uuid4().hex}")[0]
+    def __init__(self, *, shared: bool) -> None:
+        self._store: Any = None
+        if shared and has_peers():
+            self._store = torch.distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
+            self._key = gather(f"lightning_extras/{uuid.uuid4().hex}")[0]
         self._step = 0
         self._seen = ""
 
-    def is_meeting(self, wanted: bool) -> bool:
-        """Return whether the ranks meet at this step. If so, they must call a collective before they ask again.
-
-        A rank that has `wanted` a meeting gets it at this step or, if another rank is ahead, at a later one.
-        """
+    def any_rank(self, wanted: bool) -> bool:
+        """Return True on all ranks at once if any has `wanted` it: at this step, or later if another rank is ahead."""
         if self._store is None:
             return wanted
         self._step += 1
         while True:
-            decided, meets = json.loads(self._seen) if self._seen else (0, False)
+            decided, stop = json.loads(self._seen) if self._seen else (0, False)
             if decided < self._step:
                 proposal = (self._step, wanted)
-            elif wanted and not meets:
+            elif wanted and not stop:
                 proposal = (decided + 1, True)
+            elif stop and decided == self._step:
+                gather(None)  # no rank may decide the next step before all have read this one
+                return True
             else:
-                return bool(meets) and decided == self._step
+                return False
             self._seen = self._store.compare_set(self._key, self._seen, json.dumps(proposal)).decode()

@@ -19,9 +19,9 @@ from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from lightning_extras._compat import fit_loop, modules, monitors, patching, step_logging, workers
+from lightning_extras._compat import dataloaders, fit_loop, modules, monitors, patching, step_logging
 from tests.support import make_trainer
-from tests.support.resuming import At, Plain, Records, Supervised, assert_same, shuffled, validation
+from tests.support.resuming import At, Plain, Records, assert_same, shuffled, validation
 
 
 def fit(trainer, model=None, **options):
@@ -49,11 +49,6 @@ def test_wrapper_attributes():
     wrappers = (torch.compile(inner, backend="eager"), checkpoint_wrapper(inner))
     found = {name for wrapper in wrappers for name, _ in wrapper.named_children()}
     assert found | {FSDP_WRAPPED_MODULE} == modules.WRAPPER_ATTRIBUTES
-
-
-def test_all_children():
-    shared = nn.ReLU()
-    assert modules.all_children(nn.ModuleDict({"a": shared, "b": shared, "c": None})) == [("a", shared), ("b", shared)]
 
 
 def test_intercept_nests_pickles_as_the_original_and_is_undone():
@@ -126,9 +121,9 @@ def test_around_fit_loop_before_epoch_and_before_batch():
 @pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")
 def test_around_worker_start_and_copy_loader():
     loader, starts = DataLoader(range(4), 2, num_workers=1, persistent_workers=True), []
-    with workers.around_worker_start(loader, lambda start: starts.append(1) or start()):
+    with dataloaders.around_worker_start(loader, lambda start: starts.append(1) or start()):
         assert [len(list(loader)) for _ in range(2)] == [2, 2]
-        twin = fit_loop.copy_loader(loader, batch_sampler=[[3, 0, 1]])
+        twin = dataloaders.copy_loader(loader, batch_sampler=[[3, 0, 1]])
         assert [batch.tolist() for batch in twin] == [[3, 0, 1]]
     assert starts == [1] and len(loader) == 2 and iter(twin) is not iter(loader)
 
@@ -162,11 +157,6 @@ def test_is_tuning():
     Tuner(trainer).lr_find(model := Plain(), shuffled(), validation(), num_training=3, update_attr=False)
     fit(trainer, model)
     assert seen == [True, False]
-
-
-def test_declared_optimizer_config():
-    assert fit_loop.declared_optimizer_config(Plain()) is None
-    assert fit_loop.declared_optimizer_config(Supervised())["body"]["lr"] == 0.02
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(8, (2, False)), (12, (6, True))])
@@ -270,12 +260,11 @@ def test_logged_sums():
     assert trainer.callback_metrics["ones"] == 4 and not sums
 
 
-def test_mark_updated():
+def test_load_metric_state():
     metric = SumMetric()
     with pytest.warns(UserWarning, match="before the ``update``"):
         metric.compute()
-    metric.sum_value = torch.tensor(3.0)
-    fit_loop.mark_updated(metric)
+    fit_loop.load_metric_state(metric, {"sum_value": torch.tensor(3.0)})
     assert metric.update_called and metric.compute() == 3
 
 

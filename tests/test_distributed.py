@@ -13,13 +13,13 @@ from tests.support.ranks import rank
 
 def poll_at_random(ranks):
     distributed.init_process_group("gloo", rank=rank(), world_size=ranks)
-    draw, poll = random.Random(rank()), Poll()
+    draw, poll = random.Random(rank()), Poll(shared=True)
     meetings, wishes, wanted = [], 0, False
     for step in range(300):
         time.sleep(draw.choice([0, 0, 0, 0.003]))
         if not wanted and draw.random() < 0.02:
             wanted, wishes = True, wishes + 1
-        if poll.is_meeting(wanted):
+        if poll.any_rank(wanted):
             steps, wants = zip(*gather((step, wanted)), strict=True)
             assert set(steps) == {step} and any(wants)
             meetings.append(step)
@@ -38,14 +38,14 @@ def test_all_ranks_meet_at_the_same_steps_and_only_when_one_wants_to():
 @pytest.mark.two_ranks
 def test_a_rank_runs_ahead_and_one_that_is_behind_books_its_next_step():
     distributed.init_process_group("gloo", rank=rank(), world_size=2)
-    poll = Poll()
+    poll = Poll(shared=True)
     if rank() == 0:
-        assert [poll.is_meeting(False) for _ in range(3)] == [False] * 3
+        assert [poll.any_rank(False) for _ in range(3)] == [False] * 3
     gather(None)
     if rank() == 1:
-        assert [poll.is_meeting(True) for _ in range(3)] == [False] * 3
+        assert [poll.any_rank(True) for _ in range(3)] == [False] * 3
     gather(None)
-    assert poll.is_meeting(rank() == 1)
+    assert poll.any_rank(rank() == 1)
     gather(None)
-    assert not poll.is_meeting(False)
+    assert not poll.any_rank(False)
     gather(None)

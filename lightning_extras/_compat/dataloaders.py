@@ -1,8 +1,9 @@
-"""The private names with which `AutoResume` protects loader workers."""
+"""The private names of torch's `DataLoader` and of `multiprocessing` that `AutoResume` needs."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import multiprocessing.util
 import os
@@ -13,9 +14,31 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from lightning_extras._compat.names import has_name, require_names
 from lightning_extras._compat.patching import intercept
+
+LOADER_NAMES = ("_get_iterator", "_iterator")
+
+
+def check_names() -> None:
+    """Raise if this release of torch lacks a name that is used below."""
+    require_names("AutoResume", "torch", DataLoader([]), LOADER_NAMES)  # type: ignore[arg-type]
+
+
+def copy_loader(loader: DataLoader[Any], **fields: Any) -> DataLoader[Any]:
+    """Return a copy of a loader, without its workers, and with `fields` that torch doesn't allow to be set."""
+    twin = copy.copy(loader)
+    vars(twin).pop("_get_iterator", None)
+    vars(twin).update(fields, _iterator=None)
+    return twin
+
+
+def around_process_dataloader(trainer: Trainer, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Intercept the last step in which Lightning prepares any loader."""
+    return intercept(trainer.strategy, "process_dataloader", around)
 
 
 def around_worker_start(loader: DataLoader[Any], around: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -38,7 +61,8 @@ def own_helper_processes(start_method: str) -> Iterator[None]:
         yield
         return
     server = _own_fork_server(os.getpid())
-    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    if has_name(forkserver, "_forkserver._preload_modules"):  # without it, workers only start more slowly
+        server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
     with intercept(forkserver, "connect_to_new_process", lambda _, fds: server.connect_to_new_process(fds)):
         yield
 

@@ -10,14 +10,51 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from torch import Tensor
+from torchmetrics import Metric, SumMetric
 
+from lightning_extras._compat.names import has_name, require_names
 from lightning_extras._compat.patching import intercept
+
+# Paths from the Trainer. The loops' classes are private, so their members are listed too.
+TRAINER_NAMES = (
+    "_checkpoint_connector.__class__._hpc_resume_path",  # on the class, since reading it would list a folder
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector._restore_modules_and_callbacks",
+    "_checkpoint_connector.dump_checkpoint",
+    "_checkpoint_connector.resume_start",
+    "_logger_connector._first_loop_iter",
+    "_signal_connector._sigterm_notifier_fn",
+    "fit_loop._combined_loader",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results.update_metrics",
+    "fit_loop.epoch_loop.advance",
+    "fit_loop.epoch_loop.batch_progress.current.increment_by",
+    "fit_loop.epoch_loop.reset",
+    "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
+    "fit_loop.epoch_progress.total.processed",
+    "fit_loop.on_advance_start",
+    "fit_loop.on_iteration_done",
+    "fit_loop.restarting",
+    "fit_loop.run",
+    "fit_loop.setup_data",
+)
+EXACT_NAMES = ("fit_loop._data_fetcher", "fit_loop._load_combined_loader_states")
+METRIC_NAMES = ("_computed", "_update_count")
+
+
+def check_names(trainer: Trainer, *, exact: bool) -> None:
+    """Raise if this release of Lightning or torchmetrics lacks a name that is used below."""
+    require_names("AutoResume", "lightning", trainer, TRAINER_NAMES)
+    require_names("AutoResume", "torchmetrics", SumMetric(), METRIC_NAMES)
+    if exact:
+        require_names("AutoResume's exact=True", "lightning", trainer, EXACT_NAMES)
 
 
 def around_restore(trainer: Trainer, around: Callable[..., None]) -> AbstractContextManager[None]:
-    """Intercept `(path, weights_only)`, the load at the start of a run. Lightning picks `path` before any hook."""
+    """Intercept the load at the start of a run, which takes `(path, weights_only)`. No hook can change that `path`."""
     return intercept(trainer._checkpoint_connector, "_restore_modules_and_callbacks", around)
 
 
@@ -26,17 +63,17 @@ def around_read(trainer: Trainer, around: Callable[..., None]) -> AbstractContex
     return intercept(trainer._checkpoint_connector, "resume_start", around)
 
 
-def instead_of_sigterm_handler(trainer: Trainer, handle: Callable[[], None]) -> AbstractContextManager[None]:
-    """Replace the part of Lightning's SIGTERM handler that broadcasts. SLURM's part and the user's handler stay."""
-    return intercept(trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: handle())
+@contextlib.contextmanager
+def instead_of_sigterm_handler(trainer: Trainer, handle: Callable[[], None]) -> Iterator[None]:
+    """Replace the part of Lightning's SIGTERM handler that ends the run. SLURM's part and the user's handler stay.
 
-
-def without_sigterm_broadcast(trainer: Trainer) -> AbstractContextManager[None]:
-    """Skip the broadcast of Lightning's own SIGTERM flag, for which the ranks wait at the start of every step."""
-    loop = trainer.fit_loop.epoch_loop
-    if not hasattr(loop, "_broadcast_sigterm_tensor"):
-        return contextlib.nullcontext()
-    return intercept(loop, "_broadcast_sigterm_tensor", lambda _: None)
+    Lightning's flag is then never set, so its broadcast, for which the ranks wait at every step, is skipped too.
+    """
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(intercept(trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: handle()))
+        if has_name(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):
+            patches.enter_context(intercept(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: None))
+        yield
 
 
 def around_fit_loop(trainer: Trainer, around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
@@ -103,12 +140,12 @@ def requeue_checkpoint(trainer: Trainer) -> str | None:
 
 def is_tuning(trainer: Trainer) -> bool:
     """Return whether this `fit` is a `Tuner`'s, which ends before any real training."""
-    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-
-
-def declared_optimizer_config(module: nn.Module) -> Any:
-    """Return what `OptimizerMixin` has recorded, if the module has it."""
-    return getattr(module, "_lx_optimizer_config", None)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, LearningRateFinder | BatchSizeFinder):
+            require_names("AutoResume", "lightning", callback, ["_early_exit"])
+            if callback._early_exit:
+                return True
+    return False
 
 
 def batches_done(trainer: Trainer) -> int:
@@ -128,7 +165,7 @@ def set_batches_done(trainer: Trainer, count: int) -> None:
 
 
 def reopen_epoch(trainer: Trainer) -> None:
-    """Take back the end of an epoch that a limit cut short."""
+    """Undo the count of an epoch that a limit cut short, so that the loop goes on with it."""
     progress: Any = trainer.fit_loop.epoch_progress
     for tracker in (progress.total, progress.current):
         tracker.processed -= 1
@@ -138,14 +175,14 @@ def reopen_epoch(trainer: Trainer) -> None:
 
 @contextlib.contextmanager
 def epoch_continued(trainer: Trainer) -> Iterator[None]:
-    """Keep the restored counters and sums of the epoch under way, in place of Lightning's guesses about a restart."""
+    """Keep Lightning from resetting the restored counters and sums of an epoch that is under way."""
     trainer._logger_connector._first_loop_iter = False
     with intercept(trainer.fit_loop.epoch_loop, "reset", lambda _: None):
         yield
 
 
 def forget_restart(trainer: Trainer) -> None:
-    """Make the loops act as if never interrupted; else they skip a plateau step, or a validation, or a shuffle."""
+    """Clear the loops' restart flags, with which they would skip a plateau step, a validation or a shuffle."""
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
         loop.on_iteration_done()
 
@@ -190,7 +227,7 @@ def logged_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
 
 
 def logged_sums_continued(trainer: Trainer, sums: dict[str, dict[str, Tensor]]) -> AbstractContextManager[None]:
-    """Start each value from `sums` when it is next logged, and take it out of there."""
+    """Have each value of `self.log` go on from its saved `sums` when it is next logged. It empties `sums`."""
     results = trainer.fit_loop.epoch_loop._results
 
     def update(original: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
@@ -201,17 +238,11 @@ def logged_sums_continued(trainer: Trainer, sums: dict[str, dict[str, Tensor]]) 
     return intercept(results, "update_metrics", update)
 
 
-def mark_updated(metric: Any) -> None:
-    """Tell a torchmetrics metric that it holds data, and that no earlier result is valid."""
+def load_metric_state(metric: Metric, state: dict[str, Any]) -> None:
+    """Give a torchmetrics metric its `metric_state` back, and tell it that it holds data and has no cached result."""
+    for name, value in state.items():
+        setattr(metric, name, value)
     metric._update_count, metric._computed = 1, None
-
-
-def copy_loader(loader: DataLoader[Any], **fields: Any) -> DataLoader[Any]:
-    """Return a loader of the same class and settings, without workers, and with fields that torch won't let be set."""
-    twin = copy.copy(loader)
-    vars(twin).pop("_get_iterator", None)
-    vars(twin).update(fields, _iterator=None)
-    return twin
 
 
 def let_ranks_exit(trainer: Trainer) -> None:

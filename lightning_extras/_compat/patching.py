@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
-class _Shadow:
+class _Interceptor:
     """Calls `around(original, ...)`. It is pickled as the original, since a spawned worker may be sent the Trainer."""
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -26,7 +26,7 @@ class _Shadow:
 def intercept(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Have `owner.name(...)` call `around(original, ...)`."""
     earlier = vars(owner).get(name)
-    vars(owner)[name] = _Shadow(owner, name, around)
+    vars(owner)[name] = _Interceptor(owner, name, around)
     try:
         yield
     finally:

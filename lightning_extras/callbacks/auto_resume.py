@@ -9,17 +9,16 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 
-from lightning_extras._compat import fit_loop
+from lightning_extras._compat import dataloaders, fit_loop
 from lightning_extras.checkpoints import storage
 from lightning_extras.config.values import flag, integer
 from lightning_extras.resume import state
 from lightning_extras.resume.controller import ResumeController
-from lightning_extras.resume.folder import RunFolder
 from lightning_extras.timing.durations import TIMED, parse_duration
 
 
 class AutoResume(Callback):
-    """Saves `step_<n>_epoch_<m>.pt`, and makes a plain `trainer.fit(model)` go on from the newest sound one.
+    """Saves `step_<n>_epoch_<m>.pt`, and makes a plain `trainer.fit(model)` go on from the newest valid one.
 
     The end of the run is saved too. SIGTERM saves at the next step and exits with 143.
 
@@ -31,6 +30,8 @@ class AutoResume(Callback):
             The shuffle then differs from a run without this callback, and still follows the seed.
         background: Write from a thread, out of one extra copy of the state in CPU memory.
     """
+
+    _controller: ResumeController | None = None  # during a fit
 
     def __init__(
         self,
@@ -50,11 +51,10 @@ class AutoResume(Callback):
         self.background = flag(background, "AutoResume: background")
         self._every = parse_duration(every, "AutoResume: every", units=TIMED)
         self._rate_was_tuned = False
-        self._run: ResumeController | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Join a real `fit`, and sit out everything else."""
-        self._leave()
+        """Enable saving and resuming for `fit`. Do nothing for validate, test, predict or the Tuner."""
+        self._close()
         if not isinstance(trainer, Trainer):
             raise TypeError(
                 "AutoResume: the Trainer is from `pytorch_lightning`, and this callback from `lightning.pytorch`; the "
@@ -65,36 +65,45 @@ class AutoResume(Callback):
         self._rate_was_tuned |= bool(state.callbacks_of(trainer, LearningRateFinder))
         if stage != "fit" or trainer.fast_dev_run or fit_loop.is_tuning(trainer):  # type: ignore[attr-defined]
             return
-        folder = RunFolder(trainer, storage.absolute(self.dirpath), keep=self.keep, background=self.background)
-        self._run = ResumeController(trainer, folder, self._every, exact=self.exact, tuned=self._rate_was_tuned)
+        fit_loop.check_names(trainer, exact=self.exact)
+        dataloaders.check_names()
+        self._controller = ResumeController(
+            trainer,
+            storage.absolute(self.dirpath),
+            every=self._every,
+            keep=self.keep,
+            exact=self.exact,
+            background=self.background,
+            rate_was_tuned=self._rate_was_tuned,
+        )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Compare the optimizers with the checkpoint's."""
-        if self._run is not None:
-            self._run.fit_starts()
+        if self._controller is not None:
+            self._controller.on_fit_start()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        """Note the progress."""
-        if self._run is not None:
-            self._run.batch_starts()
+        """Note that there will be something to save."""
+        if self._controller is not None:
+            self._controller.on_train_batch_start()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Continue the logger's validation steps."""
-        if self._run is not None:
-            self._run.validation_starts()
+        """Continue the steps at which validation logs."""
+        if self._controller is not None:
+            self._controller.on_validation_start()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """Leave the run; Lightning calls no `teardown` after an exception."""
-        self._leave()
+        """Leave the Trainer as it was. Lightning calls no `teardown` after an exception."""
+        self._close()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Leave the run."""
-        self._leave()
+        """Leave the Trainer as it was."""
+        self._close()
 
-    def _leave(self) -> None:
-        if self._run is not None:
-            self._run.close()
-            self._run = None
+    def _close(self) -> None:
+        if self._controller is not None:
+            self._controller.close()
+            self._controller = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None}
+        return {**vars(self), "_controller": None}

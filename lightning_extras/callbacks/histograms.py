@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_extras.config.patterns import read_patterns
-from lightning_extras.monitoring.gradients import GradientCatcher, Interval, is_sharded, loss_scale, refuse_flat_shards
+from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, is_sharded, loss_scale
 from lightning_extras.monitoring.histograms import check_settings, summarize_named, tags_of, write_summaries
 from lightning_extras.monitoring.summaries import Summary
 from lightning_extras.timing.durations import TIMED, parse_duration
+from lightning_extras.timing.trigger import Trigger
 
 
 class Histograms(Callback):
@@ -42,9 +43,9 @@ class Histograms(Callback):
         self._reset()
 
     def _reset(self) -> None:
-        self._interval: Interval | None = None  # None on a rank that has nothing to do
+        self._trigger: Trigger | None = None  # None on a rank that has nothing to do
         self._tags: dict[Tensor, str] = {}
-        self._catcher = GradientCatcher(self._measure)
+        self._probe = GradientProbe(self._measure)
         self._ready: dict[str, Summary] = {}
         self._weights_due = False
         self._warned: set[str] = set()
@@ -52,7 +53,7 @@ class Histograms(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit" or getattr(trainer, "fast_dev_run", False):
             return
-        refuse_flat_shards(trainer, "Histograms")
+        check_trainer(trainer, "Histograms")
         if not _tensorboards(trainer):
             raise ValueError(
                 f"Histograms: the Trainer's loggers are {[type(logger).__name__ for logger in trainer.loggers]}, and "
@@ -63,26 +64,26 @@ class Histograms(Callback):
         self._reset()
         self._tags.update(tags_of(pl_module, self.params, "Histograms: params").items())
         if (sharded := is_sharded(self._tags)) or trainer.is_global_zero:
-            self._interval = Interval(self._every, trainer, "Histograms: every", agree=sharded)
+            self._trigger = Trigger(self._every, trainer, "Histograms: every", on_all_ranks=sharded)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:
-            self._arm(trainer)
-            self._catcher.after_backward(trainer)
+            self._request_if_due(trainer)
+            self._probe.after_backward(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        self._arm(trainer)
-        caught = self._catcher.before_step(trainer, optimizer)
-        if any(summary.nonfinite for summary in caught.values()) and (loss_scale(trainer) or 1) > 1:
-            self._catcher.wanted.update(caught)  # the scaler drops this step, so the next one counts
+        self._request_if_due(trainer)
+        summaries = self._probe.before_step(trainer, optimizer)
+        if any(summary.nonfinite for summary in summaries.values()) and (loss_scale(trainer) or 1) > 1:
+            self._probe.requested.update(summaries)  # the scaler drops this step, so the next one counts
         else:
-            self._ready |= {f"{self._tags[param]}/grad": summary for param, summary in caught.items()}
+            self._ready |= {f"{self._tags[param]}/grad": summary for param, summary in summaries.items()}
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.is_last_batch and self._interval is not None and self._interval.every.unit == "epochs":
-            self._arm(trainer)  # the epoch's last batch may have had no step
+        if trainer.is_last_batch and self._trigger is not None and self._trigger.every.unit == "epochs":
+            self._request_if_due(trainer)  # the epoch's last batch may have had no step
         summaries, self._ready = self._ready, {}
         if self._weights_due:
             self._weights_due = False
@@ -94,10 +95,10 @@ class Histograms(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._reset()
 
-    def _arm(self, trainer: Trainer) -> None:
-        if self._interval is not None and self._interval.ends(trainer):
+    def _request_if_due(self, trainer: Trainer) -> None:
+        if self._trigger is not None and self._trigger.fires_after_next_step(trainer):
             self._weights_due = self.weights
-            self._catcher.want(trainer, self._tags if self.gradients else ())
+            self._probe.request(trainer, self._tags if self.gradients else ())
 
     def _measure(self, gradients: Mapping[Tensor, Tensor], scale: float) -> dict[Tensor, Summary]:
         found = summarize_named({self._tags[param]: grad for param, grad in gradients.items()}, self.max_samples, scale)
@@ -105,5 +106,5 @@ class Histograms(Callback):
 
 
 def _tensorboards(trainer: Trainer) -> list[Any]:
-    """Find the loggers by name, since each Lightning package has its own class."""
+    """Return the TensorBoard loggers. They are found by name, since each Lightning package has its own class."""
     return [item for item in trainer.loggers if any(k.__name__ == "TensorBoardLogger" for k in type(item).__mro__)]

@@ -61,7 +61,7 @@ class RunLog(Callback):
             self._write(trainer, (0, ", ".join(head + values)))
 
     def _write(self, trainer: Trainer, *lines: tuple[int, str], own: bool = False) -> None:
-        """Write lines, each with the rank that it is about: from rank 0, unless they are this rank's `own`."""
+        """Write lines, each with the rank that it is about. Only rank 0 writes, unless they are this rank's `own`."""
         if (own or trainer.is_global_zero) and not getattr(trainer, "fast_dev_run", False):
             marked = [f"[rank {rank}] {line}" if trainer.world_size > 1 else line for rank, line in lines]
             append_lines(self.dirpath or trainer.default_root_dir, marked)
@@ -70,4 +70,6 @@ class RunLog(Callback):
 def _text(value: Any) -> str:
     if isinstance(value, dict):
         value = [f"{key} {item}" for key, item in value.items()]
-    return " / ".join(value) or "none" if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return " / ".join(value) or "none"
+    return str(value)

@@ -1,1 +1,1 @@
-"""Finding, storing and exactly resuming checkpoints."""
+"""Checkpoint files and sharded folders: write, verify, find and prune them."""

@@ -1,4 +1,4 @@
-"""Saving while training goes on: a copy of the state in reused buffers, and the thread that writes it."""
+"""Save while training goes on: copy the state into reused buffers, and write it from a thread."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,33 +14,26 @@ import torch
 from torch import Tensor
 
 from lightning_extras.checkpoints import forking
+from lightning_extras.config.nests import tensors_in
 
 _log = logging.getLogger(__name__)
 
 
-def _plain_tensors(value: object) -> Iterator[Tensor]:
-    """Yield the tensors in a nest that are no more than a view of their storage."""
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _plain_tensors(item)
-    elif (
-        type(value) is Tensor
-        and value.layout == torch.strided
-        and value.numel() > 0
-        and not (value.is_meta or value.is_quantized or value.is_conj() or value.is_neg())
-    ):
-        yield value
+def _is_plain(tensor: Tensor) -> bool:
+    """Return whether a tensor is no more than a view of its storage."""
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel() > 0 and not is_special
 
 
 class _Buffers:
-    """CPU memory for one copy of a checkpoint. Fresh pages cost several times the copy itself, so it is kept."""
+    """CPU memory for one copy of a checkpoint. It is kept, since allocating it takes longer than the copy."""
 
     def __init__(self) -> None:
         self._storages: list[torch.UntypedStorage] = []
 
     def snapshot(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Return a deep copy in which tied weights stay tied. It overwrites the copy before."""
-        tensors = list(_plain_tensors(checkpoint))
+        """Return a deep copy in which tied weights stay tied. It overwrites the previous copy."""
+        tensors = list(filter(_is_plain, tensors_in(checkpoint)))
         sources = {_address(tensor): tensor.untyped_storage() for tensor in tensors}
         targets = dict(zip(sources, self._reserve([source.nbytes() for source in sources.values()]), strict=True))
         for address, source in sources.items():
@@ -66,7 +59,7 @@ class _Buffers:
 
 
 def _allocate(size: int) -> torch.UntypedStorage:
-    """NumPy asks the kernel for huge pages, which are filled in little more than half the time."""
+    """Allocate through NumPy, which asks for huge pages. They are filled in little more than half the time."""
     return torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
 
 
@@ -76,7 +69,7 @@ def _address(tensor: Tensor) -> tuple[torch.device, int, int]:
 
 
 class _Job(threading.Thread):
-    """Work that follows the job before it, and is dropped if that one failed. The interpreter's exit waits for it."""
+    """Runs `work` after the previous job, unless that one failed. The interpreter waits for it at its exit."""
 
     def __init__(self, work: Callable[[], None], previous: _Job | None) -> None:
         super().__init__(name="checkpoint writer", daemon=False)
@@ -93,20 +86,20 @@ class _Job(threading.Thread):
         with forking.forks_held_back():
             try:
                 work()
-            except BaseException as error:  # noqa: BLE001  # `Writer.wait` raises it
+            except BaseException as error:  # noqa: BLE001  # `SaveQueue.wait` raises it
                 _log.error("A checkpoint could not be saved: %r", error)
                 self.error = error
             del work  # freeing a checkpoint may take locks too
 
 
 def wait_for_saves() -> None:
-    """Block until this process has no save under way. A failure is left for the writer's owner to raise."""
+    """Block until this process has no save under way. A failure is left for the queue's owner to raise."""
     for thread in threading.enumerate():
         if isinstance(thread, _Job) and thread.is_alive():
             thread.join()
 
 
-class Writer:
+class SaveQueue:
     """Runs saves in order, either at once or one at a time in the background."""
 
     def __init__(self, background: bool) -> None:
@@ -117,8 +110,8 @@ class Writer:
     def save(self, checkpoint: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
         """Have `write` called with the checkpoint as it is now."""
         self.wait()
-        frozen = self._buffers.snapshot(checkpoint) if self._background else checkpoint
-        self.then(lambda: write(frozen))
+        snapshot = self._buffers.snapshot(checkpoint) if self._background else checkpoint
+        self.then(lambda: write(snapshot))
 
     def then(self, work: Callable[[], None]) -> None:
         """Have `work` called once everything before it has succeeded."""
@@ -129,7 +122,7 @@ class Writer:
         else:
             work()
 
-    def check(self) -> None:
+    def raise_failure(self) -> None:
         """Raise the failure of a finished save, without waiting for an unfinished one."""
         if self._job is not None and not self._job.is_alive():
             self.wait()
@@ -143,9 +136,9 @@ class Writer:
                 raise error
 
     def close(self) -> None:
-        """Wait, and give the buffers back. The writer can be used again."""
+        """Wait, and free the buffers. The queue can be used again."""
         self._buffers = _Buffers()
         self.wait()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Writer, (self._background,)
+        return SaveQueue, (self._background,)

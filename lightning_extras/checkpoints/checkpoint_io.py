@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
 from lightning_extras.checkpoints import storage
-from lightning_extras.checkpoints.background import Writer, wait_for_saves
+from lightning_extras.checkpoints.background import SaveQueue, wait_for_saves
 from lightning_extras.config.values import flag
 
 
@@ -27,7 +27,7 @@ class SafeCheckpointIO(CheckpointIO):
     def __init__(self, background: bool = False) -> None:
         super().__init__()
         self.background = flag(background, "SafeCheckpointIO: background")
-        self._writer = Writer(background)
+        self._writer = SaveQueue(background)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         """Write `checkpoint` beside `path`, sync it and rename it."""
@@ -46,8 +46,9 @@ class SafeCheckpointIO(CheckpointIO):
         wait_for_saves()
         storage.require_valid(path)
         # Lightning would fall back to the unsafe unpickler for an http URL.
-        safe = True if weights_only is None and not storage.is_local(path) else weights_only
-        return TorchCheckpointIO().load_checkpoint(path, map_location or (lambda data, _: data), weights_only=safe)
+        if weights_only is None and not storage.is_local(path):
+            weights_only = True
+        return TorchCheckpointIO().load_checkpoint(path, map_location or (lambda data, _: data), weights_only)
 
     def remove_checkpoint(self, path: str | Path) -> None:
         """Delete a checkpoint, once the saves before this call have succeeded."""

@@ -28,8 +28,8 @@ class DamagedCheckpointError(RuntimeError):
     """A checkpoint can be read, but is not what was written."""
 
 
-class _Sink:
-    """Hashes what it passes on, and holds back the last two bytes, which `seal` replaces."""
+class _HashingFile:
+    """Hashes what is written to it. It holds back the last two bytes, the length of the zip comment."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -41,37 +41,37 @@ class _Sink:
         view = memoryview(data)
         if len(view) < 2:
             view, self._held = memoryview(self._held + view), b""
-        self._pass_on(self._held)
+        self._write(self._held)
         body = view[:-2]
         for start in range(0, len(body), _CHUNK):  # a remote file would buffer a whole tensor
-            self._pass_on(body[start : start + _CHUNK])
+            self._write(body[start : start + _CHUNK])
         self._held = bytes(view[-2:])
         return len(data)
 
     def flush(self) -> None:
-        """Leave the flush to the file's owner."""
+        """Do nothing, since whoever opened the file flushes it."""
 
-    def seal(self) -> None:
-        self._pass_on(_COMMENT.to_bytes(2, "little") + _MARK)
-        self._pass_on(self._hash.hexdigest().encode())
+    def write_checksum(self) -> None:
+        self._write(_COMMENT.to_bytes(2, "little") + _MARK)
+        self._write(self._hash.hexdigest().encode())
 
-    def _pass_on(self, data: bytes | memoryview) -> None:
+    def _write(self, data: bytes | memoryview) -> None:
         if self.error is None:
             try:
                 with forks_allowed():
                     self._hash.update(data)
                 self._file.write(data)
-            except BaseException as error:  # noqa: BLE001  # `dump` raises it; torch would make it "unexpected pos"
+            except BaseException as error:  # noqa: BLE001  # `dump` raises it, since torch would hide its cause
                 self.error = error
 
 
 def dump(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
     """Write `checkpoint` and its checksum in one pass, without a copy in memory."""
-    sink = _Sink(file)
-    torch.save(checkpoint, cast(IO[bytes], sink))
-    sink.seal()
-    if sink.error is not None:
-        raise sink.error
+    hashing = _HashingFile(file)
+    torch.save(checkpoint, cast(IO[bytes], hashing))
+    hashing.write_checksum()
+    if hashing.error is not None:
+        raise hashing.error
 
 
 def has_checksum(file: IO[bytes]) -> bool:
@@ -80,7 +80,7 @@ def has_checksum(file: IO[bytes]) -> bool:
 
 
 def find_damage(file: IO[bytes]) -> str | None:
-    """Return what is wrong with a checkpoint file, or `None` if it is sound."""
+    """Return what is wrong with a checkpoint file, or `None` if it is valid."""
     if has_checksum(file):
         return None if _matches_checksum(file) else "its checksum does not match"
     end = _tail(file, _END_SIZE)

@@ -1,4 +1,4 @@
-"""Finding checkpoints by the numbers in their names, and pruning old ones."""
+"""Find checkpoints by the numbers in their names, and prune old ones."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from lightning_extras.checkpoints import storage
 from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
 from lightning_extras.checkpoints.storage import Location
+from lightning_extras.config.errors import list_some
 
 _OURS = re.compile(r"step_(?P<step>[0-9]+)_epoch_(?P<epoch>[0-9]+)\.pt")
 _LIGHTNINGS = re.compile(r"epoch=(?P<epoch>[0-9]+)-step=(?P<step>[0-9]+)(?:-v(?P<version>[0-9]+))?\.ckpt")
 
 
-class Entry(NamedTuple):
-    """A checkpoint's name, behind the numbers that order it. At the same step and epoch, ours is the newer."""
+class CheckpointName(NamedTuple):
+    """A checkpoint's name, with the numbers that order it. At the same step and epoch, ours counts as newer."""
 
     step: int
     epoch: int
@@ -41,17 +42,19 @@ def has_our_name(path: str) -> bool:
     return _OURS.fullmatch(os.path.basename(path)) is not None
 
 
-def _newest_first(names: Iterable[str]) -> list[Entry]:
-    entries = []
+def _newest_first(names: Iterable[str]) -> list[CheckpointName]:
+    checkpoints = []
     for name in names:
         if match := _OURS.fullmatch(name):
-            entries.append(Entry(int(match["step"]), int(match["epoch"]), True, 0, name))
+            checkpoints.append(CheckpointName(int(match["step"]), int(match["epoch"]), True, 0, name))
         elif match := _LIGHTNINGS.fullmatch(name):
-            entries.append(Entry(int(match["step"]), int(match["epoch"]), False, int(match["version"] or 0), name))
-    return sorted(entries, reverse=True)
+            checkpoints.append(
+                CheckpointName(int(match["step"]), int(match["epoch"]), False, int(match["version"] or 0), name)
+            )
+    return sorted(checkpoints, reverse=True)
 
 
-def list_checkpoints(path: Location) -> list[Entry]:
+def list_checkpoints(path: Location) -> list[CheckpointName]:
     """Return the checkpoints in a folder, newest first, once this process has finished writing."""
     wait_for_saves()
     return _newest_first(storage.list_names(path))
@@ -59,7 +62,7 @@ def list_checkpoints(path: Location) -> list[Entry]:
 
 def find_latest_epoch_and_step(path: Location) -> tuple[int, int]:
     """Return `(step, epoch)` of the newest `step_<n>_epoch_<m>.pt` in a folder, or `(0, -1)`. It reads names only."""
-    return next(((entry.step, entry.epoch) for entry in list_checkpoints(path) if entry.ours), (0, -1))
+    return next(((found.step, found.epoch) for found in list_checkpoints(path) if found.ours), (0, -1))
 
 
 def find_latest_step(path: Location) -> int:
@@ -69,54 +72,50 @@ def find_latest_step(path: Location) -> int:
 
 def find_latest_epoch(path: Location, step: int) -> int:
     """Return the highest epoch among the names `step_<step>_epoch_<m>.pt` in a folder, or -1."""
-    return next((entry.epoch for entry in list_checkpoints(path) if entry.ours and entry.step == step), -1)
+    return next((found.epoch for found in list_checkpoints(path) if found.ours and found.step == step), -1)
 
 
-def newest_valid(path: Location) -> Entry | None:
-    """Return the entry behind `latest_checkpoint`."""
+def newest_valid(path: Location) -> CheckpointName | None:
+    """Return the newest checkpoint that is not damaged, as `latest_checkpoint` describes."""
     damaged: list[str] = []
-    for entry in list_checkpoints(path):
-        if damage := storage.find_damage(storage.join(path, entry.name)):
-            damaged.append(f"{entry.name} ({damage})")
+    for found in list_checkpoints(path):
+        if damage := storage.find_damage(storage.join(path, found.name)):
+            damaged.append(f"{found.name} ({damage})")
             continue
         if damaged:
-            message = f"Damaged in {os.fspath(path)!r}: {_some(damaged)}. Using {entry.name} instead."
+            message = f"Damaged in {os.fspath(path)!r}: {list_some(damaged)}. Using {found.name} instead."
             warnings.warn(message, stacklevel=3)
-        return entry
+        return found
     if damaged:
         raise DamagedCheckpointError(
-            f"No checkpoint in {os.fspath(path)!r} is sound: {_some(damaged)}.\n"
+            f"No checkpoint in {os.fspath(path)!r} is valid: {list_some(damaged)}.\n"
             "Restore one from a backup, or move them away to start afresh."
         )
     return None
 
 
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
-
-
 def latest_checkpoint(path: Location) -> str | None:
-    """Return the newest sound checkpoint in a folder, or `None` if it holds no checkpoints.
+    """Return the newest valid checkpoint in a folder, or `None` if it holds no checkpoints.
 
     It knows `step_<n>_epoch_<m>.pt` and Lightning's `epoch=<m>-step=<n>.ckpt`. It passes over damaged files with a
     warning, and raises if all are damaged or the folder can't be read.
     """
-    entry = newest_valid(path)
-    return None if entry is None else storage.join(path, entry.name)
+    found = newest_valid(path)
+    return None if found is None else storage.join(path, found.name)
 
 
 def prune(folder: Location, written: str, keep: int | None, spare: str | None = None) -> None:
-    """Delete leftovers, and our checkpoints that are more than `keep` behind `written`, if that one reads back sound.
+    """Delete unfinished files, and all but `keep` of our checkpoints up to `written`, once that one is verified.
 
-    Files ahead of `written` are damaged or belong to another history, so they neither count nor go; nor does the path
-    `spare`.
+    Files newer than `written` are damaged or belong to another history, so they are neither counted nor deleted.
+    The same goes for the path `spare`.
     """
     names = storage.list_names(folder)
     storage.clear_leftovers(folder, names, _OURS.fullmatch)
     if keep is None:
         return
     (newest,) = _newest_first([written])
-    older = [storage.join(folder, entry.name) for entry in _newest_first(names) if entry.ours and entry < newest]
+    older = [storage.join(folder, found.name) for found in _newest_first(names) if found.ours and found < newest]
     surplus = [path for path in older if path != spare and storage.is_ours(path)][keep - 1 :]
     if surplus and (damage := storage.find_damage(storage.join(folder, written))):
         raise DamagedCheckpointError(

@@ -1,1 +1,1 @@
-"""What every other part shares: names, specs, patterns, durations, and a run's length and ranks."""
+"""What every other part shares: names, specs, patterns, checks of values, and the wording of errors."""

@@ -1,4 +1,4 @@
-"""Computing on any device: its widest float type, and counting without a wait for it."""
+"""Compute on any device: find its widest float type, and count without waiting for it."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ KINDS = ("optimizer", "scheduler", "loss", "metric", "initializer", "activation"
 
 @dataclass
 class _Table:
-    """One kind: the base class that a dotted path must name, and (listed spelling, factory) by normalized name."""
+    """The names of one kind. A dotted path must name a subclass of `base`. `entries` is keyed by normalized name."""
 
     base: type | None = None
     entries: dict[str, tuple[str, Factory]] = field(default_factory=dict)

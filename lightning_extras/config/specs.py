@@ -1,4 +1,4 @@
-"""Reading a spec: a name, a mapping with `name`, or a class, callable or instance."""
+"""Read a spec: a name, a mapping with `name`, or a class, callable or instance."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class ResolvedSpec:
     """A spec whose name has been looked up.
 
     `name` is the registry's spelling, or None where the user gave the class, callable or instance in `target`.
-    `fields` has those of the caller's own fields that were set, as written. `options` has every other argument.
+    `fields` has the keys that this package reads itself, as written. `options` has the arguments for `target`.
     """
 
     config_path: str
@@ -69,7 +69,7 @@ def _inline(text: str, config_path: str) -> Any:
 
 
 def is_labelled(config: Any) -> bool:
-    """Tell a mapping of labels to specs from one spec, which has `name`."""
+    """Return whether `config` maps labels to specs. A mapping with `name` is one spec instead."""
     return isinstance(config, Mapping) and "name" not in config
 
 

@@ -14,7 +14,7 @@ else:
 
 @dataclass
 class SpecBase:
-    """What the spec classes share: each stands for the mapping of the fields that are set, and is stored as one."""
+    """The base of the spec classes. A spec means the same as the mapping of its set fields, and is pickled as that."""
 
     def as_dict(self) -> dict[str, Any]:
         """Return the fields that are set."""

@@ -5,32 +5,33 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lightning_extras.config.errors import normalize, suggest
+from lightning_extras.config.nests import map_leaves
 
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 def read_numbers(value: Any) -> Any:
-    """Return `value` with every number that YAML left as text made a number, inside lists and mappings too.
+    """Convert every number that YAML left as text, inside lists and mappings too.
 
     >>> read_numbers({"lr": "1e-3", "milestones": ["10", 20], "mode": "min"})
     {'lr': 0.001, 'milestones': [10, 20], 'mode': 'min'}
     """
+    return map_leaves(_read_number, value)
+
+
+def _read_number(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(NUMBER, value.strip()):
         return int(value) if value.strip().lstrip("+-").isdigit() else float(value)
-    if type(value) in (list, tuple):
-        return type(value)(map(read_numbers, value))
-    if isinstance(value, Mapping):
-        return {key: read_numbers(item) for key, item in value.items()}
     return value
 
 
 def number(value: Any, config_path: str, *, minimum: float | None = None, maximum: float | None = None) -> float:
     """Return `value` as a finite float within the inclusive bounds."""
-    read = read_numbers(value)
+    read = _read_number(value)
     if isinstance(read, bool) or not isinstance(read, numbers.Real) or not math.isfinite(read):
         raise ValueError(f"{config_path}: {value!r} is not a finite number. Write one such as 2, 0.5 or 1e-3.")
     if minimum is not None and float(read) < minimum:

@@ -1,4 +1,4 @@
-"""What lets a mixin take part in a run without hooks of its own, which a user's hook would override."""
+"""Let a mixin take part in a run through a hidden callback. A hook of its own would be overridden by the user's."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def check_order(cls: type, mixin: type) -> None:
 
 
 class HiddenCallback(Callback):
-    """The base of the mixins' callbacks, which must cost a step next to nothing."""
+    """The base of the mixins' callbacks, with the hooks of a step turned off until a subclass defines one."""
 
     # Lightning skips a hook that isn't callable, but wraps even an empty one in its profiler at every step.
     on_before_zero_grad: Any = None

@@ -1,4 +1,4 @@
-"""Choosing the few bars that keep a distribution's shape.
+"""Choose the few bars that keep a distribution's shape.
 
 TensorBoard's writer checksums every byte in pure Python, so each bar costs more than a thousand values do.
 """
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lightning_extras.monitoring.summaries import Summary
 
 Array = NDArray[np.float64]
-_TOLERANCE = 0.015  # of the spread, or in the tails of the distance from the median
+_TOLERANCE = 0.015  # a quantile's error, as a share of the spread, or in the tails of its distance from the median
 
 
 def choose_bars(summaries: Sequence[Summary]) -> list[tuple[list[float], list[float]]]:

@@ -1,10 +1,10 @@
-"""Writing histograms of a model's weights and gradients to TensorBoard."""
+"""Write histograms of a model's weights and gradients to TensorBoard."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -13,9 +13,12 @@ from lightning_extras.config.values import flag, integer
 from lightning_extras.monitoring.bars import choose_bars
 from lightning_extras.monitoring.summaries import Summary, summarize
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
 
 def write_histograms(
-    writer: Any,
+    writer: SummaryWriter | None,
     model: nn.Module,
     step: int,
     *,
@@ -47,7 +50,8 @@ def write_histograms(
 
 def check_settings(owner: str, weights: bool, gradients: bool, max_samples: int | None) -> int | None:
     """Refuse settings that can't work, and return `max_samples`."""
-    if not flag(weights, f"{owner}: weights") | flag(gradients, f"{owner}: gradients"):
+    weights, gradients = flag(weights, f"{owner}: weights"), flag(gradients, f"{owner}: gradients")
+    if not weights and not gradients:
         raise ValueError(f"{owner}: weights and gradients are both false, which leaves nothing. Turn one on.")
     return None if max_samples is None else integer(max_samples, f"{owner}: max_samples", minimum=1)
 
@@ -75,15 +79,15 @@ def write_summaries(writer: Any, summaries: Mapping[str, Summary], step: int, wa
         warned.update(faulty)
         warnings.warn(f"NaN or infinity is left out of the histogram of {', '.join(faulty)}.", stacklevel=3)
     filled = {tag: summary for tag, summary in summaries.items() if summary.count}
-    from tensorboard.compat.proto.summary_pb2 import Summary as Event  # a slow import that a writer has paid for
+    from tensorboard.compat.proto.summary_pb2 import Summary as Event  # slow, but any writer has imported it
 
     event = Event()
     for (tag, item), (limits, counts) in zip(filled.items(), choose_bars(list(filled.values())), strict=True):
         fields = {"min": item.minimum, "max": item.maximum, "num": item.count, "sum": item.total}
         fields["sum_squares"] = item.squares
-        if writer.file_writer is None:  # closed, and only the writer's own methods open it again
+        if writer.file_writer is None:  # the writer is closed, and only its own methods reopen it
             writer.add_histogram_raw(tag, **fields, bucket_limits=limits, bucket_counts=counts, global_step=step)
-        else:  # one event for all takes half the time of one each
+        else:  # one event for all tensors takes half the time of one for each
             event.value.add(tag=tag, histo={**fields, "bucket_limit": limits, "bucket": counts})
     if event.value:
         writer.file_writer.add_summary(event, step)

@@ -28,25 +28,24 @@ def append_lines(dirpath: str | os.PathLike[str], lines: Iterable[str]) -> None:
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         rank = getattr(rank_zero_only, "rank", 0)
-        several = rank or has_peers()
-        mark = f"[rank {rank}] " if several else ""
+        mark = f"[rank {rank}] " if rank > 0 or has_peers() else ""
         return f"{self.formatTime(record, _TIME)} {mark}{record.levelname} {record.name}: {super().format(record)}"
 
 
 class _LogFile(logging.FileHandler):
-    """The handler that `setup_logging` knows for its own."""
+    """The file handler that `setup_logging` adds, and replaces when it is called again."""
 
 
 def setup_logging(dirpath: str | os.PathLike[str]) -> None:
     """Send Python's logging, from INFO up, to the console and to `log.txt` in a local folder.
 
-    A second call moves the file, and doubles nothing. Other handlers stay.
+    A second call switches to the new folder, and no line is logged twice. Other handlers stay.
     """
     if "://" in os.fspath(dirpath):
         raise ValueError(f"setup_logging: dirpath {dirpath!r} is a URL, and logging needs a file. Use a local folder.")
     folder = Path(dirpath).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    file = _prepared(_LogFile(folder / FILE_NAME, encoding="utf-8", errors="backslashreplace"))
+    file = _with_format(_LogFile(folder / FILE_NAME, encoding="utf-8", errors="backslashreplace"))
     root = logging.getLogger()
     # Lightning's loggers print for themselves, and pass nothing on, unless logging was set up before the import.
     lightning = map(logging.getLogger, ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning"))
@@ -57,11 +56,11 @@ def setup_logging(dirpath: str | os.PathLike[str]) -> None:
         if logger is root or not logger.propagate:
             logger.addHandler(file)
     if not any(getattr(handler, "stream", None) in (sys.stderr, sys.stdout) for handler in root.handlers):
-        root.addHandler(_prepared(logging.StreamHandler()))
+        root.addHandler(_with_format(logging.StreamHandler()))
     root.setLevel(min(root.level, logging.INFO))
 
 
-def _prepared(handler: logging.Handler) -> logging.Handler:
+def _with_format(handler: logging.Handler) -> logging.Handler:
     handler.setLevel(logging.INFO)
     handler.setFormatter(_Formatter())
     return handler

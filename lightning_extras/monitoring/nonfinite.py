@@ -1,4 +1,4 @@
-"""The check of every step for NaN and infinity, and the dropping of a faulty update."""
+"""Check every step for NaN and infinity, and drop a faulty update."""
 
 from __future__ import annotations
 
@@ -11,54 +11,56 @@ from torch.optim import Optimizer
 from lightning_extras._compat.monitors import unscales_in_step
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.distributed import gather
-from lightning_extras.monitoring.gradients import loss_scale, params_of
-from lightning_extras.monitoring.replay import Recording, can_replay, locate
-from lightning_extras.monitoring.tracing import OutputWatch, checksum, is_finite
+from lightning_extras.monitoring.gradients import loss_scale
+from lightning_extras.monitoring.replay import RecordedBatch, can_replay, locate
+from lightning_extras.monitoring.tracing import OutputWatch, is_finite, local_sum
+from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.resume import random_state
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 
-class Guard:
-    """Gathers what a step's check needs. With `undo`, it also keeps the running statistics from before the step."""
+class NonFiniteCheck:
+    """Collects a step's batches and losses, and checks them. With `undo`, it can also restore running statistics."""
 
     def __init__(self, module: LightningModule, *, undo: bool) -> None:
         self._module = module
         self._losses: list[Tensor] = []
-        self._recordings: list[Recording] = []
+        self._recordings: list[RecordedBatch] = []
         self._stepped = True
         self._outputs = None if can_replay(module) else OutputWatch(module)
-        self._statistics = {
-            buffer: buffer.clone()
-            for layer in (module.modules() if undo else ())
-            for name, buffer in layer.named_buffers(recurse=False)
-            if _is_running(name, buffer)
-        }
+        self._saved_buffers: dict[Tensor, Tensor] = {}
+        if undo:
+            for name, buffer in module.named_buffers():
+                if _is_running_statistic(name.rpartition(".")[2], buffer):
+                    self._saved_buffers[buffer] = buffer.clone()
 
     def begin_batch(self, batch: Any, index: int) -> None:
-        """Note a batch; the first after a step begins a new window."""
+        """Note a batch. The first after an update starts a new accumulation window."""
         if self._stepped:
             self._stepped = False
             self._recordings.clear()
-            for buffer, kept in self._statistics.items():
-                kept.copy_(buffer)
+            for buffer, saved in self._saved_buffers.items():
+                saved.copy_(buffer)
         if self._outputs is None:
-            self._recordings.append(Recording.of(batch, index, self._module.device))
+            random = random_state.capture(self._module.device, torch_only=True)
+            self._recordings.append(RecordedBatch(batch, index, random))
         elif not self._losses:
             self._outputs.seen.clear()
 
     def add_loss(self, loss: Tensor) -> None:
         """Note a loss that the next update depends on."""
-        self._losses.append(checksum(loss))
+        self._losses.append(local_sum(loss))
 
     def check(self, trainer: Trainer, optimizer: Optimizer) -> str | None:
-        """Return where this update went wrong on any rank, or None if it is sound. Every rank gets the same answer."""
+        """Return where this update went wrong on any rank, or None if it is finite. Every rank gets the same answer."""
         self._stepped = True
         sums, self._losses = self._losses, []
-        # Infinite gradients are how a scaler finds its factor. They are a fault only when no factor is left to halve.
+        # A scaler finds its factor through infinite gradients, so they are a fault only once that factor is down to 1.
         scaled = (loss_scale(trainer) or 1) > 1
-        params = [] if scaled else [param for param in params_of(optimizer) if param.grad is not None]
-        sums += [checksum(param.grad) for param in params]  # type: ignore[arg-type]
+        params = [] if scaled else [param for param in parameters_of(optimizer) if param.grad is not None]
+        sums += [local_sum(param.grad) for param in params]  # type: ignore[arg-type]
         device = self._module.device
         total = torch.stack([item.to(device) for item in sums]).sum() if sums else torch.zeros((), device=device)
         if trainer.world_size > 1:
@@ -70,27 +72,27 @@ class Guard:
             place = next((f"{item}, on rank {rank}" for rank, item in enumerate(gather(place)) if item), None)
         if place is None and scaled:
             return None  # the loss overflowed only by the scaler's factor
-        return place or self._by_gradients(params)
+        return place or self._locate_by_gradients(params)
 
-    def _by_gradients(self, params: list[Tensor]) -> str:
-        """The backward pass runs from the last layer to the first, and spoils every gradient after the fault."""
-        spoilt = {param for param in params if param.grad is not None and not is_finite(param.grad)}
-        names = [aliases[0] for param, aliases in parameter_names(self._module).items() if param in spoilt]
+    def _locate_by_gradients(self, params: list[Tensor]) -> str:
+        """Name the last parameter with a faulty gradient, since the backward pass carries a fault to earlier ones."""
+        faulty = {param for param in params if param.grad is not None and not is_finite(param.grad)}
+        names = [aliases[0] for param, aliases in parameter_names(self._module).items() if param in faulty]
         if not names:
             return "the loss, or another rank's gradients"
         return f"the gradient of {names[-1]!r}: in the backward pass of its module, or of what follows it"
 
     def drop(self, trainer: Trainer, optimizer: Optimizer) -> None:
-        """Make this update do nothing: optimizers pass over parameters without a gradient."""
-        params = [param for param in params_of(optimizer) if param.grad is not None]
+        """Make this update do nothing, by removing its gradients, and restore the running statistics."""
+        params = [param for param in parameters_of(optimizer) if param.grad is not None]
         if loss_scale(trainer) is not None and unscales_in_step(optimizer) and params:
-            params[0].grad.fill_(torch.nan)  # type: ignore[union-attr]  # the scaler has yet to look, and must see one
+            params[0].grad.fill_(torch.nan)  # type: ignore[union-attr]  # then the scaler skips the step
         else:
             for param in params:
                 param.grad = None
         with torch.no_grad():
-            for buffer, kept in self._statistics.items():
-                buffer.copy_(kept)
+            for buffer, saved in self._saved_buffers.items():
+                buffer.copy_(saved)
 
     def remove(self) -> None:
         """Take any hooks off the module."""
@@ -98,7 +100,7 @@ class Guard:
             self._outputs.remove()
 
 
-def _is_running(name: str, buffer: Tensor) -> bool:
-    """Tell the buffers that a forward pass updates: norm layers' statistics, and spectral norm's vectors."""
+def _is_running_statistic(name: str, buffer: Tensor) -> bool:
+    """Return whether a forward pass updates this buffer, as it does a norm layer's and spectral norm's."""
     updated = name.startswith("running_") or name == "num_batches_tracked" or name.endswith(("_u", "_v"))
     return updated and not nn.parameter.is_lazy(buffer)

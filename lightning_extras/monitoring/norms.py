@@ -25,13 +25,14 @@ def gradient_norms(gradients: Mapping[Tensor, Tensor], scale: float) -> dict[Ten
 
 
 def update_ratios(before: Mapping[Tensor, Tensor]) -> dict[Tensor, float]:
-    """Return `|after - before| / |before|` for each parameter that was not all zero. It uses up the copies."""
+    """Return `|after - before| / |before|` for each parameter that was not all zero. It overwrites `before`."""
     sizes = _fetch({param: norm(old) for param, old in before.items()})
     moves = _fetch({param: norm(old.sub_(param.detach())) for param, old in before.items()})
     return {param: moves[param] / size for param, size in sizes.items() if size}
 
 
 def _fetch(values: dict[Tensor, Tensor]) -> dict[Tensor, float]:
+    """Return one-element tensors as numbers, with a single wait for the device."""
     if not values:
         return {}
     device = next(iter(values.values())).device

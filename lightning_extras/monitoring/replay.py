@@ -1,4 +1,4 @@
-"""Running a faulty step's batches again under the tracer, so that healthy steps pay nothing for it."""
+"""Run a faulty step's batches again under the tracer, so that healthy steps need no tracing."""
 
 from __future__ import annotations
 
@@ -10,49 +10,42 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_extras._compat.monitors import without_callbacks_and_logging
 from lightning_extras.monitoring.tracing import Tracer
+from lightning_extras.resume import random_state
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedBatch:
     """A batch, and the state of torch's generators when its step began."""
 
     batch: Any
     index: int
-    cpu_state: Tensor
-    device_state: Tensor | None
-
-    @classmethod
-    def of(cls, batch: Any, index: int, device: torch.device) -> Recording:
-        """Record a batch that is about to be used."""
-        state = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(batch, index, torch.get_rng_state(), state)
-
-    def rewind(self, device: torch.device) -> None:
-        """Put the generators back."""
-        torch.set_rng_state(self.cpu_state)
-        if self.device_state is not None:
-            torch.get_device_module(device).set_rng_state(self.device_state, device)
+    random: dict[str, Any]
 
 
 def can_replay(module: LightningModule) -> bool:
-    """A manual step updates the weights itself, and one that takes `dataloader_iter` fetches its own batches."""
+    """Return whether `training_step` can run twice. It can't if it updates the weights or fetches its own batches."""
     return module.automatic_optimization and "dataloader_iter" not in inspect.signature(module.training_step).parameters
 
 
-def locate(trainer: Trainer, module: LightningModule, recordings: list[Recording]) -> str | None:
+def locate(trainer: Trainer, module: LightningModule, recordings: list[RecordedBatch]) -> str | None:
     """Return where NaN or infinity first appears in these batches, unscaled. Every rank must call this."""
     tracer = Tracer(module)
     try:
-        with _without_trace(trainer, module), torch.compiler.set_stance("force_eager"), torch.enable_grad():
+        with (
+            _state_preserved(module),
+            without_callbacks_and_logging(trainer),
+            torch.compiler.set_stance("force_eager"),
+            torch.enable_grad(),
+        ):
             for recording in recordings:
-                recording.rewind(module.device)
+                random_state.restore(recording.random, module.device)
                 arguments = (recording.batch, recording.index)[: _positional_count(module.training_step)]
                 with trainer.precision_plugin.train_step_context():
                     output = module.training_step(*arguments)
@@ -70,25 +63,22 @@ def _positional_count(step: Any) -> int:
 
 
 @contextmanager
-def _without_trace(trainer: Any, module: LightningModule) -> Iterator[None]:
-    """Leave gradients, buffers, metrics, logs and torch's generators as they were."""
-    now = Recording.of(None, 0, module.device)
+def _state_preserved(module: LightningModule) -> Iterator[None]:
+    """Leave gradients, buffers, metrics and torch's generators as they were."""
+    random = random_state.capture(module.device, torch_only=True)
     grads = {param: param.grad for param in module.parameters()}
     buffers = {buffer: buffer.clone() for buffer in module.buffers()}
     metrics = [(item, copy.deepcopy(item.metric_state)) for item in module.modules() if isinstance(item, Metric)]
-    callbacks, trainer.callbacks = trainer.callbacks, []
-    vars(module)["log"] = lambda *args, **kwargs: None
     module.zero_grad()
     try:
         yield
     finally:
-        del vars(module)["log"]
-        trainer.callbacks = callbacks
         for metric, state in metrics:
-            vars(metric).update(state)
+            for name, value in state.items():
+                setattr(metric, name, value)
         with torch.no_grad():
             for buffer, value in buffers.items():
                 buffer.copy_(value)
         for param, grad in grads.items():
             param.grad = grad
-        now.rewind(module.device)
+        random_state.restore(random, module.device)

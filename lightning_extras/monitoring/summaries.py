@@ -1,4 +1,4 @@
-"""Reducing a tensor, on its own device and in bounded memory, to what a histogram needs.
+"""Reduce a tensor, on its own device and in bounded memory, to what a histogram needs.
 
 Values are counted without sorting or searching. Each one's distance from the centre is scaled into a half-precision
 float, whose top bits are its bin. So bins are under 1% as wide as their distance from the centre, which resolves
@@ -21,8 +21,9 @@ from lightning_extras.config.devices import bincount, widest_float
 
 _DROPPED_BITS = 3
 _SIDE = 1 << (15 - _DROPPED_BITS)  # the bins on each side of the centre
-_REACH = 2.0**15
-_PILOT = 128
+_REACH = 2.0**15  # the scaled distance of the farthest value
+_PILOT = 128  # the size of the sample whose median is the centre
+# The quantiles at which the distribution is kept.
 _TAIL = [1e-12, 1e-4, 3e-4, 1e-3, 2.5e-3, 5e-3]
 _LEVELS = [*_TAIL, *(percent / 100 for percent in range(1, 100)), *(1 - share for share in reversed(_TAIL))]
 
@@ -59,7 +60,7 @@ def summarize(tensors: Sequence[Tensor], max_samples: int | None, *, scale: floa
     return [
         Summary(
             count=int(count[i]),
-            nonfinite=tensor.numel() * (1 + tensor.is_complex()) - int(count[i]),
+            nonfinite=_real_numel(tensor) - int(count[i]),
             minimum=low[i] / scale,
             maximum=high[i] / scale,
             total=total[i] / scale,
@@ -72,18 +73,23 @@ def summarize(tensors: Sequence[Tensor], max_samples: int | None, *, scale: floa
 
 
 def _fetch(rows: list[Tensor]) -> NDArray[np.float64]:
+    """Bring the rows to the host in one transfer."""
     device = next((row.device for row in rows if row.device.type != "cpu"), rows[0].device)
     return torch.stack([row.to(device) for row in rows]).cpu().double().numpy()
 
 
+def _real_numel(tensor: Tensor) -> int:
+    return 2 * tensor.numel() if tensor.is_complex() else tensor.numel()
+
+
 def _values(tensor: Tensor) -> tuple[Tensor, int]:
     """Return the stored values as one row, without a copy where they are dense in memory, and the implicit zeros."""
-    tensor, size = tensor.detach(), tensor.numel()
-    if hasattr(tensor, "full_tensor"):  # sharded: every rank comes here
+    tensor, size = tensor.detach(), _real_numel(tensor)
+    if hasattr(tensor, "full_tensor"):  # a sharded tensor, which every rank must gather
         tensor = tensor.full_tensor()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_sparse().coalesce().values()
-    zeros = (size - tensor.numel()) * (1 + tensor.is_complex())
+    zeros = size - _real_numel(tensor)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_contiguous():
@@ -102,15 +108,17 @@ def _sample(flat: Tensor, most: int | None) -> Tensor:
 
 
 def _chunk_size(flat: Tensor) -> int:
-    return 1 << 16 if flat.is_cpu else 1 << 22  # the first stays in the cache between its passes
+    return 1 << 16 if flat.is_cpu else 1 << 22  # on the CPU, a chunk stays in the cache
 
 
 def _chunks(flat: Tensor, finite_only: bool) -> Iterator[Tensor]:
     size = _chunk_size(flat)
     dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
-    for chunk in flat.split(size) if flat.numel() > size else (flat,):
+    chunks = flat.split(size) if flat.numel() > size else [flat]
+    for chunk in chunks:
         chunk = chunk if chunk.dtype is dtype else chunk.to(dtype)
-        chunk = chunk[chunk.isfinite()] if finite_only else chunk
+        if finite_only:
+            chunk = chunk[chunk.isfinite()]
         if chunk.numel():
             yield chunk
 

@@ -29,7 +29,7 @@ def system_info() -> dict[str, Any]:
 
 
 def _processor() -> str:
-    """On Linux `platform.processor` gives only the architecture, or nothing."""
+    """Return the processor's model. On Linux, `platform.processor` gives only the architecture, or nothing."""
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

@@ -1,19 +1,19 @@
-"""Finding the module in which NaN or infinity first appears."""
+"""Find the module in which NaN or infinity first appears."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_extras.config.nests import tensors_in
 from lightning_extras.config.patterns import clean_name, unwrap
 
 
-def checksum(tensor: Tensor) -> Tensor:
-    """Return a number that is finite only if all of this rank's values are. A sum is the cheapest read there is."""
+def local_sum(tensor: Tensor) -> Tensor:
+    """Return the sum of this rank's values. It is finite only if they all are, and is the cheapest such test."""
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
@@ -23,26 +23,21 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Tell whether all of this rank's values are finite."""
-    return bool(checksum(tensor).isfinite())
+    """Return whether all of this rank's values are finite."""
+    return bool(local_sum(tensor).isfinite())
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.is_floating_point():
-            yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+def _floats_in(nest: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(nest) if tensor.is_floating_point()]
 
 
 def _is_fault(tensor: Tensor) -> bool:
-    """Minus infinity in a constant is an attention mask."""
-    total = checksum(tensor)
+    """Return whether a tensor holds NaN or infinity. Minus infinity in a constant, as in an attention mask, is fine."""
+    total = local_sum(tensor)
     return not total.isfinite() and (tensor.requires_grad or bool(total != -torch.inf))
 
 
-def _titles(model: nn.Module) -> dict[nn.Module, str]:
+def _module_labels(model: nn.Module) -> dict[nn.Module, str]:
     return {
         module: f"{clean_name(name)!r} ({type(module).__name__})"
         for name, module in model.named_modules()
@@ -51,19 +46,19 @@ def _titles(model: nn.Module) -> dict[nn.Module, str]:
 
 
 class OutputWatch:
-    """Keeps a checksum of each innermost module's output, for steps that can't be replayed. It waits for no device."""
+    """Keeps the sum of each innermost module's output, for steps that can't be replayed. It waits for no device."""
 
     def __init__(self, model: nn.Module) -> None:
         self.seen: list[tuple[str, Tensor]] = []
         self._handles = [
-            module.register_forward_hook(partial(_note_output, self.seen, title))
-            for module, title in _titles(model).items()
+            module.register_forward_hook(partial(_note_output, self.seen, label))
+            for module, label in _module_labels(model).items()
             if not any(module.children())
         ]
 
     def finding(self) -> str | None:
         """Describe the first non-finite output since `seen` was cleared."""
-        return next((f"the forward pass of {title}" for title, total in self.seen if not total.isfinite()), None)
+        return next((f"the forward pass of {label}" for label, total in self.seen if not total.isfinite()), None)
 
     def remove(self) -> None:
         """Take the hooks off."""
@@ -71,9 +66,9 @@ class OutputWatch:
             handle.remove()
 
 
-def _note_output(seen: list[tuple[str, Tensor]], title: str, module: nn.Module, inputs: Any, output: Any) -> None:
+def _note_output(seen: list[tuple[str, Tensor]], label: str, module: nn.Module, inputs: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        seen.extend((title, checksum(tensor)) for tensor in _tensors(output) if tensor.requires_grad)
+        seen.extend((label, local_sum(tensor)) for tensor in _floats_in(output) if tensor.requires_grad)
 
 
 class Tracer:
@@ -81,30 +76,30 @@ class Tracer:
 
     def __init__(self, model: nn.Module) -> None:
         self.finding: str | None = None
-        self._open = ["the step's own code, outside any module"]
+        self._running = ["the step's own code, outside any module"]
         self._nodes: set[Any] = set()
         self._handles = []
-        for module, title in _titles(model).items():
-            self._handles.append(module.register_forward_pre_hook(partial(self._enter, title), with_kwargs=True))
-            self._handles.append(module.register_forward_hook(partial(self._leave, title)))
+        for module, label in _module_labels(model).items():
+            self._handles.append(module.register_forward_pre_hook(partial(self._enter, label), with_kwargs=True))
+            self._handles.append(module.register_forward_hook(partial(self._leave, label)))
 
     def _found(self, place: str) -> None:
         self.finding = self.finding or place
 
-    def _enter(self, title: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if any(map(_is_fault, _tensors((args, kwargs)))):
-            if len(self._open) > 1:
-                self._found(f"the forward pass of {self._open[-1]}, before {title}")
-            self._found(f"the input of {title}, which comes from the batch or the step's own code")
+    def _enter(self, label: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if any(map(_is_fault, _floats_in((args, kwargs)))):
+            if len(self._running) > 1:
+                self._found(f"the forward pass of {self._running[-1]}, before {label}")
+            self._found(f"the input of {label}, which comes from the batch or the step's own code")
         self._watch_graph((args, kwargs))
-        self._open.append(title)
+        self._running.append(label)
 
-    def _leave(self, title: str, module: nn.Module, args: Any, output: Any) -> None:
-        if any(map(_is_fault, _tensors(output))):
+    def _leave(self, label: str, module: nn.Module, args: Any, output: Any) -> None:
+        if any(map(_is_fault, _floats_in(output))):
             broken = [name for name, param in module.named_parameters(recurse=False) if not is_finite(param)]
-            self._found(f"the forward pass of {title}" + (f", whose {broken[0]} holds it" if broken else ""))
+            self._found(f"the forward pass of {label}" + (f", whose {broken[0]} holds it" if broken else ""))
         self._watch_graph(output)
-        self._open.pop()
+        self._running.pop()
 
     def backward(self, loss: Tensor) -> None:
         """Check the loss, and run its backward pass."""
@@ -114,19 +109,19 @@ class Tracer:
         loss.backward()
 
     def _watch_graph(self, value: Any) -> None:
-        """Give the operations that nobody has yet to the module that is running."""
-        nodes = [tensor.grad_fn for tensor in _tensors(value)]
+        """Watch the backward pass of the operations that are not watched yet, and credit them to the running module."""
+        nodes = [tensor.grad_fn for tensor in _floats_in(value)]
         while nodes:
             node = nodes.pop()
             if node is not None and node not in self._nodes and not hasattr(node, "variable"):
                 self._nodes.add(node)
                 node.register_hook(
-                    partial(self._check_node, f"the backward pass of {self._open[-1]}, in {node.name()}")
+                    partial(self._check_node, f"the backward pass of {self._running[-1]}, in {node.name()}")
                 )
                 nodes.extend(following for following, _ in node.next_functions)
 
     def _check_node(self, place: str, produced: Any, received: Any) -> None:
-        if self.finding is None and not all(map(is_finite, _tensors(produced))):
+        if self.finding is None and not all(map(is_finite, _floats_in(produced))):
             self._found(place)
 
     def remove(self) -> None:

@@ -1,225 +1,178 @@
-"""One `fit` under `AutoResume`: the choice of a checkpoint, the points at which to save, and the way out.
+"""Steer one `fit` under `AutoResume`: resume it, save it at safe points, and end it on SIGTERM.
 
-Saves are made where nothing is half done: ahead of an epoch's first hook, or ahead of a batch's fetch. No public hook
+A save is made where nothing is half done: before an epoch's first hook, or before a batch is fetched. No public hook
 runs there. By `on_train_batch_start`, transfer hooks and other callbacks may have drawn random numbers.
 """
 
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
+import enum
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.checkpoints import discovery
-from lightning_extras.checkpoints.storage import Location
-from lightning_extras.distributed import Poll, alone, gather
-from lightning_extras.resume import optimizer_config, state, workers
-from lightning_extras.resume.folder import RunFolder
-from lightning_extras.resume.loaders import ResumableLoaders, workers_shielded
-from lightning_extras.resume.restore import Resumption
+from lightning_extras.checkpoints import discovery, storage
+from lightning_extras.checkpoints.background import SaveQueue
+from lightning_extras.checkpoints.writers import choose_writer
+from lightning_extras.distributed import run_on_rank_zero
+from lightning_extras.resume import state
+from lightning_extras.resume.loaders import ResumableLoaders
+from lightning_extras.resume.restore import LoopRestorer
+from lightning_extras.resume.sigterm import SigtermHandler
+from lightning_extras.resume.startup import Startup
+from lightning_extras.resume.workers import protecting_workers
 from lightning_extras.timing.durations import Duration
-from lightning_extras.timing.run_length import RunLength
 from lightning_extras.timing.trigger import Trigger
 
 
-class ResumeController:
-    """Joins a Trainer from `setup` on, until `close`."""
+class Phase(enum.Enum):
+    """Where a fit stands. It goes through these in order, and then back and forth between the last two."""
 
-    def __init__(self, trainer: Trainer, folder: RunFolder, every: Duration, *, exact: bool, tuned: bool) -> None:
-        self._trainer, self._folder, self._every, self._exact, self._tuned = trainer, folder, every, exact, tuned
-        self._path, self._named = "", False
-        self._checkpoint: dict[str, Any] = {}
-        self._saved: dict[str, Any] | None = None
-        self._optimizers: dict[str, Any] = {}
-        self._resumption: Resumption | None = None
-        self._feed: ResumableLoaders | None = None
-        self._cadence: Trigger | None = None
-        self._pending_log_steps: dict[int, int] = {}
-        self._epoch_is_open = False
-        self._unsaved = False
-        self._terminated = False
-        self._closed = threading.Event()
-        with alone(trainer.world_size == 1):
-            self._poll = Poll()
-        self._undo = contextlib.ExitStack()
-        self._undo.callback(self._closed.set)
-        self._undo.enter_context(fit_loop.around_restore(trainer, self._restore))
-        self._undo.enter_context(fit_loop.instead_of_sigterm_handler(trainer, self._note_sigterm))
-        self._undo.enter_context(fit_loop.without_sigterm_broadcast(trainer))
-        self._undo.enter_context(workers_shielded(trainer, exact=exact))
+    LOADING = enum.auto()  # from `setup` until Lightning starts its training loop
+    STARTING = enum.auto()  # in that loop, before its first epoch
+    BEFORE_FIRST_BATCH = enum.auto()  # in the first epoch of this process, which may be a resumed one
+    IN_EPOCH = enum.auto()
+    BETWEEN_EPOCHS = enum.auto()  # from the start of any later epoch until its first batch
+
+
+class ResumeController:
+    """Takes part in a fit from `setup` until `close`."""
+
+    _trigger: Trigger  # made for the first epoch, when the run's length is known
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        folder: str,
+        *,
+        every: Duration,
+        keep: int | None,
+        exact: bool,
+        background: bool,
+        rate_was_tuned: bool,
+    ) -> None:
+        self._trainer, self._folder, self._every, self._keep, self._exact = trainer, folder, every, keep, exact
+        self._queue = SaveQueue(background)
+        self._writer = choose_writer(trainer.strategy, folder, self._queue)
+        self._startup = Startup(trainer, folder, rate_was_tuned=rate_was_tuned)
+        self._sigterm = SigtermHandler(trainer)
+        self._restorer: LoopRestorer | None = None  # if the fit resumes from our state
+        self._loaders: ResumableLoaders | None = None  # if it is exact
+        self._phase = Phase.LOADING
+        self._has_unsaved_steps = False
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(fit_loop.around_restore(trainer, self._startup.restore))
+        self._patches.enter_context(self._sigterm.installed())
+        self._patches.enter_context(protecting_workers(trainer, exact=exact))
 
     def close(self) -> None:
         """Leave the Trainer as it was."""
-        self._undo.close()
+        self._patches.close()
 
-    def _note_sigterm(self) -> None:
-        if not self._terminated:
-            self._terminated = True
-            workers.kill_workers_when_stuck(until=self._closed)
+    def on_fit_start(self) -> None:
+        """Finish loading, and take over the training loop."""
+        self._startup.on_fit_start()
+        self._patches.enter_context(fit_loop.around_fit_loop(self._trainer, self._train))
 
-    def _restore(self, restore: Callable[..., None], given: Location | None, weights_only: bool | None = None) -> None:
-        path, self._named = self._folder.choose(given, weights_only)
-        self._path = path or ""
-        with fit_loop.around_read(self._trainer, self._read) if path else contextlib.nullcontext():
-            restore(path, weights_only)
+    def on_train_batch_start(self) -> None:
+        """Note that there will be something to save."""
+        self._has_unsaved_steps = True
 
-    def _read(self, read: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        with contextlib.nullcontext() if self._named else self._folder.reading():
-            read(*arguments, **options)
-        checkpoint = fit_loop.pending_checkpoint(self._trainer)
-        self._saved = state.read(checkpoint, self._path)
-        if self._named:
-            self._folder.warn_if_behind(checkpoint.get("global_step", 0))
-        elif self._saved is None:
-            rank_zero_warn(f"AutoResume: going on from {self._path!r}, but not exactly: it has no random state.")
-        if not self._optimizers:  # FSDP reads later, when the optimizers exist
-            self._checkpoint = checkpoint
-            if declared := fit_loop.declared_optimizer_config(self._trainer.lightning_module):
-                self._optimizers = {**optimizer_config.from_config(declared), "tuned": self._tuned}
-        if self._optimizers:
-            self._compare_optimizers()
-
-    def fit_starts(self) -> None:
-        """Go on once the optimizers exist, and any `LearningRateFinder` has run."""
-        trainer = self._trainer
-        if self._checkpoint:  # such a finder has made Lightning forget it, and would leave the run at step 0
-            fit_loop.set_pending_checkpoint(trainer, self._checkpoint)
-            self._checkpoint = {}
-        if not self._optimizers:
-            declared = fit_loop.declared_optimizer_config(trainer.lightning_module)
-            built = optimizer_config.from_objects(trainer.optimizers, trainer.lr_scheduler_configs)
-            self._optimizers = {**(optimizer_config.from_config(declared) if declared else built), "tuned": self._tuned}
-            self._compare_optimizers()
-        self._undo.enter_context(fit_loop.around_fit_loop(trainer, self._train))
-
-    def _compare_optimizers(self) -> None:
-        changes = self._saved and optimizer_config.differences(self._saved["optimizers"], self._optimizers)
-        if not changes:
-            return
-        message = f"AutoResume: the optimizer config has changed since {self._path!r}: {'; '.join(changes)}.\n"
-        if not self._named:
-            raise ValueError(
-                f"{message}Resuming would bring the old values back. Undo the change, or use another dirpath."
-            )
-        rank_zero_warn(f"{message}Lightning loads the old values.")
+    def on_validation_start(self) -> None:
+        """Continue the steps at which validation logs."""
+        if self._restorer is not None and not self._trainer.sanity_checking:
+            self._restorer.before_validation()
 
     def _train(self, train: Callable[[], None]) -> None:
+        """Run Lightning's training loop, `train`, with saves in it and after it."""
         trainer = self._trainer
-        if self._cadence is not None:
+        if self._phase is not Phase.LOADING:
             raise RuntimeError(
                 "AutoResume: a tuner was started in the middle of training, where its trial steps would be saved as "
                 "the run's. Tune before `fit`, or from `on_fit_start`."
             )
-        with contextlib.ExitStack() as undo:
-            undo.callback(self._folder.writer.close)
-            if self._saved is not None:
-                self._resumption = Resumption(trainer, self._saved, exact=self._exact, named=self._named)
-                undo.callback(self._resumption.close)
-                self._pending_log_steps = {} if state.reloads_loaders(trainer) else self._saved["validation_log_steps"]
-                self._saved = None
+        self._phase = Phase.STARTING
+        with contextlib.ExitStack() as patches:
+            patches.callback(self._queue.close)
+            if self._startup.saved is not None:
+                self._restorer = LoopRestorer(trainer, self._startup, exact=self._exact)
+                patches.callback(self._restorer.close)
             if self._exact:
-                seed = self._resumption.seed if self._resumption else None
-                self._feed = ResumableLoaders(
-                    trainer, int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-                )
-                undo.enter_context(self._feed.installed())
-            if self._resumption is not None:
-                self._resumption.before_training(self._path)
-            undo.enter_context(fit_loop.before_epoch(trainer, self._before_epoch))
-            undo.enter_context(fit_loop.before_batch(trainer, self._before_batch))
+                seed = self._restorer.seed if self._restorer else None
+                if seed is None:
+                    seed = int(torch.randint(2**62, (), device="cpu"))
+                self._loaders = ResumableLoaders(trainer, seed)
+                patches.enter_context(self._loaders.installed())
+            if self._restorer is not None:
+                self._restorer.before_training()
+            patches.enter_context(fit_loop.before_epoch(trainer, self._before_epoch))
+            patches.enter_context(fit_loop.before_batch(trainer, self._before_batch))
             train()
-            if self._unsaved:  # after every `on_train_end`, since a rerun gets none, and some set the weights
-                limited = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-                cut_short = limited and not fit_loop.epoch_is_complete(trainer)
-                self._save(fit_loop.batches_done(trainer) if cut_short else 0, finished=True)
-            self._folder.wait()
-            if self._on_any_rank(self._terminated):
-                self._exit()
+            # The last save follows every `on_train_end`, since some of those set the weights and a rerun gets none.
+            if self._has_unsaved_steps:
+                hit_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+                in_epoch = hit_limit and not fit_loop.epoch_is_complete(trainer)
+                self._save(fit_loop.batches_done(trainer) if in_epoch else 0, finished=True)
+            self._wait_for_save()
+            if self._sigterm.has_reached_any_rank():
+                self._sigterm.exit()
 
     def _before_epoch(self) -> None:
-        trainer = self._trainer
-        if self._cadence is None:
-            now = {"step": trainer.global_step, "epoch": trainer.current_epoch}
-            self._cadence = Trigger(self._every, RunLength.of(trainer), "AutoResume: every", **now)
-            if self._resumption is not None:
-                self._resumption.before_first_epoch()
-        elif self._resumption is not None:
-            self._resumption.close()
-            self._resumption = None
-        self._epoch_is_open = False
-        if self._feed is not None:
-            self._feed.pause()
-        self._consider_saving(0)
+        if self._phase is Phase.STARTING:
+            self._phase = Phase.BEFORE_FIRST_BATCH
+            self._trigger = Trigger(self._every, self._trainer, "AutoResume: every", on_all_ranks=True)
+            if self._restorer is not None:
+                self._restorer.before_first_epoch()
+        else:
+            self._phase = Phase.BETWEEN_EPOCHS
+            if self._restorer is not None:
+                self._restorer.close()
+        if self._loaders is not None:
+            self._loaders.pause()
+        self._save_if_due(0)
 
     def _before_batch(self) -> None:
-        trainer = self._trainer
-        if not self._epoch_is_open:
-            self._epoch_is_open = True
-            if self._resumption is not None:
-                self._resumption.before_first_batch()
-            if self._feed is not None:
-                self._feed.open(self._resumption.places if self._resumption else None)
-        elif (batch := fit_loop.batches_done(trainer)) % trainer.accumulate_grad_batches == 0:
-            self._consider_saving(batch)
+        if self._phase is Phase.IN_EPOCH:
+            batch = fit_loop.batches_done(self._trainer)
+            if batch % self._trainer.accumulate_grad_batches == 0:
+                self._save_if_due(batch)
+            return
+        positions = None
+        if self._phase is Phase.BEFORE_FIRST_BATCH and self._restorer is not None:
+            self._restorer.before_first_batch()
+            positions = self._restorer.positions
+        self._phase = Phase.IN_EPOCH
+        if self._loaders is not None:
+            self._loaders.start_epoch(positions)
 
-    def batch_starts(self) -> None:
-        """Note that there will be something to save."""
-        self._unsaved = True
-
-    def validation_starts(self) -> None:
-        """Go on with the steps at which validation logs. Lightning makes the table anew with the loaders."""
-        if not self._trainer.sanity_checking:
-            fit_loop.validation_log_steps(self._trainer).update(self._pending_log_steps)
-            self._pending_log_steps = {}
-
-    def _consider_saving(self, batch: int) -> None:
-        assert self._cadence is not None
-        self._folder.writer.check()
-        step, epoch = self._trainer.global_step, self._trainer.current_epoch
-        terminated, due = self._agree(due=self._cadence.is_due(step=step, epoch=epoch))
-        if self._unsaved and (terminated or due):
+    def _save_if_due(self, batch: int) -> None:
+        self._queue.raise_failure()
+        is_due = self._trigger.fires(self._trainer.global_step, self._trainer.current_epoch)
+        must_exit = self._sigterm.poll()
+        if self._has_unsaved_steps and (is_due or must_exit):
             self._save(batch, finished=False)
-            self._cadence.restart(step=step, epoch=epoch)
-        if terminated:
-            self._folder.wait()
-            self._exit()
-
-    def _agree(self, *, due: bool) -> tuple[bool, bool]:
-        """Return whether any rank has had a SIGTERM, and whether any finds a save due; their clocks differ."""
-        by_clock = self._every.unit == "seconds"
-        if not self._poll.is_meeting(self._terminated or (due and by_clock)):
-            return False, due and not by_clock
-        return self._on_any_rank(self._terminated), self._on_any_rank(due)
-
-    def _on_any_rank(self, flag: bool) -> bool:
-        return any(gather(flag)) if self._trainer.world_size > 1 else flag
+            self._trigger.restart()  # so that the time of the save doesn't count
+        if must_exit:
+            self._wait_for_save()
+            self._sigterm.exit()
 
     def _save(self, batch: int, *, finished: bool) -> None:
-        trainer = self._trainer
+        trainer, startup = self._trainer, self._startup
+        assert startup.optimizers is not None
+        log_steps = self._restorer.validation_log_steps if self._restorer else {}
         checkpoint = fit_loop.dump_checkpoint(trainer)
         checkpoint[state.KEY] = state.capture(
-            trainer,
-            self._feed,
-            batch=batch,
-            finished=finished,
-            optimizers=self._optimizers,
-            validation_log_steps=self._pending_log_steps or fit_loop.validation_log_steps(trainer),
+            trainer, self._loaders, startup.optimizers, batch=batch, finished=finished, pending_log_steps=log_steps
         )
-        self._folder.save(checkpoint, discovery.file_name(trainer.global_step, trainer.current_epoch))
-        self._unsaved = False
+        name = discovery.file_name(trainer.global_step, trainer.current_epoch)
+        spare = storage.absolute(startup.path) if startup.path and startup.is_explicit else None
+        prune = partial(discovery.prune, self._folder, name, self._keep, spare)
+        self._writer.save(checkpoint, storage.join(self._folder, name), then=prune)
+        self._has_unsaved_steps = False
 
-    def _exit(self) -> None:
-        rank_zero_info(f"AutoResume: SIGTERM at step {self._trainer.global_step}. Run the same command to go on.")
-        fit_loop.let_ranks_exit(self._trainer)
-        self._trainer.strategy.barrier()
-        stop = SIGTERMException()  # its constructor differs between releases of Lightning
-        stop.code = 128 + signal.SIGTERM
-        raise stop
+    def _wait_for_save(self) -> None:
+        run_on_rank_zero(self._trainer.strategy, self._queue.wait, "AutoResume")

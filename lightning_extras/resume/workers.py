@@ -17,14 +17,22 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
+import torch
+from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from lightning_extras._compat.workers import call_before_children_are_joined, main_thread_frame, own_helper_processes
+from lightning_extras._compat.dataloaders import (
+    around_process_dataloader,
+    around_worker_start,
+    call_before_children_are_joined,
+    main_thread_frame,
+    own_helper_processes,
+)
 from lightning_extras.checkpoints import forking
 
 STUCK_SECONDS = 60.0  # after a SIGTERM, how long the run waits for one batch
@@ -51,6 +59,34 @@ def protected_from_sigterm(loader: DataLoader[Any]) -> Iterator[None]:
                 _protected.add(worker)
                 worker.terminate = functools.partial(BaseProcess.kill, weakref.proxy(worker))  # type: ignore[method-assign]
             _kill_workers_at_exit(os.getpid())
+
+
+@contextlib.contextmanager
+def protecting_workers(trainer: Trainer, *, exact: bool) -> Iterator[None]:
+    """Protect the workers of each loader that Lightning prepares inside this block."""
+    patches = {True: contextlib.ExitStack(), False: contextlib.ExitStack()}  # by whether the loader is for training
+    epochs: dict[bool, int] = {}
+    patched: set[DataLoader[Any]] = set()
+
+    def start_workers(loader: DataLoader[Any], isolate: bool, start: Callable[[], Any]) -> Any:
+        # Persistent workers draw a seed once in each process, which would shift a resumed run's random numbers.
+        with protected_from_sigterm(loader), torch.random.fork_rng(devices=[], enabled=isolate):
+            return start()
+
+    def prepare(process_dataloader: Callable[[Any], Any], given: Any) -> Any:
+        loader, own_patches = process_dataloader(given), patches[trainer.training]
+        if epochs.get(trainer.training) != trainer.current_epoch:  # let go of the loaders that a reload replaces
+            epochs[trainer.training] = trainer.current_epoch
+            own_patches.close()
+        if isinstance(loader, DataLoader) and loader.num_workers and loader not in patched:
+            patched.add(loader)
+            own_patches.callback(patched.remove, loader)
+            isolate = exact and loader.persistent_workers and not trainer.training
+            own_patches.enter_context(around_worker_start(loader, functools.partial(start_workers, loader, isolate)))
+        return loader
+
+    with patches[True], patches[False], around_process_dataloader(trainer, prepare):
+        yield
 
 
 def _living_workers() -> list[BaseProcess]:

@@ -1,37 +1,55 @@
-"""When the next save is due."""
+"""Decide when something that happens "every N" is due."""
 
 from __future__ import annotations
 
 import time
 
+from lightning.pytorch import Trainer
+
+from lightning_extras.distributed import Poll
 from lightning_extras.timing.durations import Duration
 from lightning_extras.timing.run_length import RunLength
 
 
 class Trigger:
-    """Divides a run into intervals, and is due once in each.
+    """Divides a run into intervals, and fires once at the end of each.
 
-    Steps and epochs count from the start of the run, so that a resume moves no save. Time counts from the last save.
-
-    >>> cadence = Trigger(Duration(2, "epochs"), RunLength(), "every", step=0, epoch=0)
-    >>> cadence.is_due(step=10, epoch=1), cadence.is_due(step=20, epoch=2)
-    (False, True)
+    Steps and epochs count from the start of the run, so a resume moves no interval. Time counts from the last restart.
+    With `on_all_ranks`, every rank must create it and ask it at the same points, and it fires on all or on none.
     """
 
-    def __init__(self, every: Duration, run: RunLength, config_path: str, *, step: int, epoch: int) -> None:
-        self._every = run.settle(every, config_path)
-        self.restart(step=step, epoch=epoch)
+    def __init__(self, every: Duration, trainer: Trainer, config_path: str, *, on_all_ranks: bool) -> None:
+        self.every = RunLength.of(trainer).settle(every, config_path)
+        self._poll = Poll(shared=on_all_ranks and trainer.world_size > 1 and every.unit == "seconds")  # clocks differ
+        self._asked = (trainer.global_step, trainer.current_epoch)
+        self.restart()
 
-    def restart(self, *, step: int, epoch: int) -> None:
-        """Note a save."""
-        now, length = self._read(step, epoch), self._every.amount
-        self._next = now + length if self._every.unit == "seconds" else (now // length + 1) * length
+    def fires(self, step: int, epoch: int) -> bool:
+        """Return whether an interval ends once `step` steps and `epoch` epochs are done. A repeated call gets False."""
+        if (step, epoch) == self._asked:
+            return False
+        self._asked = (step, epoch)
+        fires = self._poll.any_rank(self._now() >= self._end)
+        if fires:
+            self.restart()
+        return fires
 
-    def is_due(self, *, step: int, epoch: int) -> bool:
-        """Return whether an interval has ended since the last save."""
-        return self._read(step, epoch) >= self._next
+    def fires_after_next_step(self, trainer: Trainer) -> bool:
+        """Return whether the coming optimizer step ends an interval. The end of the run ends an interval of epochs."""
+        step, epoch = trainer.global_step + 1, trainer.current_epoch
+        if self.every.unit != "epochs":
+            return self.fires(step, epoch)
+        if step == trainer.max_steps:
+            return self.fires(step, epoch + int(self.every.amount))
+        return trainer.is_last_batch and self.fires(step, epoch + 1)
 
-    def _read(self, step: int, epoch: int) -> float:
-        if self._every.unit == "seconds":
+    def restart(self) -> None:
+        """Begin the next interval."""
+        now, length = self._now(), self.every.amount
+        self._end = now + length if self.every.unit == "seconds" else (now // length + 1) * length
+
+    def _now(self) -> float:
+        if self.every.unit == "seconds":
             return time.monotonic()
-        return epoch if self._every.unit == "epochs" else step
+        step, epoch = self._asked
+        return epoch if self.every.unit == "epochs" else step

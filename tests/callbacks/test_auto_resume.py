@@ -165,7 +165,7 @@ def test_if_all_are_damaged_nothing_is_trained_or_deleted():
     fit("run", crash=5)
     for name in (before := names("run")):
         flip_a_bit(f"run/{name}")
-    with pytest.raises(DamagedCheckpointError, match=r"No checkpoint in '.*run' is sound"):
+    with pytest.raises(DamagedCheckpointError, match=r"No checkpoint in '.*run' is valid"):
         fit("run", crash=1)
     assert names("run") == before
 
@@ -188,7 +188,7 @@ def test_pruning_takes_only_our_files_and_leftovers():
     assert names("run") == sorted([*others, "step_0_epoch_0.pt", "step_17_epoch_2.pt", "step_18_epoch_3.pt"])
 
 
-def test_damaged_files_ahead_do_not_push_sound_ones_out():
+def test_damaged_files_ahead_do_not_push_valid_ones_out():
     fit("run", crash=14, resume={"every": 6})
     flip_a_bit("run/step_12_epoch_2.pt")
     with pytest.warns(UserWarning, match="Damaged"):
@@ -196,7 +196,7 @@ def test_damaged_files_ahead_do_not_push_sound_ones_out():
     assert steps("run") == [8, 12]
 
 
-def test_nothing_is_pruned_unless_the_new_file_reads_back_sound(monkeypatch):
+def test_nothing_is_pruned_unless_the_new_file_reads_back_valid(monkeypatch):
     fit("run", crash=3, resume={"keep": 1})
     dump = checksum.dump
     monkeypatch.setattr(checksum, "dump", lambda one, file: (dump(one, file), file.seek(99), file.write(b"lost")))

@@ -71,7 +71,7 @@ def test_damaged_files_and_half_written_folders_are_passed_over_with_one_warning
 
 def test_if_all_are_damaged_it_raises_and_names_the_folder():
     touch(*(f"step_{step}_epoch_0.pt" for step in range(50)))
-    with pytest.raises(DamagedCheckpointError, match=r"No checkpoint in 'run' is sound.* and 47 more"):
+    with pytest.raises(DamagedCheckpointError, match=r"No checkpoint in 'run' is valid.* and 47 more"):
         lx.latest_checkpoint("run")
 
 

@@ -77,7 +77,7 @@ def test_a_flipped_file_without_a_checksum_is_refused_or_loads_right():
     assert refused > 700
 
 
-def test_a_file_with_unsafe_classes_is_sound_but_needs_the_users_consent():
+def test_a_file_with_unsafe_classes_is_valid_but_needs_the_users_consent():
     torch.save({"path": Path("x")}, "a.ckpt")
     with pytest.raises(pickle.UnpicklingError):
         lx.SafeCheckpointIO().load_checkpoint("a.ckpt")
