@@ -48,9 +48,8 @@ def _newest_first(names: Iterable[str]) -> list[CheckpointName]:
         if match := _OURS.fullmatch(name):
             checkpoints.append(CheckpointName(int(match["step"]), int(match["epoch"]), True, 0, name))
         elif match := _LIGHTNINGS.fullmatch(name):
-            checkpoints.append(
-                CheckpointName(int(match["step"]), int(match["epoch"]), False, int(match["version"] or 0), name)
-            )
+            version = int(match["version"] or 0)
+            checkpoints.append(CheckpointName(int(match["step"]), int(match["epoch"]), False, version, name))
     return sorted(checkpoints, reverse=True)
 
 

@@ -205,7 +205,8 @@ class ResumableLoader:
 
     def _all_passes(self, epoch: int, position: Position) -> Iterator[Iterator[Any]]:
         """Yield an iterator of batches for each pass over the loader in this epoch, from `position` on."""
-        pass_number, skip, state = position["pass"], position["batch"], position["state"] if self._stateful else None
+        pass_number, skip = position["pass"], position["batch"]
+        state = position["state"] if self._stateful else None
         new_epoch = state is not None and self._count == 0
         if state is not None:
             with self._isolated_rng:
@@ -248,23 +249,20 @@ class ResumableLoader:
         generators = [] if self._stateful else _loader_generators(self.loader)
         for generator in generators:
             if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
-                first_seed, _ = self._generators.setdefault(
-                    generator, (generator.initial_seed(), generator.get_state())
-                )
+                current = generator.initial_seed(), generator.get_state()
+                first_seed, _ = self._generators.setdefault(generator, current)
                 generator.manual_seed(derive_seed(first_seed, *key[1:]) >> 64)
         return iter(self.loader) if self._source is self.loader else self._start_copy(key, skip)
 
     def _start_copy(self, key: tuple[int, int, int], skip: int) -> Iterator[Any]:
         sampler = getattr(self.loader, self._sampler_field)
-        self._sampler.indices = (
-            self._map_indices(sampler, key, skip) if self._indexed else self._stream_requests(sampler, key)
-        )
+        prepared = self._map_indices(sampler, key, skip) if self._indexed else self._stream_requests(sampler, key)
+        self._sampler.indices = prepared
         # Persistent workers get their base seed once, in whichever epoch this process begins.
         base_key = key[:1] if self.loader.persistent_workers else key
         self._source.generator.manual_seed(derive_seed(*base_key) >> 64)
         with protected_from_sigterm(self._source):
-            batches: Iterator[Any] = iter(self._source)
-        return batches
+            return iter(self._source)
 
     def _map_indices(self, sampler: Iterable[Any], key: tuple[int, int, int], skip: int) -> Iterator[Any]:
         """Yield the indices of each batch from `skip` on, each with the seed for loading it."""
@@ -273,17 +271,16 @@ class ResumableLoader:
         for index, indices in enumerate(sampler):
             if index >= skip:
                 seed = derive_seed(*key, "batch", index, self._rank)
-                yield (
-                    _SeededIndices(_seed_batch, seed, indices)
-                    if self.loader.num_workers
-                    else _seed_batch(seed, indices)
-                )
+                if self.loader.num_workers:
+                    yield _SeededIndices(_seed_batch, seed, indices)
+                else:
+                    yield _seed_batch(seed, indices)
             if draws_as_it_goes:
                 seed_all(derive_seed(*key, "order", index + 1))
 
     def _stream_requests(self, sampler: Iterable[Any], key: tuple[int, int, int]) -> Iterator[Any]:
-        """Yield a stream's empty requests. The first to each persistent worker moves it to this pass."""
-        for index, request in enumerate(sampler):
-            yield (
-                _SeededIndices(_seed_stream, derive_seed(*key), request) if index < self.loader.num_workers else request
-            )
+        """Yield a stream's empty requests. The first one to each persistent worker seeds it for this pass."""
+        requests = iter(sampler)
+        for request in itertools.islice(requests, self.loader.num_workers):
+            yield _SeededIndices(_seed_stream, derive_seed(*key), request)
+        yield from requests
