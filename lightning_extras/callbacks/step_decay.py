@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_extras.config.values import integer, number
 from lightning_extras.optim.decay import UndecayedSteps, step_decay
-from lightning_extras.optim.rates import DECAY, set_decay
+from lightning_extras.optim.group_values import DECAY, set_decay
 from lightning_extras.timing.durations import parse_duration
 
 

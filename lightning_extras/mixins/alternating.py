@@ -12,12 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.values import flag
 from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of
-from lightning_extras.mixins._optimizer_run import scaler_of
+from lightning_extras.mixins._optimizer_callback import scaler_of
 from lightning_extras.mixins.optimizer import OptimizerMixin
-from lightning_extras.optim.assembly import for_lightning
 from lightning_extras.optim.combined import CombinedOptimizer
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.phases import PhaseRunner, Phases
+from lightning_extras.optim.to_lightning import for_automatic_optimization
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -57,7 +57,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
                 raise ValueError(f"optimizer.{label}: {type(pair.optim).__name__} can't take turns. Use another one.")
             if pair.monitor is not None and not pair.sched_on_epoch:
                 raise ValueError(f"optimizer.{label}.scheduler: plateau can't follow turns. Use `interval: epoch`.")
-        optimizers, schedulers = for_lightning(
+        optimizers, schedulers = for_automatic_optimization(
             list(assembly.pairs.values()),
             assembly.optimizer_by_param,
             alternating=True,

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lightning_extras.config.values import flag
 from lightning_extras.mixins._hooks import check_order, ensure_callback
-from lightning_extras.mixins._optimizer_run import OptimizerRun, refuse_misfits
-from lightning_extras.optim.assembly import Assembly, assemble, for_lightning, for_manual_optimization
+from lightning_extras.mixins._optimizer_callback import OptimizerCallback, check_trainer_settings
+from lightning_extras.optim.group_values import set_rate
 from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.plan import format_plan
-from lightning_extras.optim.rates import set_rate
 from lightning_extras.optim.setups import OptimizerSetup, is_built, read_optimizers
+from lightning_extras.optim.to_lightning import Assembly, assemble, for_automatic_optimization, for_manual_optimization
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -59,7 +59,7 @@ class OptimizerMixin:
         assembly = self._lx_assemble_for_run()
         if not module.automatic_optimization:
             return for_manual_optimization(list(assembly.pairs.values()))
-        return for_lightning(
+        return for_automatic_optimization(
             list(assembly.pairs.values()), assembly.optimizer_by_param, val_every=trainer.check_val_every_n_epoch
         )
 
@@ -77,6 +77,6 @@ class OptimizerMixin:
     def _lx_assemble_for_run(self, phases: Phases | None = None) -> Assembly:
         module = cast("LightningModule", self)
         assembly = self._lx_assemble()
-        refuse_misfits(module, assembly.pairs)
-        ensure_callback(module.trainer, OptimizerRun).watch(module, assembly.pairs, phases)
+        check_trainer_settings(module, assembly.pairs)
+        ensure_callback(module.trainer, OptimizerCallback).watch(module, assembly.pairs, phases)
         return assembly

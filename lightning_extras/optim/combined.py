@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lightning_extras.optim.group_values import Group
 from lightning_extras.optim.optimizers import needs_closure
-from lightning_extras.optim.rates import Group
 from lightning_extras.optim.states import check_optimizer_state
 
 # Tags in each group: the index of its optimizer, and its place in the joint list. Callbacks that rebuild the groups

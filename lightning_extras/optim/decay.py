@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_extras.config.values import integer
-from lightning_extras.optim.rates import undecayed
+from lightning_extras.optim.group_values import undecayed
 
 
 def step_decay(epoch: int, lr_init: float, drop: float, every: int, first: int | None = None) -> float:

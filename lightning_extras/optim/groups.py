@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_extras.config.patterns import select
-from lightning_extras.optim.rates import Group
+from lightning_extras.optim.group_values import Group
 from lightning_extras.optim.setups import OptimizerSetup, is_built
 
 Names = Mapping[nn.Parameter, list[str]]
@@ -24,16 +24,16 @@ class PlannedGroup:
     params: list[nn.Parameter] = field(default_factory=list)
 
 
-def some_names(params: Iterable[nn.Parameter], names: Names) -> str:
+def name_some(params: Iterable[nn.Parameter], names: Names) -> str:
     """Name the first few parameters, for a message."""
     listed = [repr(names[param][0]) if names[param] else f"shape {tuple(param.shape)}" for param in params]
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
-def claim(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[nn.Parameter]]:
+def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[nn.Parameter]]:
     """Share out the parameters, so that each trainable one has exactly one optimizer."""
     owners: dict[Tensor, str] = {}
-    claims: dict[str, list[nn.Parameter]] = {label: [] for label in setups}
+    assigned: dict[str, list[nn.Parameter]] = {label: [] for label in setups}
     rest = None
     for label, setup in setups.items():
         if is_built(setup.spec):
@@ -45,26 +45,26 @@ def claim(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[
             wanted = select(names, setup.params, f"{setup.spec.config_path}.params")
         if twice := [param for param in wanted if param in owners and param.requires_grad]:
             raise ValueError(
-                f"{setup.spec.config_path}.params: {some_names(twice, names)} would also be trained by "
+                f"{setup.spec.config_path}.params: {name_some(twice, names)} would also be trained by "
                 f"{owners[twice[0]]!r}. Narrow the patterns, or drop one `params`, so that it takes the rest."
             )
-        claims[label] = [param for param in wanted if owners.setdefault(param, label) == label]
+        assigned[label] = [param for param in wanted if owners.setdefault(param, label) == label]
     left = [param for param in names if param not in owners]
     if rest is not None:
         if not left:
             raise ValueError(
                 f"{setups[rest].spec.config_path}: no parameter is left for it. Remove it, or leave it some."
             )
-        claims[rest] = left
+        assigned[rest] = left
     elif untrained := [param for param in left if param.requires_grad]:
         raise ValueError(
-            f"optimizer: no optimizer's `params` match {some_names(untrained, names)}. Add a pattern, add an "
+            f"optimizer: no optimizer's `params` match {name_some(untrained, names)}. Add a pattern, add an "
             "optimizer without `params` to take the rest, or freeze them with requires_grad_(False)."
         )
-    return claims
+    return assigned
 
 
-def plan_slots(label: str, setup: OptimizerSetup, params: list[nn.Parameter], names: Names) -> list[PlannedGroup]:
+def plan_groups(label: str, setup: OptimizerSetup, params: list[nn.Parameter], names: Names) -> list[PlannedGroup]:
     """Split an optimizer's parameters by `groups` and `no_decay`. Those in no labelled group come first."""
     config_path = setup.spec.config_path
     own = {param: names[param] for param in params}
@@ -73,24 +73,24 @@ def plan_slots(label: str, setup: OptimizerSetup, params: list[nn.Parameter], na
         matched = select(own, patterns, f"{config_path}.groups.{group}.params")
         if twice := [param for param in matched if param in group_of]:
             raise ValueError(
-                f"{config_path}.groups.{group}.params: {some_names(twice, names)} would also be in the group "
+                f"{config_path}.groups.{group}.params: {name_some(twice, names)} would also be in the group "
                 f"{group_of[twice[0]]!r}. Narrow the patterns."
             )
         group_of.update(dict.fromkeys(matched, group))
 
-    slots: dict[tuple[str | None, bool], PlannedGroup] = {}
+    plan: dict[tuple[str | None, bool], PlannedGroup] = {}
     for key in (None, *setup.groups):
         name = "/".join(filter(None, [label, key])) or "default"
         settings = {} if key is None else setup.groups[key][1]
-        slots[key, False] = PlannedGroup(name, settings)
-        slots[key, True] = PlannedGroup(f"{name}/no_decay", settings | {"weight_decay": 0.0})
-    spared = _spared(setup, own)
+        plan[key, False] = PlannedGroup(name, settings)
+        plan[key, True] = PlannedGroup(f"{name}/no_decay", settings | {"weight_decay": 0.0})
+    no_decay = _without_decay(setup, own)
     for param in params:
-        slots[group_of.get(param), param in spared].params.append(param)
-    return [slot for slot in slots.values() if slot.params]
+        plan[group_of.get(param), param in no_decay].params.append(param)
+    return [planned for planned in plan.values() if planned.params]
 
 
-def _spared(setup: OptimizerSetup, own: Names) -> set[Tensor]:
+def _without_decay(setup: OptimizerSetup, own: Names) -> set[Tensor]:
     config_path = f"{setup.spec.config_path}.no_decay"
     if not isinstance(setup.no_decay, bool):
         return set(select(own, setup.no_decay, config_path))
@@ -98,7 +98,7 @@ def _spared(setup: OptimizerSetup, own: Names) -> set[Tensor]:
         return set()
     if lazy := [param for param in own if nn.parameter.is_lazy(param)]:
         raise ValueError(
-            f"{config_path}: {some_names(lazy, own)} have no shape yet. Run one batch first, or use patterns."
+            f"{config_path}: {name_some(lazy, own)} have no shape yet. Run one batch first, or use patterns."
         )
     return {param for param, aliases in own.items() if param.ndim < 2 or any(map(_is_bias, aliases))}
 
@@ -107,12 +107,14 @@ def _is_bias(name: str) -> bool:
     return name.rpartition(".")[2] in ("bias", "bias_k", "bias_v")
 
 
-def split_late_group(group: Group, slots: Mapping[Tensor, PlannedGroup], present: int) -> list[Group]:
-    """Split a group that joins in mid-run by the slots planned for its parameters. Its own settings win."""
+def split_late_group(group: Group, plan: Mapping[Tensor, PlannedGroup], present: int) -> list[Group]:
+    """Split a group that joins in mid-run by the plan planned for its parameters. Its own settings win."""
     params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
     parts: dict[str, Group] = {}
     for param in params:
-        slot = slots.get(param, PlannedGroup("", {}))
-        name = f"{group.get('name', f'added{present}')}/{slot.name}".strip("/")
-        parts.setdefault(slot.name, {**slot.settings, **group, "name": name, "params": []})["params"].append(param)
+        planned = plan.get(param, PlannedGroup("", {}))
+        name = f"{group.get('name', f'added{present}')}/{planned.name}".strip("/")
+        parts.setdefault(planned.name, {**planned.settings, **group, "name": name, "params": []})["params"].append(
+            param
+        )
     return list(parts.values())

@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_extras.config.values import integer
-from lightning_extras.optim.assembly import assemble, for_lightning
 from lightning_extras.optim.optimizers import needs_closure
-from lightning_extras.optim.pair import OptimSched, count_update, step_scheduler, watches
+from lightning_extras.optim.pair import OptimSched, count_update, needs_metric, step_scheduler
 from lightning_extras.optim.schedule import Schedule
 from lightning_extras.optim.setups import read_optimizers
 from lightning_extras.optim.states import check_optimizer_state, check_scheduler_state
+from lightning_extras.optim.to_lightning import assemble, for_automatic_optimization
 from lightning_extras.timing.run_length import RunLength
 from lightning_extras.timing.update_budget import UpdateBudget
 
@@ -106,7 +106,7 @@ class MultiOptim:
         """Step the per-epoch schedulers: once, or until they stand at `epoch`. `metric` is for plateau schedulers."""
         self._require_metric(metric, on_epoch=True)
         due = [
-            (pair, 1 if epoch is None or watches(pair.sched) else epoch - pair.sched.last_epoch)
+            (pair, 1 if epoch is None or needs_metric(pair.sched) else epoch - pair.sched.last_epoch)
             for pair in self
             if pair.sched is not None and pair.sched_on_epoch
         ]
@@ -117,7 +117,7 @@ class MultiOptim:
                 step_scheduler(pair, metric)
 
     def _require_metric(self, metric: Any, *, on_epoch: bool) -> None:
-        if metric is None and any(p.sched and p.sched_on_epoch == on_epoch and watches(p.sched) for p in self):
+        if metric is None and any(p.sched and p.sched_on_epoch == on_epoch and needs_metric(p.sched) for p in self):
             method = "epoch" if on_epoch else "step"
             raise ValueError(f"MultiOptim.{method}: a plateau scheduler needs the value that it watches. Pass metric=.")
 
@@ -150,7 +150,7 @@ class MultiOptim:
 
     def to_lightning(self) -> Any:
         """Return this from `configure_optimizers` to train all the optimizers under automatic optimization."""
-        return for_lightning(self._pairs, self._optimizer_by_param)
+        return for_automatic_optimization(self._pairs, self._optimizer_by_param)
 
 
 def _parameters(pair: OptimSched) -> set[Tensor]:

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from lightning_extras.config.patterns import clean_name, parameter_names, select
 from lightning_extras.config.specs import describe, is_labelled, plain
 from lightning_extras.optim.fusing import fuse_where_safe
-from lightning_extras.optim.groups import Names, PlannedGroup, plan_slots, some_names
-from lightning_extras.optim.rates import Group
+from lightning_extras.optim.group_values import Group
+from lightning_extras.optim.groups import Names, PlannedGroup, name_some, plan_groups
 from lightning_extras.optim.setups import OptimizerSetup, construct, is_built, read_optimizer
 
 
@@ -55,24 +55,27 @@ def build_optimizer(
     params = select(names, setup.params, "optimizer.params") if setup.params else list(names)
     if not any(param.requires_grad or not trainable_only for param in params):
         raise ValueError("optimizer: there is no trainable parameter. Unfreeze some, or pass trainable_only=False.")
-    slots = plan_slots("", setup, params, names)
-    return from_slots(setup, slots, names, trainable_only=trainable_only)
+    plan = plan_groups("", setup, params, names)
+    return build_from_plan(setup, plan, names, trainable_only=trainable_only)
 
 
-def from_slots(setup: OptimizerSetup, slots: list[PlannedGroup], names: Names, *, trainable_only: bool) -> Optimizer:
-    """Build the optimizer with a group for each slot that has anything to train."""
+def build_from_plan(
+    setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, *, trainable_only: bool
+) -> Optimizer:
+    """Build the optimizer with a group for each planned that has anything to train."""
     spec = setup.spec
     if is_built(spec):
         return cast(Optimizer, spec.target)
-    params = [param for slot in slots for param in slot.params]
+    params = [param for planned in plan for param in planned.params]
     if spec.target is torch.optim.Muon and (unfit := [p for p in params if p.requires_grad and p.ndim != 2]):
         raise ValueError(
-            f"{spec.config_path}: muon trains only matrices, not {some_names(unfit, names)}. "
+            f"{spec.config_path}: muon trains only matrices, not {name_some(unfit, names)}. "
             "Give it `params`, and add an optimizer such as adamw for the rest."
         )
     groups: list[Group] = [
-        {"params": [p for p in slot.params if p.requires_grad or not trainable_only], "name": slot.name} | slot.settings
-        for slot in slots
+        {"params": [p for p in planned.params if p.requires_grad or not trainable_only], "name": planned.name}
+        | planned.settings
+        for planned in plan
     ]
     groups = [group for group in groups if group["params"]] or groups[:1]  # all frozen for now: they may join later
     if [group["name"] for group in groups] == ["default"]:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_extras.config.values import flag
-from lightning_extras.optim.rates import rates, scheduling
+from lightning_extras.optim.group_values import rates, scheduling
 from lightning_extras.optim.schedule import Schedule
 
 
@@ -38,14 +38,14 @@ class OptimSched:
                 f"OptimSched: sched is a {type(sched).__name__} that doesn't schedule this {type(optim).__name__}. "
                 "Build the scheduler on the optimizer that it is paired with."
             )
-        if monitor is not None and (sched is None or not watches(sched)):
+        if monitor is not None and (sched is None or not needs_metric(sched)):
             raise ValueError(f"OptimSched: monitor is {monitor!r}, but sched is no plateau scheduler. Remove it.")
         self.optim, self.sched, self.monitor = optim, sched, monitor
         self.sched_on_epoch = flag(False if sched_on_epoch is None else sched_on_epoch, "OptimSched: sched_on_epoch")
         self._known = len(optim.param_groups)
 
 
-def watches(scheduler: LRScheduler) -> bool:
+def needs_metric(scheduler: LRScheduler) -> bool:
     """Tell whether the scheduler's step takes a metric."""
     if isinstance(scheduler, Schedule):
         return scheduler.setup.monitor is not None
@@ -59,12 +59,12 @@ def step_scheduler(pair: OptimSched, metric: Any = None) -> None:
         sched.step(metric)
         return
     with scheduling(pair.optim, pair._known):  # noqa: SLF001
-        sched.step(*[metric] * watches(sched))
+        sched.step(*[metric] * needs_metric(sched))
 
 
 def count_update(pair: OptimSched, metric: Any = None) -> None:
     """Do what is due after an update: move a warm-up on, and step a per-step scheduler."""
-    if isinstance(pair.sched, Schedule) and pair.sched.counts_apart:
+    if isinstance(pair.sched, Schedule) and pair.sched.has_separate_warmup:
         pair.sched.count_update()
     if pair.sched is not None and not pair.sched_on_epoch:
         step_scheduler(pair, metric)

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from lightning_extras.config.specs import ResolvedSpec, accepted_options, check_options, describe, read_spec
 from lightning_extras.config.values import choice, integer
 from lightning_extras.optim.curves import DEFAULT_INTERVALS, DURATION_OPTIONS
-from lightning_extras.optim.rates import rates, scheduling, set_rate
+from lightning_extras.optim.group_values import rates, scheduling, set_rate
 from lightning_extras.timing.durations import Duration, Unit, parse_duration
 from lightning_extras.timing.run_length import RunLength
 from lightning_extras.timing.update_budget import UpdateBudget
@@ -157,7 +157,7 @@ class Schedule(LRScheduler):
         self._first_rates: list[float] = []
 
     @property
-    def counts_apart(self) -> bool:
+    def has_separate_warmup(self) -> bool:
         """Whether `count_update` must be called after each update, because `step` is not."""
         return bool(self.setup.warmup.amount) and (self.setup.on_epoch or self.setup.monitor is not None)
 
@@ -236,7 +236,7 @@ class Schedule(LRScheduler):
         if self._inner is None:
             return
         self.last_epoch += 1
-        if not self.counts_apart:
+        if not self.has_separate_warmup:
             self.count_update()
         if self._updates > self._warmup:
             with scheduling(self.optimizer, self._known):

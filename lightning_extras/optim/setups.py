@@ -70,10 +70,10 @@ def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, Op
             f"Put it under one, as in {config_path}.{label}.{stray[0]}, or give a lone optimizer a `name`."
         )
     setups = {str(label): read_optimizer(spec, f"{config_path}.{label}") for label, spec in config.items()}
-    takers = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
-    if len(takers) > 1:
+    unlimited = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
+    if len(unlimited) > 1:
         raise ValueError(
-            f"{config_path}: {' and '.join(map(repr, takers))} have no `params`, and only one can take the rest. "
+            f"{config_path}: {' and '.join(map(repr, unlimited))} have no `params`, and only one can take the rest. "
             "Give the others patterns, such as `params: ['head.*']`."
         )
     return setups
@@ -101,7 +101,7 @@ def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | No
         },
         schedule=read_schedule(fields["scheduler"], f"{config_path}.scheduler") if "scheduler" in fields else None,
     )
-    _rehearse(setup)
+    _try_schedule(setup)
     return setup
 
 
@@ -144,15 +144,15 @@ def _checked(spec: ResolvedSpec) -> ResolvedSpec:
     if spec.target in _TORCH_CLASSES.values():
         if betas is not None and (not isinstance(betas, tuple) or len(betas) != 2):
             raise ValueError(f"{spec.config_path}.betas: {betas!r} is not two numbers. Write them like [0.9, 0.999].")
-        _stand_in(spec)
+        _dummy_optimizer(spec)
     return spec
 
 
-def _stand_in(spec: ResolvedSpec) -> Optimizer:
+def _dummy_optimizer(spec: ResolvedSpec) -> Optimizer:
     return construct(spec, [torch.zeros(2, 2, device="cpu", requires_grad=True)])
 
 
-def _rehearse(setup: OptimizerSetup) -> None:
+def _try_schedule(setup: OptimizerSetup) -> None:
     """Build a named schedule for an endless run, so that a bad value stops the program before any data is read."""
     schedule = setup.schedule
     if schedule is None or schedule.spec.name is None or setup.spec.target not in _TORCH_CLASSES.values():
@@ -161,7 +161,7 @@ def _rehearse(setup: OptimizerSetup) -> None:
         return  # perhaps one value for each group, and those aren't known yet
     if isinstance(setup.spec.options.get("lr"), torch.Tensor):
         return  # the schedule would write into it
-    Schedule(_stand_in(setup.spec), schedule).start(UpdateBudget(), trial=True)
+    Schedule(_dummy_optimizer(setup.spec), schedule).start(UpdateBudget(), trial=True)
 
 
 def _builtin(value: Any) -> Any:

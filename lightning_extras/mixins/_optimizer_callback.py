@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.mixins._hooks import HiddenCallback
 from lightning_extras.optim import combined
-from lightning_extras.optim.groups import some_names
+from lightning_extras.optim.group_values import Group, rates, set_rate
+from lightning_extras.optim.groups import name_some
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.phases import Phases
-from lightning_extras.optim.rates import Group, rates, set_rate
 from lightning_extras.optim.schedule import Schedule
 from lightning_extras.timing.run_length import RunLength
 from lightning_extras.timing.update_budget import UpdateBudget
@@ -35,7 +35,7 @@ def _overrides(module: LightningModule, hook: str) -> bool:
     return bool(getattr(type(module), hook).__qualname__ != f"LightningModule.{hook}")
 
 
-def refuse_misfits(module: LightningModule, pairs: Mapping[str, OptimSched]) -> None:
+def check_trainer_settings(module: LightningModule, pairs: Mapping[str, OptimSched]) -> None:
     """Refuse, with the reason, what would crash in the first step or go wrong without a word."""
     trainer = module.trainer
     if len(pairs) > 1 and trainer.strategy.handles_gradient_accumulation:
@@ -64,7 +64,7 @@ def _try_sparse_clipping(*, by_value: bool) -> None:
         raise ValueError(combined.SPARSE_CLIPPING) from error
 
 
-class OptimizerRun(HiddenCallback):
+class OptimizerCallback(HiddenCallback):
     """Starts the schedules once the run's length is known, and watches for parameters that no optimizer trains."""
 
     def __init__(self) -> None:
@@ -115,7 +115,7 @@ class OptimizerRun(HiddenCallback):
         self._outside = self._without_optimizer(self._outside)
         if untrained := [param for param in self._outside if param.requires_grad]:
             raise ValueError(
-                f"optimizer: {some_names(untrained, parameter_names(pl_module))} became trainable, but no optimizer "
+                f"optimizer: {name_some(untrained, parameter_names(pl_module))} became trainable, but no optimizer "
                 "has them. Use set_optimizer(config, trainable_only=False), or add them with add_param_group."
             )
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.optim.combined import CombinedOptimizer
-from lightning_extras.optim.groups import PlannedGroup, claim, plan_slots, split_late_group
-from lightning_extras.optim.optimizers import from_slots
-from lightning_extras.optim.pair import OptimSched, SchedulerView, step_scheduler, watches
-from lightning_extras.optim.rates import Group
+from lightning_extras.optim.group_values import Group
+from lightning_extras.optim.groups import PlannedGroup, assign_parameters, plan_groups, split_late_group
+from lightning_extras.optim.optimizers import build_from_plan
+from lightning_extras.optim.pair import OptimSched, SchedulerView, needs_metric, step_scheduler
 from lightning_extras.optim.schedule import Schedule
 from lightning_extras.optim.setups import OptimizerSetup
 
@@ -40,12 +40,12 @@ def assemble(model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainabl
             "Unfreeze some, or call configure_model() first if that builds them."
         )
     assembly = Assembly({}, {})
-    for index, (label, params) in enumerate(claim(setups, names).items()):
+    for index, (label, params) in enumerate(assign_parameters(setups, names).items()):
         setup = setups[label]
-        slots = plan_slots(label, setup, params, names)
-        optimizer = from_slots(setup, slots, names, trainable_only=trainable_only)
+        plan = plan_groups(label, setup, params, names)
+        optimizer = build_from_plan(setup, plan, names, trainable_only=trainable_only)
         waiting: dict[Tensor, PlannedGroup] = {
-            p: slot for slot in slots for p in slot.params if trainable_only and not p.requires_grad
+            p: planned for planned in plan for p in planned.params if trainable_only and not p.requires_grad
         }
         if waiting:
             optimizer.add_param_group = partial(_add_by_plan, optimizer, waiting)  # type: ignore[method-assign]
@@ -58,13 +58,13 @@ def assemble(model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainabl
     return assembly
 
 
-def _add_by_plan(optimizer: Optimizer, slots: Mapping[Tensor, PlannedGroup], param_group: Group) -> None:
+def _add_by_plan(optimizer: Optimizer, plan: Mapping[Tensor, PlannedGroup], param_group: Group) -> None:
     """Give parameters that are unfrozen later the `groups` and `no_decay` that the config has for them."""
-    for group in split_late_group(param_group, slots, len(optimizer.param_groups)):
+    for group in split_late_group(param_group, plan, len(optimizer.param_groups)):
         type(optimizer).add_param_group(optimizer, group)
 
 
-def for_lightning(
+def for_automatic_optimization(
     pairs: Sequence[OptimSched],
     optimizer_by_param: Mapping[Tensor, int],
     *,
@@ -85,9 +85,9 @@ def for_lightning(
     for pair in pairs:
         if pair.sched is None:
             continue
-        if watches(pair.sched) and pair.monitor is None:
+        if needs_metric(pair.sched) and pair.monitor is None:
             raise ValueError("OptimSched: a plateau scheduler watches a logged value. Pass monitor='val_loss'.")
-        if isinstance(pair.sched, Schedule) and pair.sched.counts_apart:
+        if isinstance(pair.sched, Schedule) and pair.sched.has_separate_warmup:
             view = SchedulerView(optimizer, None if alternating else pair.sched.count_update, None)
             configs.append({"scheduler": view, "interval": "step"})
         action = None if alternating and not pair.sched_on_epoch else partial(step_scheduler, pair)
@@ -107,7 +107,7 @@ def for_lightning(
 def for_manual_optimization(pairs: Sequence[OptimSched]) -> tuple[list[Optimizer], list[Any]]:
     """Return the optimizers and schedulers themselves. A warm-up that the user's steps don't count counts itself."""
     for pair in pairs:
-        if isinstance(pair.sched, Schedule) and pair.sched.counts_apart:
+        if isinstance(pair.sched, Schedule) and pair.sched.has_separate_warmup:
             pair.optim.register_step_post_hook(partial(_count_update, pair.sched))
     return [pair.optim for pair in pairs], [pair.sched for pair in pairs if pair.sched is not None]
 
