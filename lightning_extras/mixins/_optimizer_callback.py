@@ -18,17 +18,12 @@ from lightning_extras.mixins._hooks import HiddenCallback
 from lightning_extras.optim import combined
 from lightning_extras.optim.group_values import Group, rates, set_rate
 from lightning_extras.optim.groups import name_some
+from lightning_extras.optim.inspection import scaler_of
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.schedule import Schedule
-from lightning_extras.timing.run_length import RunLength
-from lightning_extras.timing.update_budget import UpdateBudget
-
-
-def scaler_of(trainer: Trainer) -> Any:
-    """Return the run's gradient scaler, or None."""
-    return getattr(trainer.precision_plugin, "scaler", None)
+from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 
 def _overrides(module: LightningModule, hook: str) -> bool:

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.values import flag
 from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of
-from lightning_extras.mixins._optimizer_callback import scaler_of
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.optim.combined import CombinedOptimizer
+from lightning_extras.optim.inspection import scaler_of
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.phases import PhaseRunner, Phases
 from lightning_extras.optim.to_lightning import for_automatic_optimization

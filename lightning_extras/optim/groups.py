@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import select
 from lightning_extras.optim.group_values import Group
+from lightning_extras.optim.inspection import parameters_of
 from lightning_extras.optim.setups import OptimizerSetup, is_built
 
 Names = Mapping[nn.Parameter, list[str]]
@@ -27,7 +29,7 @@ class PlannedGroup:
 def name_some(params: Iterable[nn.Parameter], names: Names) -> str:
     """Name the first few parameters, for a message."""
     listed = [repr(names[param][0]) if names[param] else f"shape {tuple(param.shape)}" for param in params]
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+    return list_some(listed)
 
 
 def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[nn.Parameter]]:
@@ -37,7 +39,7 @@ def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dic
     rest = None
     for label, setup in setups.items():
         if is_built(setup.spec):
-            wanted = [param for group in setup.spec.target.param_groups for param in group["params"] if param in names]
+            wanted = [param for param in parameters_of(setup.spec.target) if param in names]
         elif setup.params is None:
             rest = label
             continue

@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_extras.config.values import integer
+from lightning_extras.optim.inspection import parameters_of
 from lightning_extras.optim.optimizers import needs_closure
 from lightning_extras.optim.pair import OptimSched, count_update, needs_metric, step_scheduler
 from lightning_extras.optim.schedule import Schedule
 from lightning_extras.optim.setups import read_optimizers
 from lightning_extras.optim.states import check_optimizer_state, check_scheduler_state
 from lightning_extras.optim.to_lightning import assemble, for_automatic_optimization
-from lightning_extras.timing.run_length import RunLength
-from lightning_extras.timing.update_budget import UpdateBudget
+from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 
 class MultiOptim:
@@ -65,7 +65,7 @@ class MultiOptim:
         if not isinstance(optim_sched, OptimSched):
             raise ValueError(f"MultiOptim: got a {type(optim_sched).__name__}. Wrap it: lx.OptimSched(optimizer).")
         for index, pair in enumerate(self):
-            if shared := _parameters(pair) & _parameters(optim_sched):
+            if shared := set(parameters_of(pair.optim)) & set(parameters_of(optim_sched.optim)):
                 raise ValueError(
                     f"MultiOptim: optimizers {index} and {len(self)} share {len(shared)} parameters, which each step "
                     "would update twice. Give each parameter to one optimizer."
@@ -151,7 +151,3 @@ class MultiOptim:
     def to_lightning(self) -> Any:
         """Return this from `configure_optimizers` to train all the optimizers under automatic optimization."""
         return for_automatic_optimization(self._pairs, self._optimizer_by_param)
-
-
-def _parameters(pair: OptimSched) -> set[Tensor]:
-    return {param for group in pair.optim.param_groups for param in group["params"]}

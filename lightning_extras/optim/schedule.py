@@ -15,8 +15,7 @@ from lightning_extras.config.values import choice, integer
 from lightning_extras.optim.curves import DEFAULT_INTERVALS, DURATION_OPTIONS
 from lightning_extras.optim.group_values import rates, scheduling, set_rate
 from lightning_extras.timing.durations import Duration, Unit, parse_duration
-from lightning_extras.timing.run_length import RunLength
-from lightning_extras.timing.update_budget import UpdateBudget
+from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 _FIELDS = ("interval", "warmup", "total", "monitor")
 _FORMAT = 1

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_extras.config import registry
+from lightning_extras.config.nests import to_builtins
 from lightning_extras.config.patterns import read_patterns
 from lightning_extras.config.specs import (
     ResolvedSpec,
@@ -21,7 +22,7 @@ from lightning_extras.config.specs import (
 )
 from lightning_extras.config.values import number, read_numbers
 from lightning_extras.optim.schedule import Schedule, ScheduleSetup, read_schedule
-from lightning_extras.timing.update_budget import UpdateBudget
+from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 _FIELDS = ("params", "no_decay", "groups", "scheduler")
 _COMMON = ("lr", "weight_decay", "momentum", "betas", "eps", "options")
@@ -53,7 +54,7 @@ class OptimizerSetup:
             "groups": {label: {"params": item[0], **item[1]} for label, item in self.groups.items()} or None,
             "scheduler": self.schedule and self.schedule.summary(),
         }
-        return {key: _builtin(value) for key, value in settings.items() if value is not None}
+        return {key: to_builtins(value) for key, value in settings.items() if value is not None}
 
 
 def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, OptimizerSetup]:
@@ -161,16 +162,4 @@ def _try_schedule(setup: OptimizerSetup) -> None:
         return  # perhaps one value for each group, and those aren't known yet
     if isinstance(setup.spec.options.get("lr"), torch.Tensor):
         return  # the schedule would write into it
-    Schedule(_dummy_optimizer(setup.spec), schedule).start(UpdateBudget(), trial=True)
-
-
-def _builtin(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _builtin(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_builtin(item) for item in value]
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    return getattr(value, "__name__", type(value).__name__)
+    Schedule(_dummy_optimizer(setup.spec), schedule).start(UpdateBudget(RunLength()), trial=True)

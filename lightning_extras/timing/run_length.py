@@ -1,16 +1,14 @@
-"""How many optimizer steps a run has, to turn epochs and percentages into steps."""
+"""The length of a run, in the Trainer's steps and in one optimizer's updates, for converting durations."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+
+from lightning.pytorch import Trainer
 
 from lightning_extras.timing.durations import Duration
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class RunLength:
 
     @classmethod
     def of(cls, trainer: Trainer) -> RunLength:
-        """Read the limits from `on_train_start` on, when Lightning has counted the batches.
+        """Read the Trainer's limits. The batches are known from `on_train_start` on.
 
         `trainer.estimated_stepping_batches` would ignore a `GradientAccumulationScheduler`, and reading it any earlier
         builds the loader before a resumed position is restored.
@@ -47,8 +45,8 @@ class RunLength:
             accumulation=accumulation,
         )
 
-    def _stretches(self) -> Iterator[tuple[float, int]]:
-        """Yield (epochs, steps in each) for every stretch of epochs with the same accumulation."""
+    def _periods(self) -> Iterator[tuple[float, int]]:
+        """Yield the number of epochs, and the steps in each, for every period with the same accumulation."""
         starts = sorted(self.accumulation)
         for start, end in zip(starts, [*starts[1:], math.inf], strict=True):
             yield end - start, math.ceil(self.batches / self.accumulation[start])
@@ -60,7 +58,7 @@ class RunLength:
         if math.inf in (self.batches, epochs):
             return math.inf
         steps: float = 0
-        for length, each in self._stretches():
+        for length, each in self._periods():
             steps += min(length, epochs) * each
             epochs -= min(length, epochs)
         return steps
@@ -72,7 +70,7 @@ class RunLength:
         if math.inf in (self.batches, steps):
             return math.inf
         epochs: float = 0
-        for length, each in self._stretches():
+        for length, each in self._periods():
             taken = min(length * each, steps)
             epochs, steps = epochs + taken / each, steps - taken
         return epochs
@@ -89,19 +87,83 @@ class RunLength:
         return min(self.max_epochs, by_steps if math.isinf(by_steps) else math.ceil(by_steps))
 
     def settle(self, every: Duration, config_path: str) -> Duration:
-        """Return an interval in steps, unless it is wall time or whole epochs, which need no count."""
+        """Convert an interval to steps. Wall time and whole epochs need no conversion, and are returned as they are."""
         if every.unit == "seconds" or (every.unit == "epochs" and every.amount % 1 == 0):
             return every
-        return Duration(self.to_steps(every, config_path), "steps")
-
-    def to_steps(self, duration: Duration, config_path: str) -> int:
-        """Return `duration` in whole steps: the nearest number, but at least one unless the duration is zero."""
-        if duration.unit == "steps" or duration.amount == 0:
-            return int(duration.amount)
-        steps = self.steps_in(duration.amount) if duration.unit == "epochs" else self.steps * duration.amount / 100
+        steps = UpdateBudget(self).to_updates(every, self.steps)
         if math.isinf(steps):
             raise ValueError(
-                f"{config_path}: {str(duration)!r} can't be counted, since the length of "
-                f"{'an epoch' if duration.unit == 'epochs' else 'this run'} is unknown. Give it in steps."
+                f"{config_path}: {str(every)!r} can't be counted, since the length of "
+                f"{'an epoch' if every.unit == 'epochs' else 'this run'} is unknown. Give it in steps."
             )
-        return max(1, math.floor(steps + 0.5))
+        return Duration(steps, "steps")
+
+
+@dataclass(frozen=True)
+class UpdateBudget:
+    """The updates and epochs that are left for one optimizer. Whatever is unknown is `math.inf`.
+
+    `updates_per_step` has the optimizer's updates in each step of a repeating cycle. `start` is the step and the epoch
+    at which the optimizer was built, which are not zero in a second `fit` of one Trainer.
+
+    >>> UpdateBudget(RunLength(batches=10, max_epochs=2), updates_per_step=(1, 1, 0)).updates
+    14
+    """
+
+    run: RunLength
+    updates_per_step: tuple[int, ...] = (1,)
+    start: tuple[int, int] = (0, 0)
+
+    def _updates_between(self, first_step: float, last_step: float) -> float:
+        if math.isinf(last_step):
+            return math.inf
+        return self._updates_before(last_step) - self._updates_before(first_step)
+
+    def _updates_before(self, step: float) -> int:
+        cycles, rest = divmod(math.floor(step + 0.5), len(self.updates_per_step))
+        return cycles * sum(self.updates_per_step) + sum(self.updates_per_step[:rest])
+
+    @property
+    def updates(self) -> float:
+        """The updates up to the run's end."""
+        return self._updates_between(self.start[0], self.run.steps)
+
+    @property
+    def epochs(self) -> float:
+        """The epochs up to the run's end."""
+        return self.run.epochs - self.start[1]
+
+    def updates_in(self, epochs: float) -> float:
+        """Return the updates in the optimizer's first `epochs` epochs."""
+        return self._updates_between(self.run.steps_in(self.start[1]), self.run.steps_in(self.start[1] + epochs))
+
+    def epochs_within(self, updates: float) -> float:
+        """Return how many epochs are over after `updates` updates."""
+        if updates == 0:
+            return 0
+        if math.inf in (updates, self.run.batches):
+            return math.inf
+        epochs = 0
+        while self.updates_in(epochs + 1) <= updates:
+            epochs += 1
+        return epochs
+
+    def to_updates(self, duration: Duration, whole: float) -> float:
+        """Return `duration` in updates, at least one unless it is zero. A percentage is of `whole`."""
+        if duration.unit == "steps" or duration.amount == 0:
+            return int(duration.amount)
+        if duration.unit == "epochs":
+            return max(1, self.updates_in(duration.amount))
+        return _percent_of(whole, duration.amount)
+
+    def to_epochs(self, duration: Duration, whole: float) -> float:
+        """Return `duration` in started epochs, at least one. A percentage is of `whole`."""
+        if duration.unit == "steps":
+            return 1 + self.epochs_within(duration.amount - 1)
+        if duration.unit == "epochs":
+            return math.ceil(duration.amount)
+        return _percent_of(whole, duration.amount)
+
+
+def _percent_of(whole: float, percent: float) -> float:
+    return math.inf if math.isinf(whole) else max(1, math.floor(whole * percent / 100 + 0.5))
