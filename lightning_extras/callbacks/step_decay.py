@@ -8,9 +8,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_extras._compat.optimizers import SchedulerPatch
 from lightning_extras.config.values import integer, number
-from lightning_extras.optim.decay import UndecayedSteps, step_decay
-from lightning_extras.optim.group_values import DECAY, set_decay
+from lightning_extras.optim.decay import step_decay
+from lightning_extras.optim.group_values import DECAY, set_decay, undecayed
 from lightning_extras.timing.durations import parse_duration
 
 
@@ -29,8 +30,8 @@ class StepDecay(Callback):
             raise ValueError(f"StepDecay: drop: {drop!r} would stop the training. Use a factor such as 0.75.")
         self.every = _epochs(every, "StepDecay: every", allow_zero=False)
         self.first = None if first is None else _epochs(first, "StepDecay: first", allow_zero=True)
-        self._patches: list[UndecayedSteps] = []
-        self._applied: tuple[int, int] | None = None
+        self._patches: list[SchedulerPatch] = []
+        self._applied: tuple[int, int] | None = None  # the epoch and the number of groups at the last change
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A sharded checkpoint loads only the keys that the groups already have.
@@ -56,7 +57,7 @@ class StepDecay(Callback):
         self._apply(trainer, trainer.current_epoch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Ahead of time, for a `LearningRateMonitor` that comes first among the callbacks.
+        # Set the next epoch's rates now, since a `LearningRateMonitor` may come before this callback.
         self._apply(trainer, trainer.current_epoch + 1)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -68,16 +69,16 @@ class StepDecay(Callback):
     def _apply(self, trainer: Trainer, epoch: int) -> None:
         """Set the epoch's factor. It replaces the one before, so no resume or second fit can apply a drop twice."""
         for config in trainer.lr_scheduler_configs:
-            if "step" not in vars(config.scheduler):
-                self._patches.append(UndecayedSteps(config.scheduler))
-        situation = (epoch, sum(len(optimizer.param_groups) for optimizer in trainer.optimizers))
-        if situation == self._applied:
+            if not SchedulerPatch.is_on(config.scheduler):
+                self._patches.append(SchedulerPatch(config.scheduler, undecayed))
+        current = (epoch, sum(len(optimizer.param_groups) for optimizer in trainer.optimizers))
+        if current == self._applied:
             return
-        self._applied = situation
+        self._applied = current
         decays = [item for item in trainer.callbacks if isinstance(item, StepDecay)]  # type: ignore[attr-defined]
         factor = math.prod(step_decay(epoch, 1.0, item.drop, item.every, item.first) for item in decays)
         for optimizer in trainer.optimizers:
-            included = optimizer.param_groups[0].get(DECAY, 1.0)  # a group added in mid-run came with today's rate
+            included = optimizer.param_groups[0].get(DECAY, 1.0)  # a group added in mid-run has a decayed rate
             for group in optimizer.param_groups:
                 set_decay(group, factor, included=included)
 

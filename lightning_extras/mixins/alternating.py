@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.values import flag
 from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of
 from lightning_extras.mixins.optimizer import OptimizerMixin
-from lightning_extras.optim.combined import CombinedOptimizer
-from lightning_extras.optim.inspection import scaler_of
-from lightning_extras.optim.optimizers import needs_closure
-from lightning_extras.optim.phases import PhaseRunner, Phases
+from lightning_extras.optim.inspection import needs_closure, scaler_of
+from lightning_extras.optim.phases import AlternatingOptimizer, Phases
 from lightning_extras.optim.to_lightning import for_automatic_optimization
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch import LightningModule
 
 
 class AlternatingMixin(OptimizerMixin, EpochLogging):
@@ -51,54 +50,49 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         phases, trainer = self._lx_checked_phases(), module.trainer
         if not module.automatic_optimization:
             raise ValueError("automatic_optimization is False, but AlternatingMixin does the steps. Remove that line.")
-        assembly = self._lx_assemble_for_run(phases)
-        for label, pair in assembly.pairs.items():
+        pairs = self._lx_build_for_fit(phases)
+        for label, pair in pairs.items():
             if needs_closure(pair.optim):
                 raise ValueError(f"optimizer.{label}: {type(pair.optim).__name__} can't take turns. Use another one.")
             if pair.monitor is not None and not pair.sched_on_epoch:
                 raise ValueError(f"optimizer.{label}.scheduler: plateau can't follow turns. Use `interval: epoch`.")
-        optimizers, schedulers = for_automatic_optimization(
-            list(assembly.pairs.values()),
-            assembly.optimizer_by_param,
-            alternating=True,
-            val_every=trainer.check_val_every_n_epoch,
-        )
-        joint = cast(CombinedOptimizer, optimizers[0])
-        joint.runner = PhaseRunner(phases, assembly.pairs, joint, scaler_of(trainer))
-        return optimizers, schedulers
+        optimizer = AlternatingOptimizer(pairs, phases, scaler_of(trainer))
+        return for_automatic_optimization(optimizer, pairs.values(), trainer.check_val_every_n_epoch)
 
-    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any]) -> None:
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Callable[[], Any]
+    ) -> None:
         """Run the updates of this step's phases."""
         trainer = cast("LightningModule", self).trainer
-        runner = _runner(trainer)
+        alternating = cast(AlternatingOptimizer, trainer.optimizers[0])  # `optimizer` is Lightning's wrapper around it
         if batch_idx % trainer.accumulate_grad_batches == 0:
-            runner.begin_window()
-        for position in runner.phases.positions(trainer.global_step):
-            runner.update(position, optimizer.step, optimizer_closure)
+            alternating.reset_accumulation()
+        for position in alternating.phases.positions(trainer.global_step):
+            alternating.run_phase(position, optimizer.step, optimizer_closure)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Return the loss of the phase whose turn it is."""
         module = cast("LightningModule", self)
-        trainer = module.trainer
-        runner = _runner(trainer)
-        if runner.stepping is not None:
-            loss = self._lx_phase_loss(runner.phases.order[runner.stepping], batch)
+        trainer, optimizer = module.trainer, cast(AlternatingOptimizer, module.trainer.optimizers[0])
+        if optimizer.stepping is not None:
+            loss = self._lx_phase_loss(optimizer.phases.order[optimizer.stepping], batch)
             if isinstance(trainer.model, DistributedDataParallel):
                 # DDP waits for a gradient of every parameter. A sum over no elements gives one, and can't be NaN.
-                loss = loss + sum(p.flatten()[:0].sum() for p in runner.idle(runner.stepping) if p.requires_grad)
+                idle = optimizer.idle_params(optimizer.stepping)
+                loss = loss + sum(param.flatten()[:0].sum() for param in idle if param.requires_grad)
             return loss
 
-        # A batch that only accumulates: Lightning calls this once, and runs the backward pass of the last phase.
+        # This batch only accumulates. Lightning calls this method once, and runs the last phase's backward pass.
         if batch_idx % trainer.accumulate_grad_batches == 0:
-            runner.begin_window()
-        *earlier, last = runner.phases.positions(trainer.global_step)
-        for position in earlier:
-            runner.open(position)
-            loss = self._lx_phase_loss(runner.phases.order[position], batch)
-            with torch.autocast(module.device.type, enabled=False):
-                trainer.strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
-        runner.open(last)
-        return self._lx_phase_loss(runner.phases.order[last], batch)
+            optimizer.reset_accumulation()
+        positions = optimizer.phases.positions(trainer.global_step)
+        for position in positions:
+            optimizer.switch_gradients(position)
+            loss = self._lx_phase_loss(optimizer.phases.order[position], batch)
+            if position != positions[-1]:
+                with torch.autocast(module.device.type, enabled=False):
+                    trainer.strategy.backward(loss / trainer.accumulate_grad_batches, optimizer)
+        return loss
 
     def _lx_phase_loss(self, phase: str, batch: Any) -> Tensor:
         loss = self.phase_loss(phase, batch)
@@ -121,7 +115,3 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         if unused := [label for label in labels if label not in self._lx_phases.order]:
             raise ValueError(f"set_phases: the optimizer {unused[0]!r} has no turn, so it would never train. Add it.")
         return self._lx_phases
-
-
-def _runner(trainer: Trainer) -> PhaseRunner:
-    return cast(PhaseRunner, cast(CombinedOptimizer, trainer.optimizers[0]).runner)

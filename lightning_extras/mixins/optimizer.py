@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
+from lightning_extras._compat.optimizers import lr_finder_of
 from lightning_extras.config.values import flag
 from lightning_extras.mixins._hooks import check_order, ensure_callback
+from lightning_extras.mixins._lr_find import LrFindCallback
 from lightning_extras.mixins._optimizer_callback import OptimizerCallback, check_trainer_settings
-from lightning_extras.optim.group_values import set_rate
+from lightning_extras.optim.group_values import rates, set_values
+from lightning_extras.optim.optimizers import build_pairs
+from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.plan import format_plan
-from lightning_extras.optim.setups import OptimizerSetup, is_built, read_optimizers
-from lightning_extras.optim.to_lightning import Assembly, assemble, for_automatic_optimization, for_manual_optimization
+from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, is_built, read_optimizers
+from lightning_extras.optim.to_lightning import as_one_optimizer, for_automatic_optimization, for_manual_optimization
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -23,13 +27,13 @@ class OptimizerMixin:
     _lx_optimizer_setups: dict[str, OptimizerSetup] | None = None
     _lx_optimizer_config: dict[str, dict[str, Any]] | None = None  # `AutoResume` compares this between runs
     _lx_trainable_only = True
-    _lx_rate_factor = 1.0  # what `lr_find` has found
+    _lx_rate_factor = 1.0  # the rate that `lr_find` suggested, over the configured one
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         check_order(cls, OptimizerMixin)
 
-    def set_optimizer(self, config: Any, *, trainable_only: bool = True) -> None:
+    def set_optimizer(self, config: AnyOptimizerConfig | None, *, trainable_only: bool = True) -> None:
         """Choose the optimizers. Names and options are checked now, and patterns once the parameters exist.
 
         Args:
@@ -44,7 +48,7 @@ class OptimizerMixin:
 
     def optimizer_plan(self) -> str:
         """Return a table of each group's optimizer, parameter count, rate, weight decay and schedule."""
-        return format_plan(self._lx_assemble().pairs, cast("LightningModule", self))
+        return format_plan(self._lx_build_pairs(), cast("LightningModule", self))
 
     def configure_optimizers(self) -> Any:
         """Build what `set_optimizer` was given."""
@@ -56,27 +60,30 @@ class OptimizerMixin:
                 "configure_optimizers: schedules take their length from a Trainer, and the module has none. "
                 "To look at the optimizers use optimizer_plan(), and for a plain loop lx.MultiOptim.from_config."
             ) from None
-        assembly = self._lx_assemble_for_run()
+        pairs = self._lx_build_for_fit().values()
         if not module.automatic_optimization:
-            return for_manual_optimization(list(assembly.pairs.values()))
-        return for_automatic_optimization(
-            list(assembly.pairs.values()), assembly.optimizer_by_param, val_every=trainer.check_val_every_n_epoch
-        )
+            return for_manual_optimization(pairs)
+        return for_automatic_optimization(as_one_optimizer(pairs), pairs, trainer.check_val_every_n_epoch)
 
-    def _lx_assemble(self) -> Assembly:
+    def _lx_build_pairs(self) -> dict[str, OptimSched]:
         if self._lx_optimizer_setups is None:
             raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
-        module, setups = cast("LightningModule", self), self._lx_optimizer_setups
-        assembly = assemble(module, setups, trainable_only=self._lx_trainable_only)
-        for label, pair in assembly.pairs.items():
-            if self._lx_rate_factor != 1 and not is_built(setups[label].spec):
-                for group in pair.optim.param_groups:
-                    set_rate(group, float(group["lr"]) * self._lx_rate_factor)
-        return assembly
+        pairs = build_pairs(cast("LightningModule", self), self._lx_optimizer_setups, self._lx_trainable_only)
+        for label, pair in pairs.items():
+            if self._lx_rate_factor != 1 and not is_built(self._lx_optimizer_setups[label].spec):
+                groups = pair.optim.param_groups
+                set_values(groups, "lr", [rate * self._lx_rate_factor for rate in rates(groups)])
+        return pairs
 
-    def _lx_assemble_for_run(self, phases: Phases | None = None) -> Assembly:
-        module = cast("LightningModule", self)
-        assembly = self._lx_assemble()
-        check_trainer_settings(module, assembly.pairs)
-        ensure_callback(module.trainer, OptimizerCallback).watch(module, assembly.pairs, phases)
-        return assembly
+    def _lx_build_for_fit(self, phases: Phases | None = None) -> dict[str, OptimSched]:
+        module, pairs = cast("LightningModule", self), self._lx_build_pairs()
+        optimizers = [pair.optim for pair in pairs.values()]
+        check_trainer_settings(module, optimizers)
+        ensure_callback(module.trainer, OptimizerCallback).attach(module, pairs, phases)
+        if finder := lr_finder_of(module.trainer):
+            # This goes ahead of `OptimizerCallback`, so that the schedules start from the suggested rate.
+            ensure_callback(module.trainer, LrFindCallback).attach(module, finder, optimizers, self._lx_scale_rates)
+        return pairs
+
+    def _lx_scale_rates(self, factor: float) -> None:
+        self._lx_rate_factor *= factor

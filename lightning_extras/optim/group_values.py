@@ -1,22 +1,24 @@
-"""Reading and writing the rates of parameter groups, so that schedulers and a decay on top of them don't collide.
+"""The only code that writes the rates, or other scheduled values, of parameter groups.
 
-A decayed group keeps the factor and its undecayed rate beside `lr`, so checkpoints carry both. Schedulers step on the
-undecayed rate: one that overwrites the rate would otherwise lose the decay, and one that multiplies it would not.
+A group's rate is its scheduled rate times `StepDecay`'s factor. Users and callbacks may write `group["lr"]` at any
+time too. That can be noticed only by comparing the rate with the one last written here, and theirs then counts.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 Group = dict[str, Any]
-DECAY = "lx_decay"
-_UNDECAYED = "lx_undecayed_lr"
-_FOLLOWS = "lx_follows"
+
+# These are kept in the groups, so that the optimizer's checkpoint has them.
+DECAY = "lx_decay"  # StepDecay's factor
+_UNDECAYED = "lx_undecayed_lr"  # the rate without that factor
+_FOLLOWS = "lx_follows"  # in a group added later: its given rate, the first group's at that time, and its last rate
 
 
 def rates(groups: Iterable[Group]) -> list[float]:
@@ -24,62 +26,74 @@ def rates(groups: Iterable[Group]) -> list[float]:
     return [float(group["lr"]) for group in groups]
 
 
-def set_rate(group: Group, rate: float) -> None:
-    """Set a group's rate, in place where it is a tensor, which a compiled or captured step holds on to."""
-    if isinstance(group["lr"], Tensor):
-        group["lr"].fill_(rate)
-    else:
-        group["lr"] = rate
+def set_values(groups: Iterable[Group], key: str, values: Iterable[float]) -> None:
+    """Set `key` in each group. A tensor is changed in place, since a compiled or captured step holds on to it."""
+    for group, value in zip(groups, values, strict=False):
+        if isinstance(group[key], Tensor):
+            group[key].fill_(value)
+        else:
+            group[key] = value
 
 
 def set_decay(group: Group, factor: float, *, included: float = 1.0) -> None:
-    """Make the rate `factor` times the undecayed one. `included` is the factor in a rate that was never decayed."""
+    """Make the rate `factor` times the undecayed one. `included` is the factor that a new group's rate already has."""
     rate, present = float(group["lr"]), group.get(DECAY, included)
     base = group.get(_UNDECAYED, rate)
     if present and base * present != rate:  # someone else has set the rate
         base = rate / present
     group[DECAY], group[_UNDECAYED] = factor, base
-    set_rate(group, base * factor)
+    set_values([group], "lr", [base * factor])
 
 
 @contextmanager
-def undecayed(groups: Iterable[Group]) -> Iterator[None]:
-    """Show the undecayed rates, and decay whatever they have become at the end."""
-    held = [(group, group[DECAY]) for group in groups if group.get(DECAY, 1) != 1]
-    for group, _ in held:
+def undecayed(optimizer: Optimizer) -> Iterator[None]:
+    """Take `StepDecay`'s factor out of the rates for a `with` block, and apply it to the new rates afterwards.
+
+    Otherwise a scheduler that overwrites the rate would lose the decay, while one that multiplies it would keep it.
+    """
+    decayed = [(group, group[DECAY]) for group in optimizer.param_groups if group.get(DECAY, 1) != 1]
+    for group, _ in decayed:
         set_decay(group, 1.0)
     try:
         yield
     finally:
-        for group, factor in held:
+        for group, factor in decayed:
             set_decay(group, factor)
 
 
-def scheduling(optimizer: Optimizer, known: int) -> AbstractContextManager[None]:
-    """Let a scheduler work on the undecayed rates of the `known` groups that it was made for.
+class ScheduledGroups:
+    """The groups that an optimizer had when its scheduler was built."""
 
-    Most of torch's schedulers crash on a group that is added later. Such a group is hidden from them, and follows the
-    first group in proportion, but never above the rate that it was given.
-    """
-    groups = optimizer.param_groups
-    if len(groups) != known:
-        return _without_late_groups(optimizer, known)
-    return undecayed(groups) if DECAY in groups[0] else nullcontext()
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._count = len(optimizer.param_groups)
+
+    @contextmanager
+    def edit(self) -> Iterator[list[Group]]:
+        """Yield these groups with undecayed rates, for a scheduler to change.
+
+        Groups that were added later are hidden meanwhile, since most of torch's schedulers crash on them. Afterwards
+        they follow the first group in proportion, but never rise above the rate that they were given.
+        """
+        groups = self._optimizer.param_groups
+        with undecayed(self._optimizer):
+            if len(groups) == self._count:
+                yield groups
+                return
+            first_rate = float(groups[0]["lr"])
+            self._optimizer.param_groups = groups[: self._count]
+            try:
+                yield groups[: self._count]
+            finally:
+                self._optimizer.param_groups = groups
+            for group in groups[self._count :]:
+                _follow(group, first_rate, float(groups[0]["lr"]))
 
 
-@contextmanager
-def _without_late_groups(optimizer: Optimizer, known: int) -> Iterator[None]:
-    groups = optimizer.param_groups
-    with undecayed(groups):
-        before = float(groups[0]["lr"])
-        optimizer.param_groups = groups[:known]
-        try:
-            yield
-        finally:
-            optimizer.param_groups = groups
-        for group in groups[known:]:
-            given, anchor, written = group.get(_FOLLOWS, (None, None, None))
-            if written != float(group["lr"]):
-                given, anchor = float(group["lr"]), before
-            set_rate(group, given * min(1.0, float(groups[0]["lr"]) / anchor) if anchor else given)
-            group[_FOLLOWS] = (given, anchor, float(group["lr"]))
+def _follow(group: Group, first_rate_before: float, first_rate: float) -> None:
+    given, reference, written = group.get(_FOLLOWS, (None, None, None))
+    if written != float(group["lr"]):  # the group is new, or someone else has set its rate
+        given, reference = float(group["lr"]), first_rate_before
+    factor = min(1.0, first_rate / reference) if reference else 1.0
+    set_values([group], "lr", [given * factor])
+    group[_FOLLOWS] = (given, reference, float(group["lr"]))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import select
 from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.optim.inspection import listed_params, parameters_of
 from lightning_extras.optim.setups import OptimizerSetup, is_built
 
 Names = Mapping[nn.Parameter, list[str]]
@@ -19,7 +20,7 @@ Names = Mapping[nn.Parameter, list[str]]
 
 @dataclass
 class PlannedGroup:
-    """A planned group. It has the frozen parameters too, so that they find their settings if they join later."""
+    """A parameter group before it is built. It has the frozen parameters too, which get its settings if they join."""
 
     name: str
     settings: dict[str, Any]
@@ -33,7 +34,7 @@ def name_some(params: Iterable[nn.Parameter], names: Names) -> str:
 
 
 def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[nn.Parameter]]:
-    """Share out the parameters, so that each trainable one has exactly one optimizer."""
+    """Return each optimizer's parameters by label. Each trainable parameter must have exactly one optimizer."""
     owners: dict[Tensor, str] = {}
     assigned: dict[str, list[nn.Parameter]] = {label: [] for label in setups}
     rest = None
@@ -50,7 +51,8 @@ def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dic
                 f"{setup.spec.config_path}.params: {name_some(twice, names)} would also be trained by "
                 f"{owners[twice[0]]!r}. Narrow the patterns, or drop one `params`, so that it takes the rest."
             )
-        assigned[label] = [param for param in wanted if owners.setdefault(param, label) == label]
+        assigned[label] = [param for param in wanted if param not in owners]
+        owners.update(dict.fromkeys(assigned[label], label))
     left = [param for param in names if param not in owners]
     if rest is not None:
         if not left:
@@ -109,14 +111,13 @@ def _is_bias(name: str) -> bool:
     return name.rpartition(".")[2] in ("bias", "bias_k", "bias_v")
 
 
-def split_late_group(group: Group, plan: Mapping[Tensor, PlannedGroup], present: int) -> list[Group]:
-    """Split a group that joins in mid-run by the plan planned for its parameters. Its own settings win."""
-    params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+def split_added_group(optimizer: Optimizer, plan: Mapping[Tensor, PlannedGroup], group: Group) -> list[Group]:
+    """Split a group that is added in mid-run by the groups planned for its parameters. Its own settings win."""
+    prefix = group.get("name", f"added{len(optimizer.param_groups)}")
     parts: dict[str, Group] = {}
-    for param in params:
+    for param in listed_params(group):
         planned = plan.get(param, PlannedGroup("", {}))
-        name = f"{group.get('name', f'added{present}')}/{planned.name}".strip("/")
-        parts.setdefault(planned.name, {**planned.settings, **group, "name": name, "params": []})["params"].append(
-            param
-        )
+        name = f"{prefix}/{planned.name}".strip("/")
+        part = parts.setdefault(name, {**planned.settings, **group, "name": name, "params": []})
+        part["params"].append(param)
     return list(parts.values())

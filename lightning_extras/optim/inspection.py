@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.amp import GradScaler
@@ -11,6 +15,17 @@ from torch.optim import Optimizer
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """Return the parameters in the optimizers' groups."""
     return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
+
+
+def listed_params(group: Mapping[str, Any]) -> list[Any]:
+    """Return the `params` of a group that the user wrote, which may be one tensor or any iterable."""
+    return [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Tell whether the optimizer evaluates the loss itself, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def scaler_of(trainer: Trainer) -> GradScaler | None:

@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_extras.config.values import integer
-from lightning_extras.optim.inspection import parameters_of
-from lightning_extras.optim.optimizers import needs_closure
-from lightning_extras.optim.pair import OptimSched, count_update, needs_metric, step_scheduler
-from lightning_extras.optim.schedule import Schedule
-from lightning_extras.optim.setups import read_optimizers
+from lightning_extras.optim.inspection import needs_closure, parameters_of
+from lightning_extras.optim.optimizers import build_pairs
+from lightning_extras.optim.pair import OptimSched, after_update, needs_metric, step_scheduler
+from lightning_extras.optim.scheduler import Schedule
+from lightning_extras.optim.setups import AnyOptimizerConfig, read_optimizers
 from lightning_extras.optim.states import check_optimizer_state, check_scheduler_state
-from lightning_extras.optim.to_lightning import assemble, for_automatic_optimization
+from lightning_extras.optim.to_lightning import as_one_optimizer, for_automatic_optimization
+from lightning_extras.optim.torch_schedulers import Metric
 from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 
@@ -30,7 +31,6 @@ class MultiOptim:
 
     def __init__(self, pairs: Iterable[OptimSched] = ()) -> None:
         self._pairs: list[OptimSched] = []
-        self._optimizer_by_param: dict[Tensor, int] = {}
         for pair in pairs:
             self.append(pair)
 
@@ -38,7 +38,7 @@ class MultiOptim:
     def from_config(
         cls,
         model: nn.Module,
-        config: Any,
+        config: AnyOptimizerConfig,
         *,
         total_steps: int | None = None,
         steps_per_epoch: int | None = None,
@@ -48,13 +48,8 @@ class MultiOptim:
 
         Schedules that depend on the run's length need `total_steps`, and durations in epochs `steps_per_epoch`.
         """
-        steps, batches = (
-            math.inf if value in (None, math.inf) else integer(value, f"MultiOptim.from_config: {name}", minimum=1)
-            for name, value in (("total_steps", total_steps), ("steps_per_epoch", steps_per_epoch))
-        )
-        assembly = assemble(model, read_optimizers(config), trainable_only=trainable_only)
-        multi = cls(assembly.pairs.values())
-        multi._optimizer_by_param = assembly.optimizer_by_param
+        steps, batches = _count(total_steps, "total_steps"), _count(steps_per_epoch, "steps_per_epoch")
+        multi = cls(build_pairs(model, read_optimizers(config), trainable_only).values())
         for pair in multi:
             if isinstance(pair.sched, Schedule):
                 pair.sched.start(UpdateBudget(RunLength(batches=batches, max_steps=steps)))
@@ -86,10 +81,10 @@ class MultiOptim:
         for pair in self:
             pair.optim.zero_grad(set_to_none=set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None, *, metric: Any = None) -> None:
+    def step(self, closure: Callable[[], Any] | None = None, *, metric: Metric = None) -> None:
         """Step each optimizer, and then its per-step scheduler.
 
-        Only optimizers that need `closure`, such as LBFGS, call it, unless the first needs gradients from it.
+        `closure` is evaluated before the first optimizer's step, and by optimizers that need it, such as LBFGS.
         `metric` is for a per-step plateau scheduler.
         """
         self._require_metric(metric, on_epoch=False)
@@ -100,9 +95,9 @@ class MultiOptim:
                 if closure is not None and index == 0:
                     closure()
                 pair.optim.step()
-            count_update(pair, metric)
+            after_update(pair, metric)
 
-    def epoch(self, epoch: int | None = None, *, metric: Any = None) -> None:
+    def epoch(self, epoch: int | None = None, *, metric: Metric = None) -> None:
         """Step the per-epoch schedulers: once, or until they stand at `epoch`. `metric` is for plateau schedulers."""
         self._require_metric(metric, on_epoch=True)
         due = [
@@ -116,8 +111,8 @@ class MultiOptim:
             for _ in range(steps):
                 step_scheduler(pair, metric)
 
-    def _require_metric(self, metric: Any, *, on_epoch: bool) -> None:
-        if metric is None and any(p.sched and p.sched_on_epoch == on_epoch and needs_metric(p.sched) for p in self):
+    def _require_metric(self, metric: Metric, *, on_epoch: bool) -> None:
+        if metric is None and any(pair.sched_on_epoch == on_epoch and needs_metric(pair.sched) for pair in self):
             method = "epoch" if on_epoch else "step"
             raise ValueError(f"MultiOptim.{method}: a plateau scheduler needs the value that it watches. Pass metric=.")
 
@@ -150,4 +145,10 @@ class MultiOptim:
 
     def to_lightning(self) -> Any:
         """Return this from `configure_optimizers` to train all the optimizers under automatic optimization."""
-        return for_automatic_optimization(self._pairs, self._optimizer_by_param)
+        if not self._pairs:
+            raise ValueError("MultiOptim: it holds no optimizer. Append an OptimSched first.")
+        return for_automatic_optimization(as_one_optimizer(self._pairs), self._pairs)
+
+
+def _count(value: int | None, name: str) -> float:
+    return math.inf if value in (None, math.inf) else integer(value, f"MultiOptim.from_config: {name}", minimum=1)

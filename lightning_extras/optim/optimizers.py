@@ -1,25 +1,40 @@
-"""Building one torch optimizer from a spec."""
+"""Building torch optimizers from specs."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_extras._compat.optimizers import split_added_groups
 from lightning_extras.config.patterns import clean_name, parameter_names, select
 from lightning_extras.config.specs import describe, is_labelled, plain
 from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.groups import Names, PlannedGroup, name_some, plan_groups
-from lightning_extras.optim.setups import OptimizerSetup, construct, is_built, read_optimizer
+from lightning_extras.optim.groups import (
+    Names,
+    PlannedGroup,
+    assign_parameters,
+    name_some,
+    plan_groups,
+    split_added_group,
+)
+from lightning_extras.optim.inspection import listed_params
+from lightning_extras.optim.pair import OptimSched
+from lightning_extras.optim.scheduler import Schedule
+from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, construct, is_built, read_optimizer
 
 
 def build_optimizer(
-    model_or_params: nn.Module | Iterable[Any], spec: Any, *, trainable_only: bool = True, **options: Any
+    model_or_params: nn.Module | Iterable[Tensor | tuple[str, Tensor] | Group],
+    spec: AnyOptimizerConfig,
+    *,
+    trainable_only: bool = True,
+    **options: Any,
 ) -> Optimizer:
     """Return the torch optimizer that `spec` names, with torch's defaults, and fused where that is safe.
 
@@ -46,23 +61,48 @@ def build_optimizer(
     elif isinstance(model_or_params, Tensor):
         raise ValueError("optimizer: got one tensor for the parameters. Put it in a list.")
     else:
-        items = list(model_or_params)
+        items: list[Any] = list(model_or_params)
         if any(isinstance(item, dict) for item in items):
             return _from_groups(setup, items, trainable_only)
         names = _names_of(items)
     if (setup.params or setup.groups or isinstance(setup.no_decay, list)) and not all(names.values()):
         raise ValueError("optimizer: patterns need the parameters' names. Pass the model, or its named_parameters().")
     params = select(names, setup.params, "optimizer.params") if setup.params else list(names)
-    if not any(param.requires_grad or not trainable_only for param in params):
+    if not _included(params, trainable_only):
         raise ValueError("optimizer: there is no trainable parameter. Unfreeze some, or pass trainable_only=False.")
-    plan = plan_groups("", setup, params, names)
-    return build_from_plan(setup, plan, names, trainable_only=trainable_only)
+    return _from_plan(setup, plan_groups("", setup, params, names), names, trainable_only)
 
 
-def build_from_plan(
-    setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, *, trainable_only: bool
-) -> Optimizer:
-    """Build the optimizer with a group for each planned that has anything to train."""
+def build_pairs(model: nn.Module, setups: Mapping[str, OptimizerSetup], trainable_only: bool) -> dict[str, OptimSched]:
+    """Build each optimizer of a config with its `Schedule`, which the caller must `start`. Return them by label."""
+    names = parameter_names(model)
+    if not _included(names, trainable_only):
+        raise ValueError(
+            f"optimizer: {type(model).__name__} has no trainable parameter. "
+            "Unfreeze some, or call configure_model() first if that builds them."
+        )
+    pairs = {}
+    for label, params in assign_parameters(setups, names).items():
+        plan, schedule = plan_groups(label, setups[label], params, names), setups[label].schedule
+        optimizer = _from_plan(setups[label], plan, names, trainable_only)
+        if schedule is None:
+            pair = OptimSched(optimizer)
+        else:
+            pair = OptimSched(optimizer, Schedule(optimizer, schedule), schedule.on_epoch, monitor=schedule.monitor)
+        frozen: dict[Tensor, PlannedGroup] = {p: group for group in plan for p in group.params if not p.requires_grad}
+        if frozen and trainable_only:
+            pair.frozen_params = list(frozen)
+            split_added_groups(optimizer, partial(split_added_group, optimizer, frozen))
+        pairs[label] = pair
+    return pairs
+
+
+def _included(params: Iterable[nn.Parameter], trainable_only: bool) -> list[nn.Parameter]:
+    return [param for param in params if param.requires_grad or not trainable_only]
+
+
+def _from_plan(setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, trainable_only: bool) -> Optimizer:
+    """Build the optimizer with those of the planned groups that have anything to train."""
     spec = setup.spec
     if is_built(spec):
         return cast(Optimizer, spec.target)
@@ -72,12 +112,9 @@ def build_from_plan(
             f"{spec.config_path}: muon trains only matrices, not {name_some(unfit, names)}. "
             "Give it `params`, and add an optimizer such as adamw for the rest."
         )
-    groups: list[Group] = [
-        {"params": [p for p in planned.params if p.requires_grad or not trainable_only], "name": planned.name}
-        | planned.settings
-        for planned in plan
-    ]
-    groups = [group for group in groups if group["params"]] or groups[:1]  # all frozen for now: they may join later
+    groups = [{"params": _included(item.params, trainable_only), "name": item.name, **item.settings} for item in plan]
+    # If all its parameters are frozen, the optimizer keeps one empty group, since they may join later.
+    groups = [group for group in groups if group["params"]] or groups[:1]
     if [group["name"] for group in groups] == ["default"]:
         del groups[0]["name"]
     optimizer = _construct(setup, groups)
@@ -86,29 +123,22 @@ def build_from_plan(
     return optimizer
 
 
-def needs_closure(optimizer: Optimizer) -> bool:
-    """Tell whether the optimizer evaluates the loss itself, as LBFGS does."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
-
-
 def _names_of(items: list[Any]) -> Names:
     names: dict[nn.Parameter, list[str]] = {}
     for item in items:
-        *name, param = item if isinstance(item, tuple) else (item,)
+        param = item[-1] if isinstance(item, tuple) else item
         if not isinstance(param, Tensor):
             raise ValueError(f"optimizer: got a {type(param).__name__} among the parameters. Pass a module or tensors.")
-        names.setdefault(cast(nn.Parameter, param), []).extend(map(clean_name, name))
+        aliases = names.setdefault(cast(nn.Parameter, param), [])
+        if isinstance(item, tuple):
+            aliases.extend(map(clean_name, item[:-1]))
     return names
 
 
 def _from_groups(setup: OptimizerSetup, given: list[Group], trainable_only: bool) -> Optimizer:
     if setup.spec.fields:
         raise ValueError(f"optimizer.{min(setup.spec.fields)}: the parameters are in groups already. Pass the model.")
-    groups = []
-    for group in given:
-        params = _names_of([group["params"]] if isinstance(group["params"], Tensor) else list(group["params"]))
-        groups.append(group | {"params": [param for param in params if param.requires_grad or not trainable_only]})
+    groups = [group | {"params": _included(_names_of(listed_params(group)), trainable_only)} for group in given]
     return _construct(setup, groups)
 
 

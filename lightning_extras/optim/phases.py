@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from lightning_extras.optim.combined import CombinedOptimizer
-from lightning_extras.optim.pair import OptimSched, count_update
+from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.optim.pair import OptimSched, after_update
 
 
 @dataclass(frozen=True)
@@ -27,72 +30,73 @@ class Phases:
         """
         return range(len(self.order)) if self.same_batch else [step % len(self.order)]
 
-    def turns(self, label: str) -> tuple[int, ...]:
+    def updates_per_step(self, label: str) -> tuple[int, ...]:
         """Return an optimizer's number of updates in each step of the cycle."""
         return (self.order.count(label),) if self.same_batch else tuple(int(item == label) for item in self.order)
 
 
-class PhaseRunner:
+class AlternatingOptimizer(CombinedOptimizer):
     """Steps each phase's optimizer on the gradients of that phase alone.
 
     A phase's backward pass reaches the idle parameters too. Their gradients are discarded; freezing them instead would
     break FSDP2, and losses that differentiate through them. While batches accumulate, each position's gradients are
-    put away during the others' turns.
+    set aside during the others' turns.
     """
 
-    def __init__(self, phases: Phases, pairs: dict[str, OptimSched], optimizer: CombinedOptimizer, scaler: Any) -> None:
-        self.phases = phases
+    def __init__(self, pairs: dict[str, OptimSched], phases: Phases, scaler: GradScaler | None) -> None:
+        self.phases, self._scaler = phases, scaler
         self.stepping: int | None = None  # the position whose update is under way; None while batches accumulate
-        self._pairs, self._optimizer, self._scaler = pairs, optimizer, scaler
-        self._open: int | None = None
-        self._held: dict[int, tuple[dict[Tensor, Tensor], float]] = {}
+        self._pair_at = [pairs[label] for label in phases.order]
+        self._accumulating: int | None = None  # the position whose gradients the parameters have
+        self._set_aside: dict[int, tuple[dict[Tensor, Tensor], float]] = {}  # others' gradients, and their loss scale
+        super().__init__(pairs.values())
 
-    def _params(self, labels: Sequence[str]) -> list[Tensor]:
-        return [p for label in labels for group in self._pairs[label].optim.param_groups for p in group["params"]]
+    def active_children(self) -> list[Optimizer]:
+        return self.children if self.stepping is None else [self._pair_at[self.stepping].optim]
 
-    def idle(self, position: int) -> list[Tensor]:
+    def idle_params(self, position: int) -> list[Tensor]:
         """Return the parameters that a position doesn't train."""
-        return self._params([label for label in self._pairs if label != self.phases.order[position]])
+        return parameters_of(*(child for child in self.children if child is not self._pair_at[position].optim))
 
-    def _scale(self) -> float:
-        return 1.0 if self._scaler is None else float(self._scaler.get_scale())
+    def reset_accumulation(self) -> None:
+        """Forget the gradients of an accumulation that was broken off."""
+        self._accumulating, self._set_aside = None, {}
 
-    def begin_window(self) -> None:
-        """Forget gradients of an accumulation that was broken off."""
-        self._open = None
-        self._held.clear()
-
-    def open(self, position: int) -> None:
-        """Make the parameters' gradients those that this position has accumulated."""
-        if position == self._open:
+    def switch_gradients(self, position: int) -> None:
+        """Give the parameters the gradients that this position has accumulated."""
+        if position == self._accumulating:
             return
-        if self._open is not None:
-            own = self._params([self.phases.order[self._open]])
-            self._held[self._open] = {param: param.grad for param in own if param.grad is not None}, self._scale()
-        self._open = position
-        for param in self._params(list(self._pairs)):
+        if self._accumulating is not None:
+            own = parameters_of(self._pair_at[self._accumulating].optim)
+            self._set_aside[self._accumulating] = {p: p.grad for p in own if p.grad is not None}, self._loss_scale()
+        self._accumulating = position
+        for param in parameters_of(*self.children):
             param.grad = None
-        if position in self._held:
-            grads, scale = self._held.pop(position)
-            change = self._scale() / scale  # an earlier phase's update may have moved the scale
+        if position in self._set_aside:
+            grads, scale = self._set_aside.pop(position)
+            change = self._loss_scale() / scale  # another phase's update may have changed the scale
             for param, grad in grads.items():
                 param.grad = grad if change == 1 else grad.mul_(change)
 
-    def update(self, position: int, step: Callable[..., Any], closure: Callable[[], Any]) -> None:
-        """Run one position's update: `step` is Lightning's, with its scaler, hooks and clipping."""
-        label = self.phases.order[position]
+    def _loss_scale(self) -> float:
+        return 1.0 if self._scaler is None else self._scaler.get_scale()
+
+    def run_phase(self, position: int, step: Callable[..., Any], closure: Callable[[], Any]) -> None:
+        """Run one position's update. `step` is Lightning's, with its scaler, hooks and clipping."""
 
         def evaluate() -> Any:
             loss = closure()
-            for param in self.idle(position):
+            for param in self.idle_params(position):
                 param.grad = None
             return loss
 
-        self.open(position)
+        self.switch_gradients(position)
         self.stepping = position
         try:
-            with self._optimizer.only(list(self._pairs).index(label)):
-                step(closure=evaluate)
+            step(closure=evaluate)
         finally:
-            self.stepping = self._open = None
-        count_update(self._pairs[label])
+            self.stepping = self._accumulating = None
+        after_update(self._pair_at[position])
+
+
+AlternatingOptimizer.__name__ = CombinedOptimizer.__name__  # for `LearningRateMonitor`, as there

@@ -7,23 +7,21 @@ from collections.abc import Mapping
 from torch import nn
 
 from lightning_extras.optim.pair import OptimSched
-from lightning_extras.optim.schedule import Schedule
+from lightning_extras.optim.scheduler import Schedule
 
 
 def format_plan(pairs: Mapping[str, OptimSched], model: nn.Module) -> str:
     """Return a row for each group, and one for the frozen parameters."""
-    rows = [("group", "optimizer", "tensors", "parameters", "lr", "weight_decay", "schedule")]
+    rows: list[tuple[str, ...]] = [("group", "optimizer", "tensors", "parameters", "lr", "weight_decay", "schedule")]
     for label, pair in pairs.items():
         settings = pair.sched.setup.summary() if isinstance(pair.sched, Schedule) else {}
         name, interval = settings.pop("name", "-"), settings.pop("interval", None)
         details = [f"{key} {value}" for key, value in settings.items()]
         schedule = ", ".join([f"{name} per {interval}" if interval else name, *details])
         for group in pair.optim.param_groups:
-            numbers = [
-                f"{float(group[key]):g}" if group.get(key) is not None else "-" for key in ("lr", "weight_decay")
-            ]
             title = group.get("name", label or "default")
-            rows.append((title, type(pair.optim).__name__, *_counts(group["params"]), numbers[0], numbers[1], schedule))
+            numbers = ["-" if group.get(key) is None else f"{float(group[key]):g}" for key in ("lr", "weight_decay")]
+            rows.append((title, type(pair.optim).__name__, *_counts(group["params"]), *numbers, schedule))
     if frozen := [param for param in model.parameters() if not param.requires_grad]:
         rows.append(("(frozen)", "-", *_counts(frozen), "-", "-", "-"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

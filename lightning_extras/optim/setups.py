@@ -1,7 +1,8 @@
-"""The optimizers by name, and the reading of their specs, which needs no model."""
+"""Reading and checking optimizer specs, which needs no model."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,9 +21,12 @@ from lightning_extras.config.specs import (
     plain,
     read_spec,
 )
+from lightning_extras.config.types import OptimizerSpec
 from lightning_extras.config.values import number, read_numbers
-from lightning_extras.optim.schedule import Schedule, ScheduleSetup, read_schedule
-from lightning_extras.timing.run_length import RunLength, UpdateBudget
+from lightning_extras.optim.schedule import ScheduleSetup, read_schedule
+from lightning_extras.optim.scheduler import Schedule
+
+AnyOptimizerConfig = str | OptimizerSpec | Mapping[str, Any] | Callable[..., Optimizer] | Optimizer
 
 _FIELDS = ("params", "no_decay", "groups", "scheduler")
 _COMMON = ("lr", "weight_decay", "momentum", "betas", "eps", "options")
@@ -51,8 +55,8 @@ class OptimizerSetup:
             **self.spec.options,
             "params": self.params,
             "no_decay": self.no_decay or None,
-            "groups": {label: {"params": item[0], **item[1]} for label, item in self.groups.items()} or None,
-            "scheduler": self.schedule and self.schedule.summary(),
+            "groups": {label: {"params": params, **values} for label, (params, values) in self.groups.items()} or None,
+            "scheduler": self.schedule.summary() if self.schedule else None,
         }
         return {key: to_builtins(value) for key, value in settings.items() if value is not None}
 
@@ -71,10 +75,10 @@ def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, Op
             f"Put it under one, as in {config_path}.{label}.{stray[0]}, or give a lone optimizer a `name`."
         )
     setups = {str(label): read_optimizer(spec, f"{config_path}.{label}") for label, spec in config.items()}
-    unlimited = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
-    if len(unlimited) > 1:
+    take_rest = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
+    if len(take_rest) > 1:
         raise ValueError(
-            f"{config_path}: {' and '.join(map(repr, unlimited))} have no `params`, and only one can take the rest. "
+            f"{config_path}: {' and '.join(map(repr, take_rest))} have no `params`, and only one can take the rest. "
             "Give the others patterns, such as `params: ['head.*']`."
         )
     return setups
@@ -154,12 +158,12 @@ def _dummy_optimizer(spec: ResolvedSpec) -> Optimizer:
 
 
 def _try_schedule(setup: OptimizerSetup) -> None:
-    """Build a named schedule for an endless run, so that a bad value stops the program before any data is read."""
+    """Build a named schedule on a dummy optimizer, so that a bad value stops the program before any data is read."""
     schedule = setup.schedule
     if schedule is None or schedule.spec.name is None or setup.spec.target not in _TORCH_CLASSES.values():
         return
     if any(isinstance(value, list | tuple) for value in schedule.spec.options.values()):
-        return  # perhaps one value for each group, and those aren't known yet
+        return  # a list may have one value for each group, and the groups aren't known yet
     if isinstance(setup.spec.options.get("lr"), torch.Tensor):
         return  # the schedule would write into it
-    Schedule(_dummy_optimizer(setup.spec), schedule).start(UpdateBudget(RunLength()), trial=True)
+    Schedule(_dummy_optimizer(setup.spec), schedule).start_dry_run()

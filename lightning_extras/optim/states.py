@@ -1,4 +1,4 @@
-"""Checks that a saved state fits, made before any of it is loaded."""
+"""Check that a saved state fits, before any of it is loaded."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+
+from lightning_extras.optim.inspection import parameters_of
 
 
 def check_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any], config_path: str) -> None:
@@ -18,17 +20,19 @@ def check_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any], config
         raise ValueError(f"{config_path}: its groups have {sizes} parameters, and the saved ones {saved_sizes}. {fix}")
     # Switches are left out, since torch adds new ones from release to release.
     settings = {key for key, value in optimizer.defaults.items() if value is not None and not isinstance(value, bool)}
-    shaped = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
-    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+    for saved in state["param_groups"]:
         if missing := sorted(settings - set(saved)):
             raise ValueError(f"{config_path}: the saved state lacks {type(optimizer).__name__}'s {missing}. {fix}")
-        for param, key in zip(group["params"], saved["params"], strict=True) if shaped else ():
-            for name, value in state["state"].get(key, {}).items():
-                if isinstance(value, torch.Tensor) and value.ndim and not _fits(name, value.shape, param.shape):
-                    raise ValueError(
-                        f"{config_path}: a parameter has shape {tuple(param.shape)}, and its saved {name!r} "
-                        f"{tuple(value.shape)}. {fix}"
-                    )
+    if not type(optimizer).__module__.startswith("torch.optim") or isinstance(optimizer, torch.optim.LBFGS):
+        return  # its state need not have the parameters' shapes
+    keys = [key for group in state["param_groups"] for key in group["params"]]
+    for param, key in zip(parameters_of(optimizer), keys, strict=True):
+        for name, value in state["state"].get(key, {}).items():
+            if isinstance(value, torch.Tensor) and value.ndim and not _fits(name, value.shape, param.shape):
+                raise ValueError(
+                    f"{config_path}: a parameter has shape {tuple(param.shape)}, and its saved {name!r} "
+                    f"{tuple(value.shape)}. {fix}"
+                )
 
 
 def _fits(name: str, saved: torch.Size, own: torch.Size) -> bool:
@@ -37,12 +41,13 @@ def _fits(name: str, saved: torch.Size, own: torch.Size) -> bool:
 
 def check_scheduler_state(scheduler: Any, state: Mapping[str, Any] | None, config_path: str) -> None:
     """Refuse a state from another kind of scheduler, or from none."""
-    own, saved = (
-        None if item is None else sorted(key for key in item if not key.startswith("_"))
-        for item in (scheduler and scheduler.state_dict(), state)
-    )
+    own, saved = _public_keys(None if scheduler is None else scheduler.state_dict()), _public_keys(state)
     if own != saved:
         raise ValueError(
             f"{config_path}: its scheduler's state has {own}, and the saved one {saved}. "
             "Build the same schedulers as the run that saved it."
         )
+
+
+def _public_keys(state: Mapping[str, Any] | None) -> list[str] | None:
+    return None if state is None else sorted(key for key in state if not key.startswith("_"))

@@ -1,86 +1,34 @@
-"""From a checked config to optimizers with schedules, and from those to what `configure_optimizers` returns."""
+"""Turn optimizers with their schedulers into what `configure_optimizers` returns."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_extras.config.patterns import parameter_names
 from lightning_extras.optim.combined import CombinedOptimizer
-from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.groups import PlannedGroup, assign_parameters, plan_groups, split_late_group
-from lightning_extras.optim.optimizers import build_from_plan
-from lightning_extras.optim.pair import OptimSched, SchedulerView, needs_metric, step_scheduler
-from lightning_extras.optim.schedule import Schedule
-from lightning_extras.optim.setups import OptimizerSetup
-
-LightningConfig = tuple[list[Optimizer], list[dict[str, Any]]]
+from lightning_extras.optim.group_values import rates
+from lightning_extras.optim.pair import OptimSched, needs_metric, step_scheduler
+from lightning_extras.optim.phases import AlternatingOptimizer
+from lightning_extras.optim.scheduler import Schedule
 
 
-@dataclass
-class Assembly:
-    """The pairs by label, and for each parameter left out as frozen, the index of the pair that it would join."""
-
-    pairs: dict[str, OptimSched]
-    optimizer_by_param: dict[Tensor, int]
-
-
-def assemble(model: nn.Module, setups: Mapping[str, OptimizerSetup], *, trainable_only: bool = True) -> Assembly:
-    """Build every optimizer of a config. Their schedules wait for `start`."""
-    names = parameter_names(model)
-    if not any(param.requires_grad or not trainable_only for param in names):
-        raise ValueError(
-            f"optimizer: {type(model).__name__} has no trainable parameter. "
-            "Unfreeze some, or call configure_model() first if that builds them."
-        )
-    assembly = Assembly({}, {})
-    for index, (label, params) in enumerate(assign_parameters(setups, names).items()):
-        setup = setups[label]
-        plan = plan_groups(label, setup, params, names)
-        optimizer = build_from_plan(setup, plan, names, trainable_only=trainable_only)
-        waiting: dict[Tensor, PlannedGroup] = {
-            p: planned for planned in plan for p in planned.params if trainable_only and not p.requires_grad
-        }
-        if waiting:
-            optimizer.add_param_group = partial(_add_by_plan, optimizer, waiting)  # type: ignore[method-assign]
-            assembly.optimizer_by_param.update(dict.fromkeys(waiting, index))
-        if (schedule := setup.schedule) is None:
-            assembly.pairs[label] = OptimSched(optimizer)
-        else:
-            scheduler = Schedule(optimizer, schedule)
-            assembly.pairs[label] = OptimSched(optimizer, scheduler, schedule.on_epoch, monitor=schedule.monitor)
-    return assembly
-
-
-def _add_by_plan(optimizer: Optimizer, plan: Mapping[Tensor, PlannedGroup], param_group: Group) -> None:
-    """Give parameters that are unfrozen later the `groups` and `no_decay` that the config has for them."""
-    for group in split_late_group(param_group, plan, len(optimizer.param_groups)):
-        type(optimizer).add_param_group(optimizer, group)
+def as_one_optimizer(pairs: Collection[OptimSched]) -> Optimizer:
+    """Return a lone optimizer itself, and several as a `CombinedOptimizer`."""
+    return CombinedOptimizer(pairs) if len(pairs) > 1 else next(iter(pairs)).optim
 
 
 def for_automatic_optimization(
-    pairs: Sequence[OptimSched],
-    optimizer_by_param: Mapping[Tensor, int],
-    *,
-    alternating: bool = False,
-    val_every: int | None = 1,
-) -> LightningConfig:
-    """Return one optimizer and the scheduler configs.
+    optimizer: Optimizer, pairs: Collection[OptimSched], val_every: int | None = 1
+) -> tuple[list[Optimizer], list[dict[str, Any]]]:
+    """Return the one optimizer that stands for `pairs`, and Lightning's configs for their schedulers.
 
-    Alternating phases count their own updates. Validation values are new only in every `val_every`th epoch.
+    `val_every` is the number of epochs between validations.
     """
-    if not pairs:
-        raise ValueError("MultiOptim: it holds no optimizer. Append an OptimSched first.")
-    optimizer = pairs[0].optim
-    if len(pairs) > 1 or alternating:
-        _name_groups([pair.optim for pair in pairs])
-        optimizer = CombinedOptimizer([pair.optim for pair in pairs], optimizer_by_param)
+    alternating = isinstance(optimizer, AlternatingOptimizer)  # which steps the per-step schedulers itself
     configs: list[dict[str, Any]] = []
     for pair in pairs:
         if pair.sched is None:
@@ -88,24 +36,22 @@ def for_automatic_optimization(
         if needs_metric(pair.sched) and pair.monitor is None:
             raise ValueError("OptimSched: a plateau scheduler watches a logged value. Pass monitor='val_loss'.")
         if isinstance(pair.sched, Schedule) and pair.sched.has_separate_warmup:
-            view = SchedulerView(optimizer, None if alternating else pair.sched.count_update, None)
+            view = SchedulerView(optimizer, pair.sched, None if alternating else pair.sched.count_update, saves=False)
             configs.append({"scheduler": view, "interval": "step"})
-        action = None if alternating and not pair.sched_on_epoch else partial(step_scheduler, pair)
-        configs.append(
-            {
-                "scheduler": SchedulerView(optimizer, action, pair.sched),
-                "interval": "epoch" if pair.sched_on_epoch else "step",
-                "reduce_on_plateau": pair.monitor is not None,
-                "monitor": pair.monitor,
-                "frequency": (val_every or 1) if pair.sched_on_epoch and str(pair.monitor).startswith("val") else 1,
-            }
-        )
-    # One name for all, or `LearningRateMonitor` would repeat every group for each scheduler.
+        on_step = None if alternating and not pair.sched_on_epoch else partial(step_scheduler, pair)
+        config: dict[str, Any] = {"scheduler": SchedulerView(optimizer, pair.sched, on_step, saves=True)}
+        config["interval"] = "epoch" if pair.sched_on_epoch else "step"
+        if pair.monitor is not None:
+            config.update(reduce_on_plateau=True, monitor=pair.monitor)
+            if pair.sched_on_epoch and pair.monitor.startswith("val"):
+                config["frequency"] = val_every or 1
+        configs.append(config)
+    # With different names, `LearningRateMonitor` would repeat every group for each scheduler.
     return [optimizer], [config | {"name": "lr"} for config in configs]
 
 
-def for_manual_optimization(pairs: Sequence[OptimSched]) -> tuple[list[Optimizer], list[Any]]:
-    """Return the optimizers and schedulers themselves. A warm-up that the user's steps don't count counts itself."""
+def for_manual_optimization(pairs: Collection[OptimSched]) -> tuple[list[Optimizer], list[LRScheduler]]:
+    """Return the optimizers and schedulers themselves. A separate warm-up moves on with each step of its optimizer."""
     for pair in pairs:
         if isinstance(pair.sched, Schedule) and pair.sched.has_separate_warmup:
             pair.optim.register_step_post_hook(partial(_count_update, pair.sched))
@@ -116,11 +62,33 @@ def _count_update(schedule: Schedule, *_: Any) -> None:
     schedule.count_update()
 
 
-def _name_groups(optimizers: Sequence[Optimizer]) -> None:
-    """Give each group a name of its own, which `LearningRateMonitor` shows."""
-    seen: Counter[str] = Counter()
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            name = group.get("name", type(optimizer).__name__)
-            seen[name] += 1
-            group["name"] = name if seen[name] == 1 else f"{name}-{seen[name]}"
+class SchedulerView(LRScheduler):
+    """Presents `scheduler` as one of `optimizer`, since Lightning refuses those of optimizers that it doesn't hold.
+
+    A step calls `on_step`. A schedule with a separate warm-up has two views, of which only one `saves` its state.
+    The rates that a view reports are those of the scheduler's own optimizer.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, scheduler: LRScheduler, on_step: Callable[..., None] | None, *, saves: bool
+    ) -> None:
+        self.optimizer, self.scheduler, self._on_step, self._saves = optimizer, scheduler, on_step, saves
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("base_lrs", "last_epoch"):
+            return getattr(self.scheduler, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def step(self, *metric: Any) -> None:
+        if self._on_step is not None:
+            self._on_step(*metric)
+
+    def get_last_lr(self) -> list[Any]:
+        return rates(self.scheduler.optimizer.param_groups)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scheduler.state_dict() if self._saves else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._saves:
+            self.scheduler.load_state_dict(state_dict)

@@ -1,0 +1,66 @@
+"""The patches of torch's optimizers and schedulers, and what the optimizer code knows about Lightning's `lr_find`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_extras._compat.names import require_names
+
+
+def split_added_groups(optimizer: Any, split: Callable[[dict[str, Any]], list[dict[str, Any]]]) -> None:
+    """Make this optimizer's `add_param_group` add the groups that `split` returns. torch has no hook for that."""
+    optimizer.add_param_group = partial(_add_parts, optimizer, split)
+
+
+def _add_parts(optimizer: Any, split: Callable[..., Any], param_group: dict[str, Any]) -> None:
+    for part in split(param_group):
+        type(optimizer).add_param_group(optimizer, part)
+
+
+class SchedulerPatch:
+    """Makes one scheduler step inside `with context(scheduler.optimizer)`, until `remove` is called.
+
+    Under manual optimization no hook surrounds the step, and the user may hold the scheduler itself.
+    """
+
+    def __init__(self, scheduler: Any, context: Callable[[Any], Any]) -> None:
+        self._scheduler, self._context = scheduler, context
+        self._step, self._state_dict = scheduler.step, scheduler.state_dict
+        scheduler.step, scheduler.state_dict = self.step, self.state_dict
+
+    @staticmethod
+    def is_on(scheduler: Any) -> bool:
+        """Tell whether the scheduler's step is patched already."""
+        return "step" in vars(scheduler)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._context(self._scheduler.optimizer):
+            return self._step(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the scheduler's state without the patches, since torch saves every attribute of the instance."""
+        return {key: value for key, value in self._state_dict().items() if key not in ("step", "state_dict")}
+
+    def remove(self) -> None:
+        del self._scheduler.step, self._scheduler.state_dict
+
+
+def lr_finder_of(trainer: Any) -> Any:
+    """Return the Trainer's `LearningRateFinder` from either Lightning package, or None. `Tuner.lr_find` adds one."""
+    for callback in trainer.callbacks:
+        if any(base.__name__ == "LearningRateFinder" for base in type(callback).__mro__):
+            require_names("lr_find with OptimizerMixin", "lightning", callback, ["optimal_lr"])
+            return callback
+    return None
+
+
+def suggested_rate(finder: Any) -> float | None:
+    """Return the rate that a `LearningRateFinder` suggests, or None if it has not run or found none."""
+    return None if finder.optimal_lr is None else finder.optimal_lr.suggestion()
+
+
+def is_sweeping(trainer: Any, callback: object) -> bool:
+    """Tell whether `lr_find` is trying rates. For that time it takes the Trainer's callbacks, like this one, away."""
+    return callback not in trainer.callbacks

@@ -1,0 +1,153 @@
+"""`Schedule`: the scheduler that a scheduler spec becomes."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_extras.optim.curves import CURVES
+from lightning_extras.optim.group_values import Group, ScheduledGroups, rates, set_values
+from lightning_extras.optim.schedule import ScheduleSetup, count_lengths
+from lightning_extras.optim.torch_schedulers import Metric, TorchSchedulerAdapter
+from lightning_extras.timing.run_length import RunLength, UpdateBudget
+
+_FORMAT = 1
+
+
+class Schedule(LRScheduler):
+    """Sets one optimizer's rates: first the warm-up, then a curve or one of torch's schedulers from its beginning.
+
+    It does nothing until `start` gives it the run's length, which Lightning knows only after it has restored the
+    optimizers. A resumed schedule keeps its warm-up, and stretches if the run has become longer.
+    """
+
+    def __init__(self, optimizer: Optimizer, setup: ScheduleSetup) -> None:
+        self.optimizer, self.setup = optimizer, setup
+        self.base_lrs: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+        self.last_epoch = 0  # torch's name for the number of calls of `step`
+        self._groups = ScheduledGroups(optimizer)
+        self._budget: UpdateBudget | None = None  # None until `start`
+        self._saved: dict[str, Any] | None = None  # a loaded position that waits for `start`
+        self._adapter: TorchSchedulerAdapter | None = None  # None for a curve
+        self._updates = self._steps_after_warmup = 0
+
+    @property
+    def has_separate_warmup(self) -> bool:
+        """Whether the warm-up needs `count_update` after each update, since `step` waits for an epoch or a metric."""
+        return bool(self.setup.warmup.amount) and (self.setup.on_epoch or self.setup.monitor is not None)
+
+    def start(self, budget: UpdateBudget) -> None:
+        """Fit the schedule to the run, go to the loaded position if there is one, and set the next update's rates."""
+        saved, self._saved = self._saved, None
+        self._budget = replace(budget, start=tuple(saved["start"])) if saved else budget
+        self._warmup, self._lengths = count_lengths(self.setup, self._budget, saved["warmup"] if saved else None)
+        with self._groups.edit() as groups:
+            loaded_groups, loaded_rates = [dict(group) for group in groups], rates(groups)
+            self.base_lrs = saved["base_rates"] if saved else loaded_rates
+            self._rewind(groups)
+            if saved:
+                self.last_epoch, self._updates = saved["last_epoch"], saved["updates"]
+            if saved and saved["lengths"] == self._lengths:
+                # The optimizer's checkpoint has the right values, including any that a callback wrote.
+                self._steps_after_warmup = saved["inner_steps"]
+                if self._adapter:
+                    self._adapter.scheduler.load_state_dict(saved["inner"])
+                for group, values in zip(groups, loaded_groups, strict=True):
+                    group.update(values)
+                set_values(groups, "lr", loaded_rates)
+            else:
+                self._advance(groups, saved["inner_steps"] if saved else 0)
+                if self._updates < self._warmup:
+                    set_values(groups, "lr", self._warmup_rates())
+
+    def start_dry_run(self) -> None:
+        """Start as in a very long run, for a check or a `fast_dev_run`, which is too short for the durations."""
+        durations = (self.setup.warmup, self.setup.total, *self.setup.durations.values())
+        if len({duration.unit for duration in durations if duration and duration.amount}) > 1:
+            self.setup = replace(self.setup, total=None)  # only the real run can tell whether the others fit into it
+        self.start(UpdateBudget(RunLength(batches=10**8, max_epochs=10**4)))
+
+    def _rewind(self, groups: list[Group]) -> None:
+        """Go to the first step after the warm-up, building torch's scheduler anew if the spec names one."""
+        spec = self.setup.spec
+        self.last_epoch = self._updates = self._steps_after_warmup = 0
+        set_values(groups, "lr", self.base_lrs)
+        try:
+            if spec.target in CURVES.values():
+                for group in groups:
+                    group["initial_lr"] = copy.deepcopy(group["lr"])  # as torch's schedulers do, and callbacks expect
+                self._initial_lrs = [group["initial_lr"] for group in groups]  # a tensor rate keeps its precision
+                self._advance(groups, 0)
+            else:
+                self._adapter = TorchSchedulerAdapter.build(self.setup, self.optimizer, self._lengths)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{spec.config_path}: {error}") from error
+        self._rates_after_warmup = rates(groups)
+
+    def _advance(self, groups: list[Group], steps: int, metric: Metric = None) -> None:
+        self._steps_after_warmup += steps
+        if self._adapter:
+            self._adapter.advance(steps, metric)
+        else:
+            factor = self.setup.spec.target(self._steps_after_warmup, **(self.setup.spec.options | self._lengths))
+            set_values(groups, "lr", [float(rate * factor) for rate in self._initial_lrs])
+
+    def _warmup_rates(self) -> list[float]:
+        if self._updates == self._warmup:
+            return self._rates_after_warmup
+        return [rate * (self._updates + 1) / self._warmup for rate in self.base_lrs]
+
+    def count_update(self) -> None:
+        """Move the warm-up on by one update."""
+        if self._budget is None:
+            return
+        self._updates += 1
+        if self._updates <= self._warmup:
+            with self._groups.edit() as groups:
+                set_values(groups, "lr", self._warmup_rates())
+
+    def step(self, metric: Metric = None) -> None:
+        """Take one step of the schedule's interval. During the warm-up, the schedule that follows it stands still."""
+        if self._budget is None:
+            return
+        self.last_epoch += 1
+        if not self.has_separate_warmup:
+            self.count_update()
+        if self._updates > self._warmup:
+            with self._groups.edit() as groups:
+                self._advance(groups, 1, metric)
+
+    def get_last_lr(self) -> list[Any]:
+        """Return the rates of the next update."""
+        return rates(self.optimizer.param_groups)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position, as tensors and builtins."""
+        if self._budget is None:
+            return {"lx_format": _FORMAT, "position": self._saved}
+        position = {
+            "start": list(self._budget.start),
+            "warmup": self._warmup,
+            "lengths": self._lengths,
+            "base_rates": self.base_lrs,
+            "updates": self._updates,
+            "last_epoch": self.last_epoch,
+            "inner_steps": self._steps_after_warmup,
+            "inner": self._adapter.scheduler.state_dict() if self._adapter else {},
+        }
+        return {"lx_format": _FORMAT, "position": position}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved position. The rates themselves are in the optimizer's state."""
+        if state_dict.get("lx_format") != _FORMAT:
+            raise ValueError(
+                f"{self.setup.spec.config_path}: the saved state has format {state_dict.get('lx_format')!r}, not "
+                f"{_FORMAT}. It is from another scheduler, or from a newer lightning_extras."
+            )
+        self._saved = state_dict["position"]
+        if self._budget is not None and self._saved is not None:
+            self.start(self._budget)
