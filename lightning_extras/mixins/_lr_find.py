@@ -24,8 +24,9 @@ class LrFindCallback(HiddenCallback):
     ) -> None:
         """Prepare a fit's optimizers for the sweep. `on_found` gets the suggested rate over the configured one."""
         self._finder, self._on_found = finder, on_found
-        self._optimizers, self._swept_rates = optimizers, list[float]()
+        self._optimizers = optimizers
         self._configured = rates(self._groups())
+        self._swept_rates: list[float] = []  # the sweep's own rates, while one optimizer steps with scaled ones
         if not any(hasattr(module, name) or name in module.hparams for name in ("lr", "learning_rate")):
             module.lr = self._configured[0]  # type: ignore[assignment]  # lr_find refuses to run without one
         for optimizer in optimizers:

@@ -108,7 +108,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
                 f"{type(self).__name__} needs labelled optimizers and their order. "
                 "Call self.set_optimizer({'critic': ..., 'generator': ...}) and self.set_phases([...]) in __init__."
             )
-        labels = list(filter(None, self._lx_optimizer_setups))
+        labels = [label for label in self._lx_optimizer_setups if label]
         for phase in self._lx_phases.order:
             if phase not in labels:
                 raise ValueError(f"set_phases: no optimizer has the label {phase!r}. {suggest(phase, labels)}")

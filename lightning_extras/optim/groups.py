@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_extras._compat.optimizers import split_added_groups
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import select
 from lightning_extras.optim.group_values import Group
@@ -29,8 +31,7 @@ class PlannedGroup:
 
 def name_some(params: Iterable[nn.Parameter], names: Names) -> str:
     """Name the first few parameters, for a message."""
-    listed = [repr(names[param][0]) if names[param] else f"shape {tuple(param.shape)}" for param in params]
-    return list_some(listed)
+    return list_some([repr(names[param][0]) if names[param] else f"shape {tuple(param.shape)}" for param in params])
 
 
 def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[nn.Parameter]]:
@@ -40,7 +41,8 @@ def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dic
     rest = None
     for label, setup in setups.items():
         if is_built(setup.spec):
-            wanted = [param for param in parameters_of(setup.spec.target) if param in names]
+            held = set(parameters_of(setup.spec.target))
+            wanted = [param for param in names if param in held]
         elif setup.params is None:
             rest = label
             continue
@@ -84,7 +86,7 @@ def plan_groups(label: str, setup: OptimizerSetup, params: list[nn.Parameter], n
 
     plan: dict[tuple[str | None, bool], PlannedGroup] = {}
     for key in (None, *setup.groups):
-        name = "/".join(filter(None, [label, key])) or "default"
+        name = "/".join(part for part in (label, key) if part) or "default"
         settings = {} if key is None else setup.groups[key][1]
         plan[key, False] = PlannedGroup(name, settings)
         plan[key, True] = PlannedGroup(f"{name}/no_decay", settings | {"weight_decay": 0.0})
@@ -111,7 +113,15 @@ def _is_bias(name: str) -> bool:
     return name.rpartition(".")[2] in ("bias", "bias_k", "bias_v")
 
 
-def split_added_group(optimizer: Optimizer, plan: Mapping[Tensor, PlannedGroup], group: Group) -> list[Group]:
+def expect_frozen(optimizer: Optimizer, plan: list[PlannedGroup]) -> list[Tensor]:
+    """Return the plan's frozen parameters, and have `add_param_group` give them their planned settings later."""
+    frozen: dict[Tensor, PlannedGroup] = {p: group for group in plan for p in group.params if not p.requires_grad}
+    if frozen:
+        split_added_groups(optimizer, partial(_split_by_plan, optimizer, frozen))
+    return list(frozen)
+
+
+def _split_by_plan(optimizer: Optimizer, plan: Mapping[Tensor, PlannedGroup], group: Group) -> list[Group]:
     """Split a group that is added in mid-run by the groups planned for its parameters. Its own settings win."""
     prefix = group.get("name", f"added{len(optimizer.param_groups)}")
     parts: dict[str, Group] = {}

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_extras._compat.optimizers import split_added_groups
 from lightning_extras.config.patterns import clean_name, parameter_names, select
 from lightning_extras.config.specs import describe, is_labelled, plain
 from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.groups import (
-    Names,
-    PlannedGroup,
-    assign_parameters,
-    name_some,
-    plan_groups,
-    split_added_group,
-)
+from lightning_extras.optim.groups import Names, PlannedGroup, assign_parameters, expect_frozen, name_some, plan_groups
 from lightning_extras.optim.inspection import listed_params
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.scheduler import Schedule
@@ -89,10 +80,8 @@ def build_pairs(model: nn.Module, setups: Mapping[str, OptimizerSetup], trainabl
             pair = OptimSched(optimizer)
         else:
             pair = OptimSched(optimizer, Schedule(optimizer, schedule), schedule.on_epoch, monitor=schedule.monitor)
-        frozen: dict[Tensor, PlannedGroup] = {p: group for group in plan for p in group.params if not p.requires_grad}
-        if frozen and trainable_only:
-            pair.frozen_params = list(frozen)
-            split_added_groups(optimizer, partial(split_added_group, optimizer, frozen))
+        if trainable_only:
+            pair.frozen_params = expect_frozen(optimizer, plan)
         pairs[label] = pair
     return pairs
 
@@ -107,9 +96,9 @@ def _from_plan(setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, tr
     if is_built(spec):
         return cast(Optimizer, spec.target)
     params = [param for planned in plan for param in planned.params]
-    if spec.target is torch.optim.Muon and (unfit := [p for p in params if p.requires_grad and p.ndim != 2]):
+    if spec.target is torch.optim.Muon and (others := [p for p in params if p.requires_grad and p.ndim != 2]):
         raise ValueError(
-            f"{spec.config_path}: muon trains only matrices, not {name_some(unfit, names)}. "
+            f"{spec.config_path}: muon trains only matrices, not {name_some(others, names)}. "
             "Give it `params`, and add an optimizer such as adamw for the rest."
         )
     groups = [{"params": _included(item.params, trainable_only), "name": item.name, **item.settings} for item in plan]
@@ -117,7 +106,7 @@ def _from_plan(setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, tr
     groups = [group for group in groups if group["params"]] or groups[:1]
     if [group["name"] for group in groups] == ["default"]:
         del groups[0]["name"]
-    optimizer = _construct(setup, groups)
+    optimizer = _construct_fused(setup, groups)
     if setup.no_decay and "weight_decay" not in optimizer.defaults:
         raise ValueError(f"{spec.config_path}.no_decay: {describe(spec)} has no weight decay. Remove `no_decay`.")
     return optimizer
@@ -139,10 +128,11 @@ def _from_groups(setup: OptimizerSetup, given: list[Group], trainable_only: bool
     if setup.spec.fields:
         raise ValueError(f"optimizer.{min(setup.spec.fields)}: the parameters are in groups already. Pass the model.")
     groups = [group | {"params": _included(_names_of(listed_params(group)), trainable_only)} for group in given]
-    return _construct(setup, groups)
+    return _construct_fused(setup, groups)
 
 
-def _construct(setup: OptimizerSetup, groups: list[Group]) -> Optimizer:
+def _construct_fused(setup: OptimizerSetup, groups: list[Group]) -> Optimizer:
+    """Construct the optimizer, and fuse it where that is safe."""
     given = [setup.spec.options, *map(dict, groups)]  # torch adds its defaults to the groups
     optimizer = construct(setup.spec, groups)
     if isinstance(setup.spec.target, type):  # a partial or another factory may have chosen the kernel

@@ -19,7 +19,7 @@ _FIELDS = ("interval", "warmup", "total", "monitor")
 
 @dataclass(frozen=True)
 class ScheduleSetup:
-    """A checked scheduler spec. `durations` has its options that are durations. `sized` if it takes `total_steps`."""
+    """A checked scheduler spec. `durations` has its options that are durations. `sized` ones take `total_steps`."""
 
     spec: ResolvedSpec
     on_epoch: bool

@@ -6,6 +6,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -34,6 +35,10 @@ class Schedule(LRScheduler):
         self._saved: dict[str, Any] | None = None  # a loaded position that waits for `start`
         self._adapter: TorchSchedulerAdapter | None = None  # None for a curve
         self._updates = self._steps_after_warmup = 0
+        self._warmup = 0  # in updates
+        self._lengths: dict[str, int] = {}  # the options that depend on the run's length
+        self._initial_lrs: list[float | Tensor] = []  # what a curve multiplies; a tensor keeps its own precision
+        self._rates_after_warmup: list[float] = []
 
     @property
     def has_separate_warmup(self) -> bool:
@@ -46,8 +51,8 @@ class Schedule(LRScheduler):
         self._budget = replace(budget, start=tuple(saved["start"])) if saved else budget
         self._warmup, self._lengths = count_lengths(self.setup, self._budget, saved["warmup"] if saved else None)
         with self._groups.edit() as groups:
-            loaded_groups, loaded_rates = [dict(group) for group in groups], rates(groups)
-            self.base_lrs = saved["base_rates"] if saved else loaded_rates
+            found_groups, found_rates = [dict(group) for group in groups], rates(groups)
+            self.base_lrs = saved["base_rates"] if saved else found_rates
             self._rewind(groups)
             if saved:
                 self.last_epoch, self._updates = saved["last_epoch"], saved["updates"]
@@ -56,9 +61,9 @@ class Schedule(LRScheduler):
                 self._steps_after_warmup = saved["inner_steps"]
                 if self._adapter:
                     self._adapter.scheduler.load_state_dict(saved["inner"])
-                for group, values in zip(groups, loaded_groups, strict=True):
+                for group, values in zip(groups, found_groups, strict=True):
                     group.update(values)
-                set_values(groups, "lr", loaded_rates)
+                set_values(groups, "lr", found_rates)
             else:
                 self._advance(groups, saved["inner_steps"] if saved else 0)
                 if self._updates < self._warmup:
@@ -73,19 +78,18 @@ class Schedule(LRScheduler):
 
     def _rewind(self, groups: list[Group]) -> None:
         """Go to the first step after the warm-up, building torch's scheduler anew if the spec names one."""
-        spec = self.setup.spec
         self.last_epoch = self._updates = self._steps_after_warmup = 0
         set_values(groups, "lr", self.base_lrs)
         try:
-            if spec.target in CURVES.values():
+            if self.setup.spec.target in CURVES.values():
                 for group in groups:
                     group["initial_lr"] = copy.deepcopy(group["lr"])  # as torch's schedulers do, and callbacks expect
-                self._initial_lrs = [group["initial_lr"] for group in groups]  # a tensor rate keeps its precision
+                self._initial_lrs = [group["initial_lr"] for group in groups]
                 self._advance(groups, 0)
             else:
                 self._adapter = TorchSchedulerAdapter.build(self.setup, self.optimizer, self._lengths)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{spec.config_path}: {error}") from error
+            raise ValueError(f"{self.setup.spec.config_path}: {error}") from error
         self._rates_after_warmup = rates(groups)
 
     def _advance(self, groups: list[Group], steps: int, metric: Metric = None) -> None:

@@ -73,6 +73,8 @@ class SchedulerView(LRScheduler):
         self, optimizer: Optimizer, scheduler: LRScheduler, on_step: Callable[..., None] | None, *, saves: bool
     ) -> None:
         self.optimizer, self.scheduler, self._on_step, self._saves = optimizer, scheduler, on_step, saves
+        if not hasattr(scheduler, "base_lrs"):  # torch's plateau and SequentialLR have none
+            self.base_lrs = [group.get("initial_lr", group["lr"]) for group in scheduler.optimizer.param_groups]
 
     def __getattr__(self, name: str) -> Any:
         if name in ("base_lrs", "last_epoch"):

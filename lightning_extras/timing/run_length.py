@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
@@ -45,35 +47,15 @@ class RunLength:
             accumulation=accumulation,
         )
 
-    def _periods(self) -> Iterator[tuple[float, int]]:
-        """Yield the number of epochs, and the steps in each, for every period with the same accumulation."""
-        starts = sorted(self.accumulation)
-        for start, end in zip(starts, [*starts[1:], math.inf], strict=True):
-            yield end - start, math.ceil(self.batches / self.accumulation[start])
-
     def steps_in(self, epochs: float) -> float:
         """Return the steps in the first `epochs` epochs."""
         if epochs == 0:
             return 0
         if math.inf in (self.batches, epochs):
             return math.inf
-        steps: float = 0
-        for length, each in self._periods():
-            steps += min(length, epochs) * each
-            epochs -= min(length, epochs)
-        return steps
-
-    def epochs_in(self, steps: float) -> float:
-        """Return the epochs, with their fraction, that the first `steps` steps take."""
-        if steps == 0:
-            return 0
-        if math.inf in (self.batches, steps):
-            return math.inf
-        epochs: float = 0
-        for length, each in self._periods():
-            taken = min(length * each, steps)
-            epochs, steps = epochs + taken / each, steps - taken
-        return epochs
+        starts = sorted(start for start in self.accumulation if start < epochs)
+        periods = zip(starts, [*starts[1:], epochs], strict=True)
+        return sum((end - start) * math.ceil(self.batches / self.accumulation[start]) for start, end in periods)
 
     @property
     def steps(self) -> float:
@@ -83,8 +65,7 @@ class RunLength:
     @property
     def epochs(self) -> float:
         """The epochs that the run starts."""
-        by_steps = self.epochs_in(self.max_steps)
-        return min(self.max_epochs, by_steps if math.isinf(by_steps) else math.ceil(by_steps))
+        return min(self.max_epochs, UpdateBudget(self).epochs_started(self.max_steps))
 
     def settle(self, every: Duration, config_path: str) -> Duration:
         """Convert an interval to steps. Wall time and whole epochs need no conversion, and are returned as they are."""
@@ -143,10 +124,11 @@ class UpdateBudget:
             return 0
         if math.inf in (updates, self.run.batches):
             return math.inf
-        epochs = 0
-        while self.updates_in(epochs + 1) <= updates:
-            epochs += 1
-        return epochs
+        return bisect.bisect_right(range(1, sys.maxsize), updates, key=self.updates_in)
+
+    def epochs_started(self, updates: float) -> float:
+        """Return how many epochs have begun after `updates` updates."""
+        return 1 + self.epochs_within(updates - 1) if updates else 0
 
     def to_updates(self, duration: Duration, whole: float) -> float:
         """Return `duration` in updates, at least one unless it is zero. A percentage is of `whole`."""
@@ -159,7 +141,7 @@ class UpdateBudget:
     def to_epochs(self, duration: Duration, whole: float) -> float:
         """Return `duration` in started epochs, at least one. A percentage is of `whole`."""
         if duration.unit == "steps":
-            return 1 + self.epochs_within(duration.amount - 1)
+            return self.epochs_started(duration.amount)
         if duration.unit == "epochs":
             return math.ceil(duration.amount)
         return _percent_of(whole, duration.amount)
