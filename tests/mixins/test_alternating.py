@@ -2,6 +2,8 @@ import contextlib
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.loggers import CSVLogger
 
 from tests.support import make_trainer
 from tests.support.phases import Darts, Gan
@@ -95,6 +97,13 @@ def test_each_schedule_runs_over_its_own_updates(same_batch):
         rising = [(t + 1) / (total // 4) for t in range(total // 4)]
         falling = [1 - t / (total * 3 // 4) for t in range(total * 3 // 4)]
         assert rates[label] == pytest.approx([0.01 * factor for factor in rising + falling])
+
+
+def test_without_schedulers_the_rate_monitor_keeps_its_released_names():
+    model, monitor = Gan(False), LearningRateMonitor()
+    model.set_optimizer({"critic": {"name": "sgd", "params": "critic.*"}, "generator": "sgd"})
+    make_trainer(max_steps=1, callbacks=monitor, logger=CSVLogger(".")).fit(model, loader())
+    assert set(monitor.lrs) == {"lr-MultiOptimizer/critic", "lr-MultiOptimizer/generator"}
 
 
 def test_a_resume_goes_on_inside_the_cycle():

@@ -194,6 +194,14 @@ def test_the_joint_optimizer_has_live_state_and_survives_pickling():
     torch.testing.assert_close(pickle.loads(pickle.dumps(joint)).state_dict()["state"], joint.state_dict()["state"])
 
 
+def test_assigning_the_joint_state_reaches_the_children():
+    multi = make_multi(net := make_net())
+    run_epoch(multi, net)
+    (joint,), _ = multi.to_lightning()
+    joint.state = {net[2].bias: joint.state[net[2].bias]}
+    assert [len(pair.optim.state) for pair in multi] == [0, 1]
+
+
 def test_hooks_on_the_joint_optimizer_run():
     (joint,), _ = make_multi(make_net()).to_lightning()
     calls = []

@@ -2,12 +2,12 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler, ModelCheckpoint
 
 import lightning_extras as lx
 from tests.support import make_trainer
 from tests.support.ranks import ddp
-from tests.support.regression import Configured, loader, make_batches, make_net
+from tests.support.regression import CONFIG, ByHand, Configured, loader, make_batches, make_net, two
 from tests.support.schedules import CLASSES, FORMULAS, model_with
 
 
@@ -166,6 +166,51 @@ def test_a_second_fit_of_one_trainer_schedules_what_is_left():
     trainer.fit_loop.max_epochs = 3
     trainer.fit(model, loader())
     assert model.first_rates == cosine(7) + cosine(14)
+
+
+def scheduler_positions(model):
+    trainer = make_trainer(max_epochs=2)
+    trainer.fit(model, loader())
+    return [(config.scheduler.base_lrs, config.scheduler.last_epoch) for config in trainer.lr_scheduler_configs]
+
+
+def test_lightnings_schedulers_have_base_lrs_and_last_epoch():
+    def plateau(net):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        return [(optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0), True)]
+
+    assert scheduler_positions(model_with({"name": "cosine", "warmup": 3})) == [([0.1], 14)]
+    assert scheduler_positions(model_with({"name": "cosine", "warmup": 3, "interval": "epoch"})) == [([0.1], 2)] * 2
+    assert scheduler_positions(Configured(CONFIG)) == scheduler_positions(ByHand(two)) == [([0.1], 14), ([0.01], 2)]
+    assert scheduler_positions(ByHand(plateau)) == [([0.1], 2)]
+
+
+@pytest.mark.parametrize("decay", [1.0, 0.5])
+def test_a_written_rate_lasts_under_a_relative_schedule_and_one_update_under_a_curve(decay):
+    class Writing(Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if batch_idx == 1:
+                trainer.optimizers[0].param_groups[0]["lr"] = 0.5
+
+    def rates(spec):
+        return rates_of(spec, max_steps=3, callbacks=[lx.StepDecay(decay, first=0), Writing()])
+
+    assert rates({"name": "exponential", "interval": "step", "gamma": 0.5}) == [0.1 * decay, 0.5, 0.25]
+    assert rates("constant") == [0.1 * decay, 0.5, 0.1 * decay]
+
+
+def test_a_curve_keeps_a_tensor_rate_and_equals_lambda_lr():
+    def sgd():
+        return {"name": "sgd", "lr": torch.tensor(0.013)}
+
+    multi = lx.MultiOptim.from_config(make_net(), sgd() | {"scheduler": "linear"}, total_steps=30)
+    rate, plain = multi[0].optim.param_groups[0]["lr"], lx.build_optimizer(make_net(), sgd())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(plain, lambda step: 1 - step / 30)
+    for _ in range(30):
+        multi.step()
+        plain.step()
+        scheduler.step()
+        assert torch.equal(rate, plain.param_groups[0]["lr"])
 
 
 def test_from_config_takes_the_length():
