@@ -50,6 +50,9 @@ class LrFindCallback(HiddenCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._take_result()
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._finder = None  # the next fit must not take this one's result
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._take_result()  # a Tuner's fit ends before `on_train_start`
 
