@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -17,9 +18,6 @@ from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.optim.inspection import needs_closure, scaler_of
 from lightning_extras.optim.phases import AlternatingOptimizer, Phases
 from lightning_extras.optim.to_lightning import for_automatic_optimization
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
 
 
 class AlternatingMixin(OptimizerMixin, EpochLogging):
@@ -46,7 +44,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
 
     def configure_optimizers(self) -> Any:
         """Build the optimizers as one, which Lightning steps once a batch."""
-        module = cast("LightningModule", self)
+        module = cast(LightningModule, self)
         phases, trainer = self._lx_checked_phases(), module.trainer
         if not module.automatic_optimization:
             raise ValueError("automatic_optimization is False, but AlternatingMixin does the steps. Remove that line.")
@@ -63,7 +61,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Callable[[], Any]
     ) -> None:
         """Run the updates of this step's phases."""
-        trainer = cast("LightningModule", self).trainer
+        trainer = cast(LightningModule, self).trainer
         alternating = cast(AlternatingOptimizer, trainer.optimizers[0])  # `optimizer` is Lightning's wrapper around it
         if batch_idx % trainer.accumulate_grad_batches == 0:
             alternating.reset_accumulation()
@@ -72,7 +70,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Return the loss of the phase whose turn it is."""
-        module = cast("LightningModule", self)
+        module = cast(LightningModule, self)
         trainer, optimizer = module.trainer, cast(AlternatingOptimizer, module.trainer.optimizers[0])
         if optimizer.stepping is not None:
             loss = self._lx_phase_loss(optimizer.phases.order[optimizer.stepping], batch)

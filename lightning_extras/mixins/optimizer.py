@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule
 
 from lightning_extras._compat.optimizers import lr_finder_of
 from lightning_extras.config.values import flag
@@ -16,9 +18,6 @@ from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.plan import format_plan
 from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, is_built, read_optimizers
 from lightning_extras.optim.to_lightning import as_one_optimizer, for_automatic_optimization, for_manual_optimization
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
 
 
 class OptimizerMixin:
@@ -48,11 +47,11 @@ class OptimizerMixin:
 
     def optimizer_plan(self) -> str:
         """Return a table of each group's optimizer, parameter count, rate, weight decay and schedule."""
-        return format_plan(self._lx_build_pairs(), cast("LightningModule", self))
+        return format_plan(self._lx_build_pairs(), cast(LightningModule, self))
 
     def configure_optimizers(self) -> Any:
         """Build what `set_optimizer` was given."""
-        module = cast("LightningModule", self)
+        module = cast(LightningModule, self)
         try:
             trainer = module.trainer
         except RuntimeError:
@@ -68,7 +67,7 @@ class OptimizerMixin:
     def _lx_build_pairs(self) -> dict[str, OptimSched]:
         if self._lx_optimizer_setups is None:
             raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
-        pairs = build_pairs(cast("LightningModule", self), self._lx_optimizer_setups, self._lx_trainable_only)
+        pairs = build_pairs(cast(LightningModule, self), self._lx_optimizer_setups, self._lx_trainable_only)
         for label, pair in pairs.items():
             if self._lx_rate_factor != 1 and not is_built(self._lx_optimizer_setups[label].spec):
                 groups = pair.optim.param_groups
@@ -76,7 +75,7 @@ class OptimizerMixin:
         return pairs
 
     def _lx_build_for_fit(self, phases: Phases | None = None) -> dict[str, OptimSched]:
-        module, pairs = cast("LightningModule", self), self._lx_build_pairs()
+        module, pairs = cast(LightningModule, self), self._lx_build_pairs()
         optimizers = [pair.optim for pair in pairs.values()]
         check_trainer_settings(module, optimizers)
         ensure_callback(module.trainer, OptimizerCallback).attach(module, pairs, phases)

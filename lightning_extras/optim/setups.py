@@ -9,18 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_extras.config import registry
+from lightning_extras.config import registry, specs
 from lightning_extras.config.nests import to_builtins
 from lightning_extras.config.patterns import read_patterns
-from lightning_extras.config.specs import (
-    ResolvedSpec,
-    check_options,
-    describe,
-    is_labelled,
-    merge_options,
-    plain,
-    read_spec,
-)
+from lightning_extras.config.specs import ResolvedSpec, describe
 from lightning_extras.config.types import OptimizerSpec
 from lightning_extras.config.values import number, read_numbers
 from lightning_extras.optim.schedule import ScheduleSetup, read_schedule
@@ -63,8 +55,8 @@ class OptimizerSetup:
 
 def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, OptimizerSetup]:
     """Check one spec, or a mapping of labels to specs. A lone optimizer's label is empty."""
-    config = plain(config, config_path)
-    if not is_labelled(config):
+    config = specs.plain(config, config_path)
+    if not specs.is_labelled(config):
         return {"": read_optimizer(config, config_path)}
     if not config or set(config) <= {*_FIELDS, *_COMMON}:
         raise ValueError(f"{config_path}: {config!r} has no 'name'. Add one, such as `name: adamw`.")
@@ -86,14 +78,14 @@ def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, Op
 
 def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> OptimizerSetup:
     """Check one optimizer spec."""
-    spec = read_spec("optimizer", config, config_path, fields=_FIELDS, overrides=overrides)
+    spec = specs.read_spec("optimizer", config, config_path, fields=_FIELDS, overrides=overrides)
     fields = spec.fields
     if is_built(spec) and (extra := [*spec.options, *(key for key in fields if key != "scheduler")]):
         raise ValueError(f"{config_path}: the {describe(spec)} is built, so {extra[0]!r} can't apply. Pass its class.")
     spec = _checked(spec)
     no_decay = fields.get("no_decay", False)
     groups = fields.get("groups", {})
-    if not is_labelled(groups):
+    if not specs.is_labelled(groups):
         raise ValueError(
             f"{config_path}.groups: {groups!r} has no labels. Write {{head: {{params: ['head.*'], lr: 1}}}}."
         )
@@ -129,7 +121,7 @@ def construct(spec: ResolvedSpec, groups: list[Any]) -> Optimizer:
 def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> tuple[list[str], dict[str, Any]]:
     if not isinstance(group, dict) or group.get("params") is None:
         raise ValueError(f"{config_path}: {group!r} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
-    settings = merge_options(group, config_path)
+    settings = specs.merge_options(group, config_path)
     patterns = read_patterns(settings.pop("params"), f"{config_path}.params")
     checked = _checked(replace(owner, config_path=config_path, options=owner.options | read_numbers(settings)))
     return patterns, {key: checked.options[key] for key in settings}
@@ -139,7 +131,7 @@ def _checked(spec: ResolvedSpec) -> ResolvedSpec:
     """Check the options. torch's own classes are tried on one parameter, since torch checks nothing in a group."""
     if is_built(spec):
         return spec
-    check_options(spec, skip=1, also=_FIELDS)
+    specs.check_options(spec, skip=1, also=_FIELDS)
     for key in ("lr", "weight_decay", "momentum"):
         if key in spec.options and not isinstance(spec.options[key], torch.Tensor):
             number(spec.options[key], f"{spec.config_path}.{key}", minimum=0)
