@@ -1,4 +1,4 @@
-"""Check that a private name exists before a feature relies on it."""
+"""Check that a private name exists before a feature relies on it, and find upstream classes by name."""
 
 from __future__ import annotations
 
@@ -14,6 +14,11 @@ def has_name(owner: object, path: str) -> bool:
     except AttributeError:
         return False
     return True
+
+
+def is_instance_of(instance: object, *class_names: str) -> bool:
+    """Test for a class by its name, since `lightning.pytorch` and `pytorch_lightning` each have their own."""
+    return any(base.__name__ in class_names for base in type(instance).__mro__)
 
 
 def require_names(feature: str, package: str, owner: object, paths: Iterable[str]) -> None:

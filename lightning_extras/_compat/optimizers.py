@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_extras._compat.names import require_names
+from lightning_extras._compat.names import is_instance_of, require_names
 
 
 def split_added_groups(optimizer: Any, split: Callable[[dict[str, Any]], list[dict[str, Any]]]) -> None:
@@ -32,7 +32,7 @@ class SchedulerPatch:
 
     @staticmethod
     def is_on(scheduler: Any) -> bool:
-        """Tell whether the scheduler's step is patched already."""
+        """Return whether the scheduler's step is patched already."""
         return "step" in vars(scheduler)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ class SchedulerPatch:
 def lr_finder_of(trainer: Any) -> Any:
     """Return the Trainer's `LearningRateFinder` from either Lightning package, or None. `Tuner.lr_find` adds one."""
     for callback in trainer.callbacks:
-        if any(base.__name__ == "LearningRateFinder" for base in type(callback).__mro__):
+        if is_instance_of(callback, "LearningRateFinder"):
             require_names("lr_find with OptimizerMixin", "lightning", callback, ["optimal_lr"])
             return callback
     return None
@@ -62,5 +62,5 @@ def suggested_rate(finder: Any) -> float | None:
 
 
 def is_sweeping(trainer: Any, callback: object) -> bool:
-    """Tell whether `lr_find` is trying rates. For that time it takes the Trainer's callbacks, like this one, away."""
+    """Return whether `lr_find` is trying rates. For that time it takes the Trainer's callbacks, like this one, away."""
     return callback not in trainer.callbacks

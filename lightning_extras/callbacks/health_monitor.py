@@ -127,24 +127,17 @@ class HealthMonitor(Callback):
             warnings.warn(f"{found} The update is dropped.", stacklevel=2)
 
     def _log(self, trainer: Trainer) -> None:
-        total = math.hypot(*self._norms.values())
-        values = {
-            "health/grad_norm": total,
-            **{f"grad_norm/{self._names[param]}": value for param, value in self._norms.items()},
-            **{
-                f"update_ratio/{self._names[param]}": value
-                for param, value in update_ratios(self._weights_before).items()
-            },
-        }
+        ratios = update_ratios(self._weights_before)
+        values = {"health/grad_norm": math.hypot(*self._norms.values())}
+        values |= {f"grad_norm/{self._names[param]}": value for param, value in self._norms.items()}
+        values |= {f"update_ratio/{self._names[param]}": value for param, value in ratios.items()}
         self._norms, self._weights_before = {}, {}
         for logger in trainer.loggers:
             logger.log_metrics(values, step=trainer.global_step)
 
     def _warn_of_missing_gradients(self, trainer: Trainer) -> None:
-        names, self._without_gradient = (
-            [self._names[param] for param in self._without_gradient if param.requires_grad],
-            [],
-        )
+        names = [self._names[param] for param in self._without_gradient if param.requires_grad]
+        self._without_gradient = []
         if names and trainer.is_global_zero:
             steps = trainer.global_step - self._first_step
             warnings.warn(

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_extras._compat.names import is_instance_of
 from lightning_extras.config.patterns import read_patterns
 from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, is_sharded, loss_scale
 from lightning_extras.monitoring.histograms import check_settings, summarize_named, tags_of, write_summaries
@@ -106,5 +107,4 @@ class Histograms(Callback):
 
 
 def _tensorboards(trainer: Trainer) -> list[Any]:
-    """Return the TensorBoard loggers. They are found by name, since each Lightning package has its own class."""
-    return [item for item in trainer.loggers if any(k.__name__ == "TensorBoardLogger" for k in type(item).__mro__)]
+    return [logger for logger in trainer.loggers if is_instance_of(logger, "TensorBoardLogger")]

@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
@@ -90,19 +90,13 @@ def write(checkpoint: dict[str, Any], path: Location) -> None:
     filesystem, inner = _resolve(temporary)
     make_folder(folder)
     clear_leftovers(folder, list_names(folder), name.__eq__)
-    with _removed_on_failure(temporary):
+    try:
         with filesystem.open(inner, "wb") as file:
             checksum.dump(checkpoint, file)
         publish(temporary, path)
-
-
-@contextlib.contextmanager
-def _removed_on_failure(path: str) -> Iterator[None]:
-    try:
-        yield
     except BaseException:
         with contextlib.suppress(OSError):  # the first failure is the one to report
-            remove(path)
+            remove(temporary)
         raise
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from lightning.pytorch import Callback
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
 CallbackT = TypeVar("CallbackT", bound=Callback)
 

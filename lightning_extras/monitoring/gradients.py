@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_extras._compat import monitors
+from lightning_extras._compat.names import is_instance_of
 from lightning_extras.optim.inspection import parameters_of, scaler_of
 
 Result = TypeVar("Result")
@@ -17,12 +18,11 @@ Result = TypeVar("Result")
 
 def check_trainer(trainer: Trainer, feature: str) -> None:
     """Raise if the real gradients can't be read: if a rank sees only unnamed slices, or if their scale is unknown."""
-    for kind in type(trainer.strategy).__mro__:  # by name, since each Lightning package has its own classes
-        if kind.__name__ in ("FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"):
-            raise ValueError(
-                f"{feature}: under {kind.__name__} a rank sees only slices of the tensors, which would give wrong "
-                "numbers. Remove the callback, or use DDP or FSDP2 (ModelParallelStrategy)."
-            )
+    if is_instance_of(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"):
+        raise ValueError(
+            f"{feature}: under {type(trainer.strategy).__name__} a rank sees only slices of the tensors, which would "
+            "give wrong numbers. Remove the callback, or use DDP or FSDP2 (ModelParallelStrategy)."
+        )
     if scaler_of(trainer) is not None:
         monitors.check_names(feature)
 

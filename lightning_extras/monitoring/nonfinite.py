@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,9 +17,6 @@ from lightning_extras.monitoring.replay import RecordedBatch, can_replay, locate
 from lightning_extras.monitoring.tracing import OutputWatch, is_finite, local_sum
 from lightning_extras.optim.inspection import parameters_of
 from lightning_extras.resume import random_state
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 
 class NonFiniteCheck:

@@ -7,17 +7,15 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
 
 from lightning_extras._compat.monitors import without_callbacks_and_logging
 from lightning_extras.monitoring.tracing import Tracer
 from lightning_extras.resume import random_state
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 
 @dataclass(frozen=True)

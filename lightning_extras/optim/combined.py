@@ -147,7 +147,7 @@ class CombinedOptimizer(Optimizer):
             child.load_state_dict(part)
 
 
-# Without a scheduler, `LearningRateMonitor` logs under the class's name, and logged names must stay as released.
+# `AutoResume` stores the class's name, and `LearningRateMonitor` may log under it, so it must stay as released.
 CombinedOptimizer.__name__ = "MultiOptimizer"
 
 

@@ -23,7 +23,7 @@ def listed_params(group: Mapping[str, Any]) -> list[Any]:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    """Tell whether the optimizer evaluates the loss itself, as LBFGS does."""
+    """Return whether the optimizer evaluates the loss itself, as LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 

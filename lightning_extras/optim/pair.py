@@ -46,7 +46,7 @@ class OptimSched:
 
 
 def needs_metric(scheduler: LRScheduler | None) -> bool:
-    """Tell whether the scheduler's step takes a metric."""
+    """Return whether the scheduler's step takes a metric."""
     if isinstance(scheduler, Schedule):
         return scheduler.setup.monitor is not None
     return isinstance(scheduler, ReduceLROnPlateau)

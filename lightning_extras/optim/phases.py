@@ -99,4 +99,4 @@ class AlternatingOptimizer(CombinedOptimizer):
         after_update(self._pair_at[position])
 
 
-AlternatingOptimizer.__name__ = CombinedOptimizer.__name__  # for `LearningRateMonitor`, as there
+AlternatingOptimizer.__name__ = CombinedOptimizer.__name__  # see there

@@ -103,7 +103,7 @@ def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | No
 
 
 def is_built(spec: ResolvedSpec) -> bool:
-    """Tell whether the user gave an optimizer instance."""
+    """Return whether the user gave an optimizer instance."""
     return isinstance(spec.target, Optimizer)
 
 

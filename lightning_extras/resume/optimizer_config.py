@@ -14,8 +14,6 @@ from lightning_extras.config.nests import map_leaves, to_builtins
 _COMMON = ("lr", "weight_decay", "momentum", "betas", "eps")
 # These choose a kernel, often by the device, and don't change what is computed.
 _KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
-# Checkpoints call these classes by their first names.
-_STORED_NAMES = {"CombinedOptimizer": "MultiOptimizer"}
 
 
 class OptimizerRecord(TypedDict):
@@ -44,9 +42,9 @@ def from_trainer(trainer: Trainer, *, tuned: bool) -> OptimizerRecord:
     """Describe the Trainer's optimizers, before they have stepped or loaded a state."""
     schedulers = trainer.lr_scheduler_configs
     settings: dict[str, Any] = {
-        "optimizers": [_class_name(optimizer) for optimizer in trainer.optimizers],
+        "optimizers": [type(optimizer).__name__ for optimizer in trainer.optimizers],
         "groups": [len(optimizer.param_groups) for optimizer in trainer.optimizers],
-        "schedulers": [f"{_class_name(config.scheduler)} per {config.interval}" for config in schedulers],
+        "schedulers": [f"{type(config.scheduler).__name__} per {config.interval}" for config in schedulers],
     }
     for i, optimizer in enumerate(trainer.optimizers):
         for j, group in enumerate(optimizer.param_groups):
@@ -57,10 +55,6 @@ def from_trainer(trainer: Trainer, *, tuned: bool) -> OptimizerRecord:
                     value = map_leaves(lambda leaf: type(leaf) if callable(leaf) else leaf, unscheduled[key])
                     settings[f"optimizer{i}.group{j}.{key}"] = to_builtins(value)
     return OptimizerRecord(source="objects", settings=settings, tuned=tuned)
-
-
-def _class_name(instance: object) -> str:
-    return _STORED_NAMES.get(type(instance).__name__, type(instance).__name__)
 
 
 def differences(saved: OptimizerRecord, now: OptimizerRecord) -> list[str]:
