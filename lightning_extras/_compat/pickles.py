@@ -36,8 +36,22 @@ _MODULES = {
     "config.ranks": "distributed",
     "config.specs": "config.specs",
 }
-_CLASSES = {"Reading": "OutputFormat", "Foreign": "TorchmetricsAdapter", "Spec": "ResolvedSpec"}
-_ATTRIBUTES = {"setting": "config_path", "weights_setting": "weights_path"}
+_CLASSES = {
+    "Reading": "OutputFormat",
+    "Foreign": "TorchmetricsAdapter",
+    "Spec": "ResolvedSpec",
+    "Outputs": "OutputStructure",
+}
+_ATTRIBUTES = {
+    "setting": "config_path",
+    "weights_setting": "weights_path",
+    "reading": "format",
+    "strays": "saw_invalid_rows",
+    "found": "inferred",
+    "takes": "keywords",
+    "told": "format_options",
+    "has_readings": "has_formats",
+}
 
 
 def register_old_modules() -> None:

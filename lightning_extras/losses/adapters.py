@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss
 from lightning_extras.losses.classification import CategoricalCrossentropy, NegativeLogLikelihood
 from lightning_extras.losses.distance import Elementwise
-from lightning_extras.outputs.shapes import fit, is_column_of, upcast
+from lightning_extras.outputs.shapes import broadcast_to, is_column_of, upcast
 
 _ELEMENTWISE = (
     nn.HingeEmbeddingLoss,
@@ -47,7 +47,7 @@ def adapt(function: Any) -> Loss:
             loss = NegativeLogLikelihood(function.weight)
         else:
             loss = CategoricalCrossentropy(function.weight, function.label_smoothing)
-        loss.reading.configure({"ignore_index": function.ignore_index, "class_dim": 1})
+        loss.format.configure({"ignore_index": function.ignore_index, "class_dim": 1})
     elif kind in (*_ELEMENTWISE, *_BINARY, *_PER_SAMPLE):
         unreduced = copy.deepcopy(function)
         unreduced.reduction = "none"
@@ -58,9 +58,9 @@ def adapt(function: Any) -> Loss:
     if not isinstance(loss, Function) or kind in _PER_SAMPLE:
         loss.reduction = function.reduction
     if isinstance(function, (*_BINARY, nn.MultiLabelSoftMarginLoss)):
-        loss.reading.configure({"from_logits": not isinstance(function, nn.BCELoss), "multilabel": True})
+        loss.format.configure({"from_logits": not isinstance(function, nn.BCELoss), "multilabel": True})
     elif isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):
-        loss.reading.configure({"from_logits": True, "multilabel": False, "ignore_index": function.ignore_index})
+        loss.format.configure({"from_logits": True, "multilabel": False, "ignore_index": function.ignore_index})
     return loss
 
 
@@ -68,9 +68,9 @@ class _TorchBinary(Elementwise):
     """`BCELoss` or `BCEWithLogitsLoss`, with the checks of the first batch."""
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.reading.binary(outputs, targets, mask).cleaned()
+        batch = self.format.binary(outputs, targets, mask).fill_masked()
         with torch.autocast(outputs.device.type, enabled=False):  # BCELoss refuses to run under CUDA's autocast
-            return UnreducedLoss(self.formula(batch.scores, batch.truth), batch.mask)
+            return UnreducedLoss(self.formula(batch.scores, batch.targets), batch.mask)
 
 
 class Function(Loss):
@@ -93,7 +93,7 @@ class Function(Loss):
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         if is_column_of(outputs.shape, targets.shape):
             targets = targets.reshape(outputs.shape)
-        mask = self.reading.keep(targets, mask)
+        mask = self.format.mask_ignored(targets, mask)
         if (
             outputs.is_floating_point() == targets.is_floating_point()
             or type(self.function) is nn.MultiLabelSoftMarginLoss
@@ -101,23 +101,23 @@ class Function(Loss):
             targets = targets.to(outputs.dtype)
         if self.gives_mean:
             return self._mean(outputs, targets, weight, mask, None)
-        values = self._call(*self._cleaned(outputs, targets, mask))
+        values = self._call(*self._fill_masked(outputs, targets, mask))
         if values.ndim == 0:
             self.gives_mean = True
             return self._mean(outputs, targets, weight, mask, values if mask is None else None)
         if values.shape[:1] != (outputs.shape[:1] or (1,)):
             raise ValueError(
-                f"{self.reading.config_path}: {self.name} returned shape {tuple(values.shape)} for outputs of shape "
+                f"{self.format.config_path}: {self.name} returned shape {tuple(values.shape)} for outputs of shape "
                 f"{tuple(outputs.shape)}. Return one number, or one for each sample or position."
             )
         if mask is not None and mask.shape == targets.shape and mask.ndim > values.ndim:
             mask = mask.flatten(values.ndim).all(-1)  # a value that stands for several targets needs them all
         return self.reduce(UnreducedLoss(values, mask), weight)
 
-    def _cleaned(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _fill_masked(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         if mask is None:
             return outputs, targets
-        mask = fit(mask, targets.shape, "mask")
+        mask = broadcast_to(mask, targets.shape, "mask")
         if outputs.shape == targets.shape and outputs.is_floating_point():
             outputs = outputs.where(mask, 0.5)
         return outputs, targets.masked_fill(~mask, 0)
@@ -128,17 +128,17 @@ class Function(Loss):
         if weight is not None or self.reduction in ("sum", "none"):
             wanted = "take sample weights" if weight is not None else f"have the reduction {self.reduction!r}"
             raise ValueError(
-                f"{self.reading.config_path}: {self.name} returns one number for the batch, so it can't {wanted}. "
+                f"{self.format.config_path}: {self.name} returns one number for the batch, so it can't {wanted}. "
                 "Make it return one for each sample (reduction='none')."
             )
         count = targets.numel()  # not samples, so that batches with and without masked positions weigh alike
         if mask is not None:
-            count = int(fit(mask, targets.shape, "mask").expand(targets.shape).sum())
+            count = int(broadcast_to(mask, targets.shape, "mask").expand(targets.shape).sum())
             if count == 0:
                 nothing = outputs.ravel()[:0].sum()
                 return LossResult(nothing, nothing, 0)
             if count < targets.numel():
-                outputs, targets = self.reading.select(outputs, targets, mask)
+                outputs, targets = self.format.select(outputs, targets, mask)
         value = self._call(outputs, targets) if value is None else value
         return LossResult(value, value * count, count)
 
@@ -150,6 +150,6 @@ class Function(Loss):
             result = torch.tensor(float(result), device=outputs.device)
         if not isinstance(result, Tensor):
             raise ValueError(
-                f"{self.reading.config_path}: {self.name} returned a {type(result).__name__}. Return a tensor."
+                f"{self.format.config_path}: {self.name} returned a {type(result).__name__}. Return a tensor."
             )
         return upcast(result)

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice, number
 from lightning_extras.outputs.format import OutputFormat
-from lightning_extras.outputs.shapes import fit, upcast
-from lightning_extras.outputs.sums import Count, reported
+from lightning_extras.outputs.shapes import broadcast_to, upcast
+from lightning_extras.outputs.sums import Count, to_result_dtype
 
 REDUCTIONS = ("mean", "sum_over_batch_size", "mean_with_sample_weight", "sum", "none")
 
 
 class UnreducedLoss(NamedTuple):
-    """Unreduced losses. `shares` is what each adds to the denominator, where that isn't 1."""
+    """Unreduced losses. `counts` is what each adds to the denominator, where that isn't 1."""
 
     values: Tensor
     mask: Tensor | None
-    shares: Tensor | None = None
+    counts: Tensor | None = None
 
 
 class LossResult(NamedTuple):
@@ -44,16 +44,16 @@ def ratio(total: Tensor, count: Count) -> LossResult:
 
 def weigh(unreduced: UnreducedLoss, weight: Tensor | None, *, by_weight: bool) -> tuple[Tensor, Count]:
     """Return the weighted and masked values, and their denominator: the sum of the weights, or the count."""
-    values, mask, shares = unreduced
+    values, mask, counts = unreduced
     if weight is not None:
-        weight = fit(weight, values.shape, "sample_weight")
+        weight = broadcast_to(weight, values.shape, "sample_weight")
         values = values * weight
-        shares = (weight if shares is None else weight * shares) if by_weight else None
+        counts = (weight if counts is None else weight * counts) if by_weight else None
     if mask is not None:
-        mask = fit(mask, values.shape, "mask")
+        mask = broadcast_to(mask, values.shape, "mask")
         values = values.where(mask, 0)
-        shares = mask if shares is None else shares.where(mask, 0)
-    return values, values.numel() if shares is None else shares.expand(values.shape).sum()
+        counts = mask if counts is None else counts.where(mask, 0)
+    return values, values.numel() if counts is None else counts.expand(values.shape).sum()
 
 
 def as_weight(weight: Any, outputs: Tensor) -> Tensor | None:
@@ -74,7 +74,7 @@ def as_factors(value: Any, config_path: str) -> Tensor | None:
         raise ValueError(f"{config_path}: {value!r} is not a list of numbers. Write one for each class, like [1, 2.5].")
     if value is None or isinstance(value, Tensor):
         return value
-    return reported(torch.tensor(value, dtype=torch.float64, device="cpu"))
+    return to_result_dtype(torch.tensor(value, dtype=torch.float64, device="cpu"))
 
 
 class Loss(nn.Module):
@@ -89,53 +89,53 @@ class Loss(nn.Module):
     averages_last_axis = False
     _needs_cpu = False  # set once the device has turned out to lack a kernel
 
-    def __init__(self, **reading: Any) -> None:
+    def __init__(self, **format_options: Any) -> None:
         super().__init__()
         self.name, self.scale, self.reduction = "loss", 1.0, "mean"
-        self.reading = OutputFormat("loss", **reading)
+        self.format = OutputFormat("loss", **format_options)
         self._device: torch.device | None = None
 
     def configure(self, options: Mapping[str, Any]) -> None:
         """Take the user's values of the `common` options."""
-        config_path = self.reading.config_path
+        config_path = self.format.config_path
         self.scale = number(options.get("scale", self.scale), f"{config_path}.scale")
         if "reduction" in options:
             self.reduction = choice(options["reduction"], f"{config_path}.reduction", REDUCTIONS)
-        self.reading.configure(options)
+        self.format.configure(options)
 
-    def fork(self) -> Loss:
+    def clone(self) -> Loss:
         """Return the same loss for another output: it shares parameters, but learns its shapes anew."""
-        forked = copy.copy(self)
-        forked.reading = self.reading.fork()
-        return forked
+        cloned = copy.copy(self)
+        cloned.format = self.format.clone()
+        return cloned
 
     def terms(self) -> list[tuple[str, float, Loss]]:
         """Return the label, factor and loss of each term that it adds up, before its own `scale`."""
         return [("", 1.0, self)]
 
     def forward(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> Tensor:
-        value = self.measure(outputs, targets, sample_weight, mask).value
+        value = self.evaluate(outputs, targets, sample_weight, mask).value
         return value if self.scale == 1 else value * self.scale
 
-    def measure(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> LossResult:
+    def evaluate(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> LossResult:
         """Return the loss before `scale`."""
         if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
             raise ValueError(
-                f"{self.reading.config_path}: takes two tensors, not a {type(outputs).__name__} and a "
+                f"{self.format.config_path}: takes two tensors, not a {type(outputs).__name__} and a "
                 f"{type(targets).__name__}. For several outputs use lx.LossesContainer."
             )
         if not self._needs_cpu:
             try:
-                return self._measure_here(outputs, targets, sample_weight, mask)
+                return self._evaluate_on_device(outputs, targets, sample_weight, mask)
             except NotImplementedError:  # MPS has no kernel for some of torch's losses
                 if outputs.is_cpu or next(self.parameters(), None) is not None:
                     raise
                 self._needs_cpu = True
-        value, total, size = self._measure_here(outputs.cpu(), targets.cpu(), sample_weight, mask)
+        value, total, size = self._evaluate_on_device(outputs.cpu(), targets.cpu(), sample_weight, mask)
         size = size.to(outputs.device) if isinstance(size, Tensor) else size
         return LossResult(value.to(outputs.device), total.to(outputs.device), size)
 
-    def _measure_here(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> LossResult:
+    def _evaluate_on_device(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> LossResult:
         if outputs.device != self._device:
             with torch.inference_mode(False):  # or a later fit could not use the moved buffers
                 if widest_float(outputs.device) is torch.float32 and next(self.parameters(), None) is None:
@@ -158,7 +158,11 @@ class Loss(nn.Module):
         if self.reduction not in ("sum", "none", "batchmean"):
             return ratio(values.sum(), count)
         if self.reduction == "batchmean":
-            mask = None if unreduced.mask is None else fit(unreduced.mask, values.shape, "mask").expand(values.shape)
+            mask = (
+                None
+                if unreduced.mask is None
+                else broadcast_to(unreduced.mask, values.shape, "mask").expand(values.shape)
+            )
             return ratio(values.sum(), len(values) if mask is None else mask.reshape(len(values), -1).any(1).sum())
         if self.averages_last_axis and values.ndim > 1:
             values = values.mean(-1)

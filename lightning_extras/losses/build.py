@@ -33,17 +33,17 @@ class Sum(Loss):
 
     def configure(self, options: Mapping[str, Any]) -> None:
         super().configure(options)
-        readings = [term.reading for _, _, term in self.terms()]
-        for reading in readings:
-            reading.configure(options)
-            self.reading.adopt(reading)
-        for reading in readings:
-            reading.adopt(self.reading)
+        formats = [term.format for _, _, term in self.terms()]
+        for output_format in formats:
+            output_format.configure(options)
+            self.format.inherit(output_format)
+        for output_format in formats:
+            output_format.inherit(self.format)
 
-    def fork(self) -> Loss:
-        forked = Sum({label: loss.fork() for label, loss in zip(self.labels, self.losses, strict=True)})
-        forked.name, forked.scale, forked.reading = self.name, self.scale, self.reading.fork()
-        return forked
+    def clone(self) -> Loss:
+        cloned = Sum({label: loss.clone() for label, loss in zip(self.labels, self.losses, strict=True)})
+        cloned.name, cloned.scale, cloned.format = self.name, self.scale, self.format.clone()
+        return cloned
 
     def terms(self) -> list[tuple[str, float, Loss]]:
         return [
@@ -79,13 +79,13 @@ def make_loss(spec: ResolvedSpec) -> Loss:
         )
     options = dict(spec.options)
     if isinstance(spec.target, Loss):
-        loss = spec.target.fork()
+        loss = spec.target.clone()
     elif spec.target is Sum:
         loss = Sum(_terms(options.pop("terms", None), f"{spec.config_path}.terms"))
     else:
         made = _make(spec, options)
-        loss = made.fork() if isinstance(made, Loss) else adapt(made)
-    loss.name, loss.reading.config_path = name_of(spec), spec.config_path
+        loss = made.clone() if isinstance(made, Loss) else adapt(made)
+    loss.name, loss.format.config_path = name_of(spec), spec.config_path
     for key in [key for key in options if key not in loss.common]:
         if (ours := _KERAS_SPELLINGS.get(key, key)) not in loss.common or ours in options:
             own = (accepted_options(spec.target) or ()) if is_factory(spec) else ()

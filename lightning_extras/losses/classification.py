@@ -24,24 +24,24 @@ class _OverClasses(Loss):
         super().__init__(from_logits=from_logits, multilabel=False, has_classes=True)
 
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
-        if not self.takes_binary and self.reading.layout(outputs, targets)[0] == "binary":
+        if not self.takes_binary and self.format.layout(outputs, targets)[0] == "binary":
             raise ValueError(
-                f"{self.reading.config_path}: {self.name} takes a score for each class, but outputs of shape "
+                f"{self.format.config_path}: {self.name} takes a score for each class, but outputs of shape "
                 f"{tuple(outputs.shape)} have one for each target. Use bce_with_logits or binary_crossentropy."
             )
-        return self.reading.classify(outputs, targets, mask, ranks_only=self.ranks_only)
+        return self.format.classify(outputs, targets, mask, ranks_only=self.ranks_only)
 
     def log_probabilities(self, batch: Classified) -> Tensor:
-        if self.reading.from_logits:
+        if self.format.from_logits:
             return batch.scores.log_softmax(-1)
-        shares = batch.scores / batch.scores.sum(-1, keepdim=True).clamp(min=EPSILON)
-        return shares.clamp(EPSILON, 1 - EPSILON).log()
+        probs = batch.scores / batch.scores.sum(-1, keepdim=True).clamp(min=EPSILON)
+        return probs.clamp(EPSILON, 1 - EPSILON).log()
 
     def for_each_class(self, factors: Tensor, batch: Classified, option: str) -> Tensor:
         classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
         if factors.shape != (classes,):
             raise ValueError(
-                f"{self.reading.config_path}.{option}: has shape {tuple(factors.shape)}, but the outputs have "
+                f"{self.format.config_path}.{option}: has shape {tuple(factors.shape)}, but the outputs have "
                 f"{classes} classes. Give one number for each class."
             )
         return factors.to(batch.scores.dtype)
@@ -50,9 +50,9 @@ class _OverClasses(Loss):
 def _expectation(costs: Tensor, batch: Classified, smoothing: float) -> Tensor:
     """Return the cost of the true class, or the mean cost under a row of targets."""
     if batch.kind == "labels":
-        values = costs.gather(-1, batch.truth.unsqueeze(-1)).squeeze(-1)
+        values = costs.gather(-1, batch.targets.unsqueeze(-1)).squeeze(-1)
     else:  # a class that is ruled out by a logit of -inf costs nothing where it isn't the target
-        values = (costs.where(batch.truth != 0, 0) * batch.truth).sum(-1)
+        values = (costs.where(batch.targets != 0, 0) * batch.targets).sum(-1)
     return values * (1 - smoothing) + costs.mean(-1) * smoothing if smoothing else values
 
 
@@ -64,8 +64,8 @@ def _binary_costs(scores: Tensor, from_logits: bool | None) -> tuple[Tensor, Ten
     return -scores.log(), -(1 - scores).log()
 
 
-def _smooth(truth: Tensor, smoothing: float) -> Tensor:
-    return truth * (1 - smoothing) + smoothing / 2 if smoothing else truth
+def _smooth(target: Tensor, smoothing: float) -> Tensor:
+    return target * (1 - smoothing) + smoothing / 2 if smoothing else target
 
 
 def _smoothing(value: float) -> float:
@@ -85,17 +85,17 @@ class CategoricalCrossentropy(_OverClasses):
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         batch = self.classify(outputs, targets, mask)
         usual = weight is None and mask is None and self.weight is None and self.reduction == "mean"
-        if not (usual and batch.kind == "labels" and batch.mask is not None and self.reading.from_logits):
-            return self.reduce(self.costs(batch.cleaned()), weight)
+        if not (usual and batch.kind == "labels" and batch.mask is not None and self.format.from_logits):
+            return self.reduce(self.costs(batch.fill_masked()), weight)
         scores, labels = (
-            (outputs, batch.truth) if batch.dim == 1 else (batch.scores.flatten(0, -2), batch.truth.ravel())
+            (outputs, batch.targets) if batch.dim == 1 else (batch.scores.flatten(0, -2), batch.targets.ravel())
         )
         total = self.summed(scores, labels)
         return ratio(total, batch.mask.sum())
 
     def summed(self, scores: Tensor, labels: Tensor) -> Tensor:
         """The usual case, in one of torch's kernels."""
-        ignored, smoothing = self.reading.ignored, self.label_smoothing
+        ignored, smoothing = self.format.ignored, self.label_smoothing
         if scores.ndim > 2:  # the kernel that sums over a map is not deterministic on CUDA
             return F.cross_entropy(
                 scores, labels, ignore_index=ignored, reduction="none", label_smoothing=smoothing
@@ -105,17 +105,17 @@ class CategoricalCrossentropy(_OverClasses):
     def costs(self, batch: Classified) -> UnreducedLoss:
         weight = None if self.weight is None else self.for_each_class(self.weight, batch, "weight")
         if batch.kind == "binary":
-            yes, no = _binary_costs(batch.scores, self.reading.from_logits)
-            truth = _smooth(batch.truth, self.label_smoothing)
+            yes, no = _binary_costs(batch.scores, self.format.from_logits)
+            target = _smooth(batch.targets, self.label_smoothing)
             if weight is None:
-                return UnreducedLoss(truth * yes + (1 - truth) * no, batch.mask)
-            shares = weight[1] * batch.truth + weight[0] * (1 - batch.truth)
-            return UnreducedLoss(weight[1] * truth * yes + weight[0] * (1 - truth) * no, batch.mask, shares)
+                return UnreducedLoss(target * yes + (1 - target) * no, batch.mask)
+            counts = weight[1] * batch.targets + weight[0] * (1 - batch.targets)
+            return UnreducedLoss(weight[1] * target * yes + weight[0] * (1 - target) * no, batch.mask, counts)
         costs = -self.log_probabilities(batch)
         if weight is None:
             return UnreducedLoss(_expectation(costs, batch, self.label_smoothing), batch.mask)
         values = _expectation(costs * weight, batch, self.label_smoothing)
-        return UnreducedLoss(values, batch.mask, weight[batch.truth] if batch.kind == "labels" else None)
+        return UnreducedLoss(values, batch.mask, weight[batch.targets] if batch.kind == "labels" else None)
 
 
 class CrossEntropy(CategoricalCrossentropy):
@@ -128,10 +128,10 @@ class NegativeLogLikelihood(CategoricalCrossentropy):
     """`F.nll_loss`. To metrics its outputs are logits, since softmax turns log-probabilities into probabilities."""
 
     def log_probabilities(self, batch: Classified) -> Tensor:
-        return batch.scores if self.reading.from_logits else super().log_probabilities(batch)
+        return batch.scores if self.format.from_logits else super().log_probabilities(batch)
 
     def summed(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return F.nll_loss(scores, labels, ignore_index=self.reading.ignored, reduction="none").sum()
+        return F.nll_loss(scores, labels, ignore_index=self.format.ignored, reduction="none").sum()
 
 
 class CategoricalFocal(_OverClasses):
@@ -145,11 +145,11 @@ class CategoricalFocal(_OverClasses):
         self.register_buffer("alpha", as_factors(alpha, "alpha"), persistent=False)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).cleaned()
+        batch = self.classify(outputs, targets, mask).fill_masked()
         alpha = self.for_each_class(self.alpha, batch, "alpha") if self.alpha.ndim else self.alpha
         logs = self.log_probabilities(batch)
-        doubt = (1 - logs.exp()).clamp(min=EPSILON)  # a power under 1 has no gradient at 0
-        return UnreducedLoss(_expectation(-alpha * doubt**self.gamma * logs, batch, self.label_smoothing), batch.mask)
+        error = (1 - logs.exp()).clamp(min=EPSILON)  # a power under 1 has no gradient at 0
+        return UnreducedLoss(_expectation(-alpha * error**self.gamma * logs, batch, self.label_smoothing), batch.mask)
 
 
 class GeneralizedCrossEntropy(_OverClasses):
@@ -160,9 +160,9 @@ class GeneralizedCrossEntropy(_OverClasses):
         self.q = number(q, "q", minimum=EPSILON, maximum=1)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).cleaned()
-        right = _expectation(self.reading.probabilities(batch), batch, 0)
-        return UnreducedLoss((1 - right.clamp(min=1e-20) ** self.q) / self.q, batch.mask)
+        batch = self.classify(outputs, targets, mask).fill_masked()
+        true_prob = _expectation(self.format.probabilities(batch), batch, 0)
+        return UnreducedLoss((1 - true_prob.clamp(min=1e-20) ** self.q) / self.q, batch.mask)
 
 
 class KLDivergence(_OverClasses):
@@ -172,9 +172,9 @@ class KLDivergence(_OverClasses):
         super().__init__(from_logits=None)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).cleaned()
-        logs = batch.scores.log_softmax(-1) if self.reading.from_logits else batch.scores.clamp(EPSILON, 1).log()
-        rows = batch.rows().clamp(EPSILON, 1)
+        batch = self.classify(outputs, targets, mask).fill_masked()
+        logs = batch.scores.log_softmax(-1) if self.format.from_logits else batch.scores.clamp(EPSILON, 1).log()
+        rows = batch.one_hot().clamp(EPSILON, 1)
         return UnreducedLoss((rows * (rows.log() - logs)).sum(-1), batch.mask)
 
 
@@ -188,8 +188,8 @@ class CategoricalHinge(_OverClasses):
         super().__init__(from_logits=None)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).cleaned()
-        rows = batch.rows()
+        batch = self.classify(outputs, targets, mask).fill_masked()
+        rows = batch.one_hot()
         rival = (batch.scores * (1 - rows)).amax(-1)
         return UnreducedLoss((1 + rival - (batch.scores * rows).sum(-1)).relu(), batch.mask)
 
@@ -209,13 +209,13 @@ class BinaryCrossentropy(Loss):
         self.register_buffer("pos_weight", as_factors(pos_weight, "pos_weight"), persistent=False)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.reading.binary(outputs, targets, mask).cleaned()
-        truth = _smooth(batch.truth, self.label_smoothing)
-        if self.reading.from_logits and self.pos_weight is None:
-            values = F.binary_cross_entropy_with_logits(batch.scores, truth, reduction="none")
+        batch = self.format.binary(outputs, targets, mask).fill_masked()
+        target = _smooth(batch.targets, self.label_smoothing)
+        if self.format.from_logits and self.pos_weight is None:
+            values = F.binary_cross_entropy_with_logits(batch.scores, target, reduction="none")
         else:
-            yes, no = _binary_costs(batch.scores, self.reading.from_logits)
-            values = truth * self._times(yes, self.pos_weight, "pos_weight") + (1 - truth) * no
+            yes, no = _binary_costs(batch.scores, self.format.from_logits)
+            values = target * self._times(yes, self.pos_weight, "pos_weight") + (1 - target) * no
         return UnreducedLoss(self._times(values, self.weight, "weight"), batch.mask)
 
     def _times(self, values: Tensor, factors: Tensor | None, option: str) -> Tensor:
@@ -224,7 +224,7 @@ class BinaryCrossentropy(Loss):
         sizes = zip(reversed(factors.shape), reversed(values.shape[1:]), strict=False)
         if factors.numel() > 1 and (factors.ndim >= values.ndim or any(a not in (1, b) for a, b in sizes)):
             raise ValueError(
-                f"{self.reading.config_path}.{option}: shape {tuple(factors.shape)} doesn't fit outputs of shape "
+                f"{self.format.config_path}.{option}: shape {tuple(factors.shape)} doesn't fit outputs of shape "
                 f"{tuple(values.shape)}. Give one number for each column; to weight the positive class use pos_weight."
             )
         return values * (factors if factors.numel() > 1 else factors.reshape(())).to(values.dtype)
@@ -235,7 +235,7 @@ class BinaryCrossentropyWithLogits(BinaryCrossentropy):
 
     def __init__(self, label_smoothing: float = 0.0, weight: Any = None, pos_weight: Any = None) -> None:
         super().__init__(label_smoothing, weight, pos_weight)
-        self.reading.from_logits = True
+        self.format.from_logits = True
 
 
 class BinaryFocal(Loss):
@@ -253,11 +253,11 @@ class BinaryFocal(Loss):
         self.label_smoothing = _smoothing(label_smoothing)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.reading.binary(outputs, targets, mask).cleaned()
-        truth, chance = _smooth(batch.truth, self.label_smoothing), self.reading.probabilities(batch)
-        yes, no = _binary_costs(batch.scores, self.reading.from_logits)
-        doubt = torch.lerp(chance, 1 - chance, truth).clamp(min=EPSILON)
-        values = doubt**self.gamma * (truth * yes + (1 - truth) * no)
+        batch = self.format.binary(outputs, targets, mask).fill_masked()
+        target, probs = _smooth(batch.targets, self.label_smoothing), self.format.probabilities(batch)
+        yes, no = _binary_costs(batch.scores, self.format.from_logits)
+        error = torch.lerp(probs, 1 - probs, target).clamp(min=EPSILON)
+        values = error**self.gamma * (target * yes + (1 - target) * no)
         if self.balanced:
-            values = values * (truth * self.alpha + (1 - truth) * (1 - self.alpha))
+            values = values * (target * self.alpha + (1 - target) * (1 - self.alpha))
         return UnreducedLoss(values, batch.mask)

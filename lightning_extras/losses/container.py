@@ -42,7 +42,7 @@ class LossesContainer:
         regularization_losses: Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None = None,
     ) -> Tensor | None:
         """Return the weighted losses plus the regularization terms, or None if there is nothing to add up."""
-        rows = self._tracker.rows(outputs, targets, sample_weight, mask)
+        rows = self._tracker.split_batch(outputs, targets, sample_weight, mask)
         return self._tracker.total(rows, regularization_losses, count_samples((targets, outputs)) or 1)
 
     def compute(self) -> dict[str, Tensor]:

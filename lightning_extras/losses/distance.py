@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from lightning_extras.config.values import integer, number
 from lightning_extras.losses.base import Loss, UnreducedLoss
 from lightning_extras.outputs.format import EPSILON
-from lightning_extras.outputs.shapes import align, fit
+from lightning_extras.outputs.shapes import align, broadcast_to
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
@@ -27,11 +27,11 @@ class Elementwise(Loss):
         self.formula = formula
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        outputs, targets = align(outputs, targets, self.reading.config_path)
-        mask = self.reading.keep(targets, mask)
+        outputs, targets = align(outputs, targets, self.format.config_path)
+        mask = self.format.mask_ignored(targets, mask)
         targets = targets.to(outputs.dtype)
         if mask is not None:  # a NaN where the mask is off must reach no gradient
-            mask = fit(mask, outputs.shape, "mask")
+            mask = broadcast_to(mask, outputs.shape, "mask")
             outputs, targets = outputs.where(mask, 0.5), targets.where(mask, 1)
         return UnreducedLoss(self.formula(outputs, targets), mask)
 
@@ -82,7 +82,7 @@ class Poisson(Elementwise):
         if not self.checked:
             if (result.values.isnan() & (outputs < 0)).any():
                 raise ValueError(
-                    f"{self.reading.config_path}: poisson takes rates, but the outputs go down to {outputs.min():.3g}. "
+                    f"{self.format.config_path}: poisson takes rates, but the outputs go down to {outputs.min():.3g}. "
                     "End the model with softplus, or use poisson_nll, which takes their logarithms."
                 )
             self.checked = True
@@ -99,15 +99,15 @@ class CosineSimilarity(Loss):
         self.axis = integer(axis, "axis")
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        outputs, targets = align(outputs, targets.to(outputs.dtype), self.reading.config_path)
+        outputs, targets = align(outputs, targets.to(outputs.dtype), self.format.config_path)
         if outputs.ndim == 1:  # N samples of one value, not one vector that spans the batch
             outputs, targets = outputs[:, None], targets[:, None]
         outputs, targets = outputs.movedim(self.axis, -1), targets.movedim(self.axis, -1)
-        if self.reading.ignore_index is not None:
-            kept = (targets != self.reading.ignore_index).all(-1)
-            mask = kept if mask is None else kept & fit(mask, kept.shape, "mask")
+        if self.format.ignore_index is not None:
+            kept = (targets != self.format.ignore_index).all(-1)
+            mask = kept if mask is None else kept & broadcast_to(mask, kept.shape, "mask")
         if mask is not None:
-            wide = fit(mask, outputs.shape[:-1], "mask").unsqueeze(-1)
+            wide = broadcast_to(mask, outputs.shape[:-1], "mask").unsqueeze(-1)
             outputs, targets = outputs.where(wide, 1), targets.where(wide, 1)
         products = F.normalize(outputs, dim=-1, eps=EPSILON) * F.normalize(targets, dim=-1, eps=EPSILON)
         return UnreducedLoss(self.sign * products.sum(-1), mask)

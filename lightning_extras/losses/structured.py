@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from lightning_extras.config.values import flag, integer, number
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, ratio
 from lightning_extras.outputs.format import EPSILON
-from lightning_extras.outputs.shapes import align, fit, is_column_of, mismatch
+from lightning_extras.outputs.shapes import align, broadcast_to, is_column_of, mismatch
 
 
 class Tversky(Loss):
@@ -33,16 +33,16 @@ class Tversky(Loss):
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         if any(not -outputs.ndim <= axis < outputs.ndim for axis in self.axes):
             raise ValueError(
-                f"{self.reading.config_path}.axis: outputs of shape {tuple(outputs.shape)} lack {self.axes}."
+                f"{self.format.config_path}.axis: outputs of shape {tuple(outputs.shape)} lack {self.axes}."
             )
         axes = sorted({axis % outputs.ndim for axis in self.axes}) or list(range(max(outputs.ndim, 1)))
         # Samples that are summed over have no loss of their own, so their weights go on what they add to the sums.
         inner, outer = (weight, None) if 0 in axes else (None, weight)
-        chances, truth, factors, kept = self._arrange(outputs, targets, inner, mask)
-        hits = chances * truth
-        sums = [part if factors is None else part * factors for part in (hits, chances - hits, truth - hits)]
+        probs, target, factors, kept = self._arrange(outputs, targets, inner, mask)
+        hits = probs * target
+        sums = [part if factors is None else part * factors for part in (hits, probs - hits, target - hits)]
         hit, extra, missed = (part.sum(axes) for part in sums)
-        present = None if kept is None else kept.expand(chances.shape).any(axes)
+        present = None if kept is None else kept.expand(probs.shape).any(axes)
         cost = self.alpha * extra + self.beta * missed + (self.epsilon if present is None else self.epsilon * present)
         overlap = ratio(cost, cost + hit)
         return self.reduce(UnreducedLoss(overlap.value, present), outer) if hit.ndim else overlap
@@ -50,23 +50,23 @@ class Tversky(Loss):
     def _arrange(
         self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """Return probabilities, truth, factors and mask, all lined up with the outputs."""
-        reading = self.reading
+        """Return probabilities, target, factors and mask, all lined up with the outputs."""
+        output_format = self.format
         same = outputs.shape == targets.shape or is_column_of(outputs.shape, targets.shape)
-        if (same and (reading.multilabel or not reading.from_logits)) or reading.layout(outputs, targets)[
-            0
-        ] == "binary":
-            batch = reading.binary(outputs, targets, mask).cleaned()
+        if (same and (output_format.multilabel or not output_format.from_logits)) or output_format.layout(
+            outputs, targets
+        )[0] == "binary":
+            batch = output_format.binary(outputs, targets, mask).fill_masked()
         else:
-            batch = reading.classify(outputs, targets, mask).cleaned()
-        weight = None if weight is None else fit(weight, batch.positions, "sample_weight")
+            batch = output_format.classify(outputs, targets, mask).fill_masked()
+        weight = None if weight is None else broadcast_to(weight, batch.positions, "sample_weight")
         if batch.mask is not None:
             weight = batch.mask if weight is None else weight.where(batch.mask, 0)
-        chances, truth, dim = reading.probabilities(batch), batch.rows(), batch.dim
+        probs, target, dim = output_format.probabilities(batch), batch.one_hot(), batch.dim
         if dim is None:
-            return chances, truth, weight, batch.mask
+            return probs, target, weight, batch.mask
         weight, mask = (None if x is None else x.expand(batch.positions).unsqueeze(dim) for x in (weight, batch.mask))
-        return chances.movedim(-1, dim), truth.movedim(-1, dim), weight, mask
+        return probs.movedim(-1, dim), target.movedim(-1, dim), weight, mask
 
 
 class Dice(Tversky):
@@ -88,11 +88,11 @@ class CTC(Loss):
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         if outputs.ndim != 3 or targets.ndim != 2 or len(outputs) != len(targets):
-            raise mismatch(outputs.shape, targets.shape, self.reading.config_path, "ctc takes (N, T, C) and (N, S).")
+            raise mismatch(outputs.shape, targets.shape, self.format.config_path, "ctc takes (N, T, C) and (N, S).")
         frames = torch.full((len(outputs),), outputs.shape[1], device=outputs.device)
         lengths = (targets != 0).sum(-1)
         if mask is not None:  # of samples, or of the frames that come before the padding
-            mask = fit(mask, outputs.shape[:2], "mask").expand(outputs.shape[:2])
+            mask = broadcast_to(mask, outputs.shape[:2], "mask").expand(outputs.shape[:2])
             outputs, frames, mask = outputs.where(mask.unsqueeze(-1), 0), mask.sum(-1), mask.any(-1)
             lengths = lengths * mask
         logs = outputs.log_softmax(-1).transpose(0, 1)
@@ -109,15 +109,15 @@ class Circle(Loss):
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         if outputs.ndim != 2:
-            raise mismatch(outputs.shape, targets.shape, self.reading.config_path, "circle takes (N, D) and (N,).")
-        labels = align(outputs[:, 0], targets, self.reading.config_path)[1]
+            raise mismatch(outputs.shape, targets.shape, self.format.config_path, "circle takes (N, D) and (N,).")
+        labels = align(outputs[:, 0], targets, self.format.config_path)[1]
         alike = labels[:, None] == labels
         unlike = ~alike
         if self.remove_diagonal:
             alike.fill_diagonal_(False)
-        mask = self.reading.keep(labels, mask)
+        mask = self.format.mask_ignored(labels, mask)
         if mask is not None:
-            mask = fit(mask, labels.shape, "mask").expand(labels.shape)
+            mask = broadcast_to(mask, labels.shape, "mask").expand(labels.shape)
             outputs, alike, unlike = outputs.where(mask[:, None], 0), alike & mask, unlike & mask
         with torch.autocast(outputs.device.type, enabled=False):  # gamma magnifies the rounding of the product
             distance = (1 - outputs @ outputs.T).relu()

@@ -19,14 +19,14 @@ from lightning_extras.outputs.shapes import upcast
 from lightning_extras.outputs.structure import (
     Form,
     OutputBatch,
-    Outputs,
+    OutputStructure,
     check_names,
     flatten,
     is_spec,
     map_specs,
     specs_in,
 )
-from lightning_extras.outputs.sums import Means, pool, reported
+from lightning_extras.outputs.sums import Means, pool, to_result_dtype
 
 # Keys of the running sums, beside one for each term. The spaces keep them apart from any logged name.
 _UNNAMED, _NAMED = " unnamed", " named "
@@ -52,38 +52,38 @@ class LossTracker:
         self._losses: dict[str, Loss] = {}  # by output; forks share them, so that each has only one first batch
         self._terms: list[_Term] = []
         self._used: set[int] = set()
-        self._outputs: Outputs | None = None
+        self._outputs: OutputStructure | None = None
         self._sums, self._samples = Means(), 0
 
-    def fork(self) -> LossTracker:
+    def clone(self) -> LossTracker:
         """Return a tracker of the same losses with sums of its own."""
-        forked = copy.copy(self)
-        vars(forked).update(_terms=[], _outputs=None, _sums=Means(), _samples=0)
-        return forked
+        cloned = copy.copy(self)
+        vars(cloned).update(_terms=[], _outputs=None, _sums=Means(), _samples=0)
+        return cloned
 
-    def readings(self, outputs: Any) -> list[OutputFormat | None]:
+    def formats(self, outputs: Any) -> list[OutputFormat | None]:
         """Return what each output's loss says of it."""
         if self.is_empty:
             return []
         structure = self._outputs or self._match(flatten(outputs, []))
-        readings: list[OutputFormat | None] = [None] * len(structure.names)
+        formats: list[OutputFormat | None] = [None] * len(structure.names)
         for term in self._terms:
-            reading = readings[term.output] = readings[term.output] or OutputFormat("loss")
-            reading.adopt(term.loss.reading)
-        return readings
+            output_format = formats[term.output] = formats[term.output] or OutputFormat("loss")
+            output_format.inherit(term.loss.format)
+        return formats
 
-    def _match(self, form: Form) -> Outputs:
-        outputs = Outputs(form, self.output_names)
-        losses = outputs.spread(self.built, "loss", is_spec)
-        weights = outputs.spread(self._factors, self._weights_setting, is_spec)
+    def _match(self, form: Form) -> OutputStructure:
+        outputs = OutputStructure(form, self.output_names)
+        losses = outputs.per_output(self.built, "loss", is_spec)
+        weights = outputs.per_output(self._factors, self._weights_setting, is_spec)
         terms = []
         for index, (output, built, weight) in enumerate(zip(outputs.names, losses, weights, strict=True)):
             if built is None:
                 continue
-            prefix, loss = outputs.prefix(index), self._losses.setdefault(output, built.fork())
+            prefix, loss = outputs.prefix(index), self._losses.setdefault(output, built.clone())
             factor = loss.scale * (1.0 if weight is None else weight)
             for label, scale, term in loss.terms():
-                term.reading.config_path = ".".join(
+                term.format.config_path = ".".join(
                     filter(None, ("loss", prefix and output, label and f"terms.{label}"))
                 )
                 terms.append(_Term(index, term, f"{prefix}{label}{'_' * bool(label)}loss", scale, scale * factor))
@@ -93,12 +93,12 @@ class LossTracker:
         self._terms, self._used, self._outputs = terms, {term.output for term in terms}, outputs
         return outputs
 
-    def rows(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[OutputBatch | None]:
+    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[OutputBatch | None]:
         """Pair each output with its part of the batch."""
         if self.is_empty:  # outputs that no loss reads may have any structure
             return []
         structure = self._outputs or self._match(flatten(outputs, []))
-        return structure.rows(outputs, targets, weight, mask, self._used)
+        return structure.split_batch(outputs, targets, weight, mask, self._used)
 
     def total(
         self, rows: Sequence[OutputBatch | None], extras: Any, samples: int, *, track: bool = True
@@ -108,7 +108,7 @@ class LossTracker:
         for term in self._terms:
             if (row := rows[term.output]) is None:
                 continue
-            value, summed, count = term.loss.measure(*row)
+            value, summed, count = term.loss.evaluate(*row)
             if track:
                 self._sums.add(term.name, summed.detach(), count)
             value = value if term.in_total == 1 else value * term.in_total
@@ -123,7 +123,7 @@ class LossTracker:
 
     def compute(self) -> dict[str, Tensor]:
         """Return the epoch's values over all ranks. The total is made from the terms, each by its own denominator."""
-        ranks = gather(self.state())
+        ranks = gather(self.state_dict())
         if self._outputs is None and (forms := [rank["form"] for rank in ranks if "form" in rank]):
             self._match(forms[0])
         sums, samples = pool(rank["sums"] for rank in ranks), sum(rank["samples"] for rank in ranks)
@@ -146,7 +146,7 @@ class LossTracker:
             return {}
         values.pop("loss", None)
         total = torch.stack(parts).sum() if parts else torch.tensor(torch.nan)
-        return {name: reported(value) for name, value in {"loss": total, **values}.items()}
+        return {name: to_result_dtype(value) for name, value in {"loss": total, **values}.items()}
 
     def names(self) -> list[str]:
         """Return the names that `compute` can give, as far as the batches so far have shown them."""
@@ -162,20 +162,20 @@ class LossTracker:
         self._sums.reset()
         self._samples = 0
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return this rank's sums, and what the first batch settled, as tensors and builtins."""
-        state = {"sums": self._sums.state(), "samples": self._samples}
+        state = {"sums": self._sums.state_dict(), "samples": self._samples}
         if self._outputs is None:
             return state
-        class_dims = {term.name: term.loss.reading.class_dim for term in self._terms}
+        class_dims = {term.name: term.loss.format.class_dim for term in self._terms}
         return {**state, "form": self._outputs.form, "class_dims": class_dims}
 
-    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
         if "form" in state:
             self._match(state["form"])
             for term in self._terms:
-                term.loss.reading.adopt(OutputFormat("loss", class_dim=state["class_dims"].get(term.name)))
-        self._sums.load(state["sums"], device)
+                term.loss.format.inherit(OutputFormat("loss", class_dim=state["class_dims"].get(term.name)))
+        self._sums.load_state_dict(state["sums"], device)
         self._samples = state["samples"]
 
 

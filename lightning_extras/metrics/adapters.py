@@ -18,8 +18,8 @@ from lightning_extras.distributed import has_peers
 from lightning_extras.losses.base import as_mask
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.outputs.format import Classified
-from lightning_extras.outputs.shapes import align, fit, is_column_of, upcast
-from lightning_extras.outputs.sums import reported
+from lightning_extras.outputs.shapes import align, broadcast_to, is_column_of, upcast
+from lightning_extras.outputs.sums import to_result_dtype
 
 TASKS = ("binary", "multiclass", "multilabel")
 _FROM_THE_BATCH = {"task", "num_classes", "num_labels", "num_outputs"}
@@ -63,23 +63,23 @@ class TorchmetricsAdapter(OutputMetric):
     def __init__(self, source: Metric | Callable[..., Metric], options: Mapping[str, Any]) -> None:
         super().__init__(sync_on_compute=False)
         self.options = dict(options)
-        self.found: dict[str, Any] = {}  # the arguments that the first batch supplied
+        self.inferred: dict[str, Any] = {}  # the arguments that the first batch supplied
         self.inner: Metric | None = None
         self.has_data = self.is_placed = False
         self.batch_values: list[Any] | None = None  # where `update` leaves the batch's own value for `forward`
         if isinstance(source, Metric):
-            self.factory, self.takes = None, set()
-            self._hold(source)
-            self.reading.ignore_index = getattr(source, "ignore_index", None)
+            self.factory, self.keywords = None, set()
+            self._set_inner(source)
+            self.format.ignore_index = getattr(source, "ignore_index", None)
         else:
-            self.factory, self.takes = source, set(inspect.signature(source).parameters)
+            self.factory, self.keywords = source, set(inspect.signature(source).parameters)
             self.family = self.options.get("task") or (_family(source) if isinstance(source, type) else None)
-            if self.takes & _FROM_THE_BATCH:
-                self._try()
+            if self.keywords & _FROM_THE_BATCH:
+                self._check_options()
             else:
                 self._build({})
 
-    def _try(self) -> None:
+    def _check_options(self) -> None:
         """Build it for a made-up batch, so that a bad option fails now. It must suit one task at least."""
         errors = []
         for task in (self.family,) if self.family in TASKS else ("multiclass", "binary", "multilabel"):
@@ -97,18 +97,18 @@ class TorchmetricsAdapter(OutputMetric):
     def _construct(self, found: Mapping[str, Any]) -> Metric:
         assert self.factory is not None
         try:
-            return self.factory(**{**{key: found[key] for key in found.keys() & self.takes}, **self.options})
+            return self.factory(**{**{key: found[key] for key in found.keys() & self.keywords}, **self.options})
         except TypeError as error:  # an argument that it needs, or one that the task doesn't take
             raise ValueError(str(error)) from error
 
     def _build(self, found: Mapping[str, Any]) -> None:
-        self.found = dict(found)
+        self.inferred = dict(found)
         with torch.inference_mode(False):  # its state is updated in place, perhaps outside of inference mode
             inner = self._construct(found)
         inner.compute_with_cache = False  # `_count` changes its state without an update
-        self._hold(inner)
+        self._set_inner(inner)
 
-    def _hold(self, inner: Metric) -> None:
+    def _set_inner(self, inner: Metric) -> None:
         self.inner = inner
         for part in self._parts().values():
             if part.distributed_available_fn is jit_distributed_available:
@@ -119,7 +119,7 @@ class TorchmetricsAdapter(OutputMetric):
 
     def refuse_weights(self) -> ValueError:
         return ValueError(
-            f"{self.reading.config_path}: {self.label} comes from torchmetrics, and takes no sample weights. "
+            f"{self.format.config_path}: {self.label} comes from torchmetrics, and takes no sample weights. "
             "List it among the plain metrics."
         )
 
@@ -128,7 +128,7 @@ class TorchmetricsAdapter(OutputMetric):
             raise self.refuse_weights()
         outputs, mask = outputs.detach(), as_mask(mask, outputs)
         if outputs.is_cpu or self.factory is None or not self.has_data or self.batch_values is not None:
-            self._release()
+            self._flush()
             self._update_now(outputs, targets, mask)
             if self._is_confusion_matrix():
                 self._place(outputs.device)
@@ -138,9 +138,9 @@ class TorchmetricsAdapter(OutputMetric):
             self.held += ((outputs.clone(), targets.clone(), None if mask is None else mask.clone()),)
             self.held_bytes += outputs.nbytes + targets.nbytes
             if len(self.held) >= _MAX_HELD_BATCHES or self.held_bytes >= _MAX_HELD_BYTES:
-                self._release()
+                self._flush()
 
-    def _release(self) -> None:
+    def _flush(self) -> None:
         held, self.held, self.held_bytes = self.held, (), 0
         for batch in held:
             self._update_now(*batch)
@@ -149,16 +149,16 @@ class TorchmetricsAdapter(OutputMetric):
         """Return whether the metric's update does nothing but add to a confusion matrix."""
         if self.inner is None or type(self.inner).update not in _CONFUSION_UPDATES:
             return False
-        return self.inner.ignore_index in (None, self.reading.ignored)
+        return self.inner.ignore_index in (None, self.format.ignored)
 
     def _count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> None:
         """Add the batch to the metric's confusion matrix, without a wait for the device."""
         inner: Any = self.inner
         batch = self._classes(upcast(outputs), targets, mask)
         if self.family == "multiclass":
-            cells = batch.truth * inner.num_classes + batch.scores.argmax(-1)
+            cells = batch.targets * inner.num_classes + batch.scores.argmax(-1)
         else:
-            cells = batch.truth * 2 + (batch.scores > inner.threshold)
+            cells = batch.targets * 2 + (batch.scores > inner.threshold)
         if self.family == "multilabel":
             cells = cells + 4 * torch.arange(inner.num_labels, device=cells.device)
         self._place(outputs.device)
@@ -209,33 +209,37 @@ class TorchmetricsAdapter(OutputMetric):
 
     def _classes(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
         """Return the batch as probabilities and labels, with any classes on the last axis."""
-        reading, task = self.reading, self.family
-        reading.has_classes = True
+        output_format, task = self.format, self.family
+        output_format.has_classes = True
         is_flat = task == "binary" and outputs.shape == targets.shape
-        kind, dim = ("binary", None) if is_flat else reading.layout(outputs, targets)
+        kind, dim = ("binary", None) if is_flat else output_format.layout(outputs, targets)
         size = 1 if dim is None else outputs.shape[dim]
         if task == "classification":
             several = "multilabel" if self.is_multilabel(outputs, targets, mask) else "multiclass"
             task = "binary" if kind == "binary" else several
         if self.inner is None:
             # It never sees an ignored position, but leaves an ignored class out of its average if it is told.
-            ignored = {"ignore_index": reading.ignored} if task == "multiclass" and 0 <= reading.ignored < size else {}
+            ignored = (
+                {"ignore_index": output_format.ignored}
+                if task == "multiclass" and 0 <= output_format.ignored < size
+                else {}
+            )
             # Its own checks would wait for the device at every batch.
             self._build({**self._arguments(task, max(size, 2)), **ignored, "validate_args": False})
 
         if task == "multiclass" or (task == "binary" and size == 2):
             batch = self.classify(outputs, targets, mask, ranks_only=self.by_rank)
-            chances, labels = reading.probabilities(batch), batch.labels()
+            probs, labels = output_format.probabilities(batch), batch.labels()
             if task == "binary":
-                return batch._replace(kind="binary", scores=chances[..., 1], truth=labels, dim=None)
-            chances = torch.stack([1 - chances, chances], -1) if kind == "binary" else chances
-            return batch._replace(kind="labels", scores=chances, truth=labels)
-        batch = reading.binary(outputs, targets, mask)
-        batch = batch._replace(scores=reading.probabilities(batch), truth=batch.labels())
+                return batch._replace(kind="binary", scores=probs[..., 1], targets=labels, dim=None)
+            probs = torch.stack([1 - probs, probs], -1) if kind == "binary" else probs
+            return batch._replace(kind="labels", scores=probs, targets=labels)
+        batch = output_format.binary(outputs, targets, mask)
+        batch = batch._replace(scores=output_format.probabilities(batch), targets=batch.labels())
         if task == "binary" or dim is None:
             return batch
         kept = None if batch.mask is None else batch.mask.expand(outputs.shape).movedim(dim, -1)
-        return Classified("binary", batch.scores.movedim(dim, -1), batch.truth.movedim(dim, -1), kept, dim)
+        return Classified("binary", batch.scores.movedim(dim, -1), batch.targets.movedim(dim, -1), kept, dim)
 
     def _select(self, batch: Classified) -> tuple[Tensor, Tensor]:
         """Return the positions that count, one after another. A multi-label position is a whole row of labels."""
@@ -244,16 +248,16 @@ class TorchmetricsAdapter(OutputMetric):
         kept = batch.mask
         if kept is not None and (kept.any(-1) != kept.all(-1)).any():
             raise ValueError(
-                f"{self.reading.config_path}: {self.label} can leave out whole rows of labels, but not single ones."
+                f"{self.format.config_path}: {self.label} can leave out whole rows of labels, but not single ones."
             )
         return batch._replace(kind="rows", mask=None if kept is None else kept[..., 0]).selected()
 
     def _maps(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the answers and the truth as `(N, C, ...)` maps of 0 and 1, both 0 where a position doesn't count."""
-        self.reading.has_classes = True
-        if self.reading.multilabel or self.reading.layout(outputs, targets)[0] == "binary":
-            batch = self.reading.binary(outputs, targets, mask)
-            maps, kept = (self.above(batch, 0.5), batch.truth > 0.5), batch.mask
+        self.format.has_classes = True
+        if self.format.multilabel or self.format.layout(outputs, targets)[0] == "binary":
+            batch = self.format.binary(outputs, targets, mask)
+            maps, kept = (self.above(batch, 0.5), batch.targets > 0.5), batch.mask
         else:
             batch = self.classify(outputs, targets, mask, ranks_only=True)
             classes = torch.arange(batch.scores.shape[-1], device=outputs.device).view(-1, *[1] * (outputs.ndim - 2))
@@ -261,21 +265,21 @@ class TorchmetricsAdapter(OutputMetric):
             kept = None if batch.mask is None else batch.mask.expand(batch.positions).unsqueeze(1)
         if self.inner is None:
             self._build(self._arguments(None, maps[0].shape[1]))
-        answers, truth = ((item if kept is None else item & kept).long() for item in maps)
-        return answers, truth
+        answers, target = ((item if kept is None else item & kept).long() for item in maps)
+        return answers, target
 
     def _values(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the outputs as they are, without the positions that don't count."""
         if self.family == "classification":
             raise ValueError(
-                f"{self.reading.config_path}: {self.label} finds its task from scores, but the outputs are "
+                f"{self.format.config_path}: {self.label} finds its task from scores, but the outputs are "
                 f"{outputs.dtype}. Pass the scores, or set `task` and `num_classes`."
             )
         if self.family == "regression" or is_column_of(outputs.shape, targets.shape):
-            outputs, targets = align(outputs, targets, self.reading.config_path)
-        mask = self.reading.keep(targets, mask)
-        if mask is not None and not fit(mask, targets.shape, "mask").all():
-            outputs, targets = self.reading.select(outputs, targets, mask)
+            outputs, targets = align(outputs, targets, self.format.config_path)
+        mask = self.format.mask_ignored(targets, mask)
+        if mask is not None and not broadcast_to(mask, targets.shape, "mask").all():
+            outputs, targets = self.format.select(outputs, targets, mask)
             if isinstance(self.inner, Perplexity):  # it wants sequences
                 outputs, targets = outputs[None], targets[None]
         outputs = upcast(outputs) if outputs.is_floating_point() else outputs
@@ -291,8 +295,8 @@ class TorchmetricsAdapter(OutputMetric):
         return outputs, targets
 
     def compute(self) -> Any:
-        self._release()
-        self.check_strays()
+        self._flush()
+        self.check_one_hot()
         if self.inner is None:
             return torch.tensor(torch.nan)
         with warnings.catch_warnings():  # it can't know that restored state came from updates
@@ -313,13 +317,13 @@ class TorchmetricsAdapter(OutputMetric):
         modules = self.inner.named_modules() if self.inner is not None else ()
         return {path: module for path, module in modules if isinstance(module, Metric)}
 
-    def save(self) -> dict[str, Any]:
-        self._release()
+    def running_state(self) -> dict[str, Any]:
+        self._flush()
         states = {path: _copied(part.metric_state) for path, part in self._parts().items()} if self.has_data else None
-        return {**super().save(), "found": self.found, "states": states}
+        return {**super().running_state(), "found": self.inferred, "states": states}
 
-    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
-        super().load(state, device)
+    def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
+        super().load_running_state(state, device)
         if self.inner is None and state["found"]:
             self._build(state["found"])
         if state["states"] is not None:
@@ -329,22 +333,22 @@ class TorchmetricsAdapter(OutputMetric):
                     setattr(part, key, value)
             self._place(self._working_device(device))
 
-    def summary(self) -> Any:
-        return {"has_data": self.has_data, **self.found} if self.has_data or self.update_called else None
+    def local_state(self) -> Any:
+        return {"has_data": self.has_data, **self.inferred} if self.has_data or self.update_called else None
 
-    def pooled(self, summaries: Sequence[Any]) -> Any:
-        if not any(summary and summary["has_data"] for summary in summaries):
+    def compute_from(self, states: Sequence[Any]) -> Any:
+        if not any(state and state["has_data"] for state in states):
             return torch.tensor(torch.nan)
-        if any(summary != summaries[0] for summary in summaries):  # torchmetrics would hang
+        if any(state != states[0] for state in states):  # torchmetrics would hang
             raise ValueError(
-                f"{self.reading.config_path}: {self.label} can't be pooled, since some ranks had no data for it or "
+                f"{self.format.config_path}: {self.label} can't be pooled, since some ranks had no data for it or "
                 "found another task. Give every rank some of its targets, and set `task`."
             )
         return type(self).compute(self)  # past torchmetrics' wrapper, which would warn after a restore
 
 
 def _reported(value: Any) -> Any:
-    return reported(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+    return to_result_dtype(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _copied(value: Any) -> Any:

@@ -13,8 +13,8 @@ from lightning_extras.config.values import number
 from lightning_extras.losses.base import as_mask, as_weight
 from lightning_extras.outputs import checks
 from lightning_extras.outputs.format import OPTIONS, Classified, OutputFormat
-from lightning_extras.outputs.shapes import fit, single_column, upcast
-from lightning_extras.outputs.sums import Count, accumulate, pool, reported
+from lightning_extras.outputs.shapes import broadcast_to, single_column, upcast
+from lightning_extras.outputs.sums import Count, accumulate, pool, to_result_dtype
 
 
 class OutputMetric(Metric):
@@ -30,13 +30,13 @@ class OutputMetric(Metric):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(compute_with_cache=False, **kwargs)
         self.name = self.label = "metric"
-        self.reading = OutputFormat("metrics", warns=False)
+        self.format = OutputFormat("metrics", warns=False)
         self.looks_one_hot: bool | None = None
-        self.strays: Tensor | None = None
+        self.saw_invalid_rows: Tensor | None = None
 
-    def adopt(self, reading: OutputFormat) -> None:
+    def inherit_format(self, output_format: OutputFormat) -> None:
         """Take what the container or the output's loss says of the output."""
-        self.reading.adopt(reading)
+        self.format.inherit(output_format)
 
     def add(self, outputs: Tensor, targets: Tensor, weight: Any, mask: Any) -> None:
         """`update`, as a container calls it at every step."""
@@ -44,62 +44,62 @@ class OutputMetric(Metric):
 
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, ranks_only: bool) -> Classified:
         """Arrange a batch in which each position has one true class."""
-        batch = self.reading.classify(upcast(outputs), targets, mask, ranks_only=ranks_only)
-        if batch.kind == "rows" and self.reading.multilabel is not False:
+        batch = self.format.classify(upcast(outputs), targets, mask, ranks_only=ranks_only)
+        if batch.kind == "rows" and self.format.multilabel is not False:
             # Only the first batch vouches for one-hot rows. Others are noted here, and reported without a wait.
-            strays = checks.stray_rows(batch.truth)
-            strays = (strays if batch.mask is None else strays & batch.mask).any()
-            self.strays = strays if self.strays is None else strays | self.strays
+            invalid = checks.invalid_distributions(batch.targets)
+            invalid = (invalid if batch.mask is None else invalid & batch.mask).any()
+            self.saw_invalid_rows = invalid if self.saw_invalid_rows is None else invalid | self.saw_invalid_rows
         return batch
 
     def read_threshold(self, value: float) -> float:
         """Return a threshold. One that can't be a probability applies to the outputs as they are, as in Keras."""
         threshold = number(value, "threshold")
         if not 0 < threshold < 1:
-            self.reading.from_logits = True
+            self.format.from_logits = True
         return threshold
 
     def above(self, batch: Classified, threshold: float) -> Tensor:
-        return (self.reading.probabilities(batch) if 0 < threshold < 1 else batch.scores) > threshold
+        return (self.format.probabilities(batch) if 0 < threshold < 1 else batch.scores) > threshold
 
     def is_multilabel(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> bool:
         """Tell whether each column is a yes/no question: as the user or the loss says, or else the first batch."""
         if outputs.shape != targets.shape or outputs.ndim < 2 or single_column(outputs.shape) is not None:
             return False
-        if self.reading.multilabel is not None:
-            return self.reading.multilabel
-        kind, dim = self.reading.layout(outputs, targets)
+        if self.format.multilabel is not None:
+            return self.format.multilabel
+        kind, dim = self.format.layout(outputs, targets)
         if kind == "binary" or dim is None:
             return False
         if self.looks_one_hot is None:
-            strays = checks.stray_rows(upcast(targets).movedim(dim, -1))
+            invalid = checks.invalid_distributions(upcast(targets).movedim(dim, -1))
             if mask is not None and mask.shape != targets.shape:
-                strays = strays & fit(mask, strays.shape, "mask")
-            self.looks_one_hot = not strays.any() and (mask is None or mask.shape != targets.shape)
+                invalid = invalid & broadcast_to(mask, invalid.shape, "mask")
+            self.looks_one_hot = not invalid.any() and (mask is None or mask.shape != targets.shape)
         return not self.looks_one_hot
 
-    def check_strays(self) -> None:
-        if self.strays is not None and self.strays:
-            raise checks.not_one_hot(self.reading.config_path)
+    def check_one_hot(self) -> None:
+        if self.saw_invalid_rows is not None and self.saw_invalid_rows:
+            raise checks.not_one_hot(self.format.config_path)
 
     def reset(self) -> None:
         super().reset()
-        self.strays = None
+        self.saw_invalid_rows = None
 
-    def save(self) -> dict[str, Any]:
+    def running_state(self) -> dict[str, Any]:
         """Return this rank's state, and what the first batch settled, as tensors and builtins."""
-        return {"class_dim": self.reading.class_dim, "looks_one_hot": self.looks_one_hot}
+        return {"class_dim": self.format.class_dim, "looks_one_hot": self.looks_one_hot}
 
-    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
-        self.adopt(OutputFormat("metrics", class_dim=state["class_dim"]))
+    def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
+        self.inherit_format(OutputFormat("metrics", class_dim=state["class_dim"]))
         self.looks_one_hot = state["looks_one_hot"]
 
-    def summary(self) -> Any:
+    def local_state(self) -> Any:
         """Return what the other ranks need from this one for `pooled`, or None if it has had no batch."""
         raise NotImplementedError
 
-    def pooled(self, summaries: Sequence[Any]) -> Any:
-        """Return the value over all ranks. Every rank calls it, with the same summaries."""
+    def compute_from(self, states: Sequence[Any]) -> Any:
+        """Return the value over all ranks. Every rank calls it, with the same states."""
         raise NotImplementedError
 
 
@@ -136,24 +136,24 @@ class SummedMetric(OutputMetric):
         vars(self).update(total=total, count=count)  # and so does nn.Module's __setattr__
 
     def compute(self) -> Tensor:
-        self.check_strays()
-        return reported(self.finish(self.total, self.count))
+        self.check_one_hot()
+        return to_result_dtype(self.finish(self.total, self.count))
 
     def reset(self) -> None:
         super().reset()
         self.restored = False
 
-    def save(self) -> dict[str, Any]:
-        return {**super().save(), "sums": self.summary()}
+    def running_state(self) -> dict[str, Any]:
+        return {**super().running_state(), "sums": self.local_state()}
 
-    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
-        super().load(state, device)
+    def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
+        super().load_running_state(state, device)
         if state["sums"] is not None:
             (self.total, self.count), self.restored = state["sums"], True
 
-    def summary(self) -> Any:
+    def local_state(self) -> Any:
         return (self.total.cpu(), self.count.cpu()) if self.update_called or self.restored else None
 
-    def pooled(self, summaries: Sequence[Any]) -> Tensor:
-        self.check_strays()
-        return reported(self.finish(*pool({"": pair} for pair in summaries if pair is not None)[""]))
+    def compute_from(self, states: Sequence[Any]) -> Tensor:
+        self.check_one_hot()
+        return to_result_dtype(self.finish(*pool({"": pair} for pair in states if pair is not None)[""]))

@@ -28,7 +28,7 @@ from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unk
 
 # What `torchmetrics.Metric` itself takes, through its subclasses' **kwargs.
 _BASE_OPTIONS = ("compute_on_cpu", "compute_with_cache", "dist_sync_on_step", "process_group", "sync_on_compute")
-_ROOT = functools.partial(LOSSES["mse"])  # the same loss, as an object that can be told from it
+_RMSE = functools.partial(LOSSES["mse"])  # the same loss, as an object that can be told from it
 
 
 def build_metric(spec: Any, **options: Any) -> Metric:
@@ -62,7 +62,7 @@ def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None 
     else:
         metric = _of_loss(spec)
     metric.name = metric.label = name
-    metric.reading.config_path = config_path
+    metric.format.config_path = config_path
     return metric
 
 
@@ -80,8 +80,8 @@ def _of_loss(spec: ResolvedSpec) -> OutputMetric:
     loss = make_loss(spec)
     says_logits = spec.target in (classification_losses.BinaryCrossentropyWithLogits, LOSSES["sum"], *TORCH_LOSSES)
     if spec.name in _BUILT_IN and not says_logits and "from_logits" not in spec.options:
-        loss.reading.from_logits = None  # as in Keras, probabilities; or whatever the output is known to be
-    return means.RootMean(loss) if spec.target is _ROOT else means.LossMean(loss)
+        loss.format.from_logits = None  # as in Keras, probabilities; or whatever the output is known to be
+    return means.RootMean(loss) if spec.target is _RMSE else means.LossMean(loss)
 
 
 def _keywords(factory: Any) -> dict[str, inspect.Parameter]:
@@ -121,9 +121,9 @@ def _of_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
         )
     except ValueError as error:
         raise ValueError(f"{spec.config_path}: {name}: {error}") from error
-    metric.reading.config_path = spec.config_path
-    metric.reading.configure(spec.options)
-    metric.adopt(metric.reading)
+    metric.format.config_path = spec.config_path
+    metric.format.configure(spec.options)
+    metric.inherit_format(metric.format)
     return metric
 
 
@@ -142,7 +142,7 @@ _OURS: dict[str, registry.Factory] = {
     "top_k_categorical_accuracy sparse_top_k_categorical_accuracy top_k_accuracy": means.TopK,
     "cosine_similarity": distance_losses.Cosine,
     "log_cosh_error": LOSSES["log_cosh"],
-    "root_mean_squared_error rmse": _ROOT,
+    "root_mean_squared_error rmse": _RMSE,
     "f1": functools.partial(Confusion, "f1_score"),
     **{name: functools.partial(Confusion, name) for name in STATISTICS},
     "auc": classification.AUROC,

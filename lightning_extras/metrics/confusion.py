@@ -9,7 +9,7 @@ from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice
 from lightning_extras.metrics.base import SummedMetric
 from lightning_extras.outputs.format import Classified
-from lightning_extras.outputs.shapes import fit, upcast
+from lightning_extras.outputs.shapes import broadcast_to, upcast
 from lightning_extras.outputs.sums import Count
 
 # Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
@@ -36,26 +36,26 @@ class Confusion(SummedMetric):
         super().__init__()
         self.statistic, self.threshold = statistic, self.read_threshold(threshold)
         self.average = choice(average, "average", ("binary", "micro", "macro", "weighted", "none"))
-        self.reading.has_classes = True
+        self.format.has_classes = True
 
     def sums(
         self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, Count]:
         multilabel = self.is_multilabel(outputs, targets, mask)
         if multilabel:
-            batch = self.reading.binary(upcast(outputs), targets, mask)
+            batch = self.format.binary(upcast(outputs), targets, mask)
         else:
             batch = self.classify(outputs, targets, mask, ranks_only=True)
         factors = torch.ones((), dtype=widest_float(outputs.device), device=outputs.device).expand(batch.positions)
         if weight is not None:
-            factors = factors * fit(weight, batch.positions, "sample_weight")
+            factors = factors * broadcast_to(weight, batch.positions, "sample_weight")
         if batch.mask is not None:
             factors = factors.where(batch.mask, 0)
 
         if multilabel:
             self._need_average("several labels")
             # Pooled labels need no class axis, which the shapes can't give above rank 2.
-            dim = None if self.average == "micro" else self.reading.layout(outputs, targets)[1]
+            dim = None if self.average == "micro" else self.format.layout(outputs, targets)[1]
             return self._of_columns(batch, factors, dim)
         if batch.kind != "binary" and batch.scores.shape[-1] > 2:
             self._need_average(f"{batch.scores.shape[-1]} classes")
@@ -65,45 +65,45 @@ class Confusion(SummedMetric):
     def _need_average(self, found: str) -> None:
         if self.average == "binary":
             raise ValueError(
-                f"{self.reading.config_path}: {self.label} of {found} needs an average. "
+                f"{self.format.config_path}: {self.label} of {found} needs an average. "
                 "Add `options: {average: macro}`, or micro, weighted, or none for a value for each."
             )
 
     def _of_columns(self, batch: Classified, factors: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
-        said, true = self.above(batch, self.threshold), batch.truth > 0.5
-        others = [axis for axis in range(said.ndim) if axis != dim]
-        cells = (said & true, said & ~true, ~said & true, ~said & ~true)
+        predicted, true = self.above(batch, self.threshold), batch.targets > 0.5
+        others = [axis for axis in range(predicted.ndim) if axis != dim]
+        cells = (predicted & true, predicted & ~true, ~predicted & true, ~predicted & ~true)
         counts = torch.stack([(factors * cell).sum(others) for cell in cells]).reshape(4, -1)
         return counts, torch.ones_like(counts[0])
 
     def _of_classes(self, batch: Classified, factors: Tensor) -> tuple[Tensor, Tensor]:
         if batch.kind == "binary":
-            classes, said, true = 2, self.above(batch, self.threshold), batch.labels()
+            classes, predicted, true = 2, self.above(batch, self.threshold), batch.labels()
         elif batch.scores.shape[-1] == 2 and self.threshold != 0.5:
-            classes, said, true = 2, self.above(batch, self.threshold)[..., 1], batch.labels()
+            classes, predicted, true = 2, self.above(batch, self.threshold)[..., 1], batch.labels()
         elif self.threshold != 0.5:
             raise ValueError(
-                f"{self.reading.config_path}: threshold has no effect where the highest of many scores wins."
+                f"{self.format.config_path}: threshold has no effect where the highest of many scores wins."
             )
         else:
-            classes, said, true = batch.scores.shape[-1], batch.scores.argmax(-1), batch.labels()
+            classes, predicted, true = batch.scores.shape[-1], batch.scores.argmax(-1), batch.labels()
         true = true if batch.mask is None else true.where(batch.mask, 0)
-        said, true, factors = said.long().ravel(), true.ravel(), factors.ravel()
+        predicted, true, factors = predicted.long().ravel(), true.ravel(), factors.ravel()
         zeros = factors.new_zeros(classes)  # index_add, since bincount waits for the device
-        hits = zeros.index_add(0, true, factors * (said == true))
-        called, support = zeros.index_add(0, said, factors), zeros.index_add(0, true, factors)
-        rest = factors.sum() - called - support + hits
-        return torch.stack([hits, called - hits, support - hits, rest]), called + support
+        hits = zeros.index_add(0, true, factors * (predicted == true))
+        predictions, support = zeros.index_add(0, predicted, factors), zeros.index_add(0, true, factors)
+        rest = factors.sum() - predictions - support + hits
+        return torch.stack([hits, predictions - hits, support - hits, rest]), predictions + support
 
     def finish(self, total: Tensor, count: Tensor) -> Tensor:
         if total.ndim == 0:
             return total / count
-        above, below = STATISTICS[self.statistic]
+        numerator, denominator = STATISTICS[self.statistic]
         support = total[0] + total[2]
         counts = total.sum(1, keepdim=True) if self.average == "micro" else total
-        values = counts.new_tensor(above) @ counts
-        if below is not None:
-            divisor = counts.new_tensor(below) @ counts
+        values = counts.new_tensor(numerator) @ counts
+        if denominator is not None:
+            divisor = counts.new_tensor(denominator) @ counts
             values = (values / divisor).where((divisor > 0) | (counts.sum(0) == 0), 0)
         if self.average == "macro":
             return values[count > 0].mean()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_extras.metrics.tracker import MetricTracker, fresh
+from lightning_extras.metrics.tracker import MetricTracker, clone_metrics
 
 
 class MetricsContainer:
@@ -39,12 +39,12 @@ class MetricsContainer:
         ignore_index: Any = None,
         class_dim: Any = None,
     ) -> None:
-        told = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
-        self._tracker = MetricTracker(metrics, weighted_metrics, output_names, told)
+        format_options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
+        self._tracker = MetricTracker(metrics, weighted_metrics, output_names, format_options)
 
     def update(self, outputs: Any, targets: Any, *, sample_weight: Any = None, mask: Any = None) -> None:
         """Add a batch. An output without a target is skipped."""
-        self._tracker.update(self._tracker.rows(outputs, targets, sample_weight, mask))
+        self._tracker.update(self._tracker.split_batch(outputs, targets, sample_weight, mask))
 
     def compute(self) -> dict[str, Tensor]:
         """Return each output's plain and then weighted metrics. Under DDP every rank must call it."""
@@ -62,9 +62,9 @@ class MetricsContainer:
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that build this container again, with empty copies of any metric objects."""
         tracker = self._tracker
-        return dict(fresh({**tracker.configs, "output_names": tracker.output_names, **tracker.told}))
+        return dict(clone_metrics({**tracker.configs, "output_names": tracker.output_names, **tracker.format_options}))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> MetricsContainer:
         """Build a container from what `get_config` returned."""
-        return cls(**fresh(dict(config)))
+        return cls(**clone_metrics(dict(config)))

@@ -11,18 +11,18 @@ from lightning_extras.config.values import integer
 from lightning_extras.losses.base import Loss, UnreducedLoss, weigh
 from lightning_extras.metrics.base import SummedMetric
 from lightning_extras.outputs.format import Classified, OutputFormat
-from lightning_extras.outputs.shapes import align, fit, is_column_of, upcast
+from lightning_extras.outputs.shapes import align, broadcast_to, is_column_of, upcast
 from lightning_extras.outputs.sums import Count
 
 
-def _share(right: Tensor, weight: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Count]:
+def _count_correct(correct: Tensor, weight: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Count]:
     if weight is not None:
-        values, count = weigh(UnreducedLoss(right, mask), weight, by_weight=True)
+        values, count = weigh(UnreducedLoss(correct, mask), weight, by_weight=True)
         return values.sum(), count
     if mask is None:
-        return right.sum(), right.numel()
-    mask = mask if mask.shape == right.shape else fit(mask, right.shape, "mask").expand(right.shape)
-    return (right & mask).sum(), mask.sum()
+        return correct.sum(), correct.numel()
+    mask = mask if mask.shape == correct.shape else broadcast_to(mask, correct.shape, "mask").expand(correct.shape)
+    return (correct & mask).sum(), mask.sum()
 
 
 class Accuracy(SummedMetric):
@@ -34,7 +34,7 @@ class Accuracy(SummedMetric):
     def __init__(self, threshold: float = 0.5) -> None:
         super().__init__()
         self.threshold = self.read_threshold(threshold)
-        self.reading.has_classes = True
+        self.format.has_classes = True
 
     def sums(
         self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
@@ -42,21 +42,21 @@ class Accuracy(SummedMetric):
         if not outputs.is_floating_point() and (
             outputs.ndim < 2 or is_column_of(outputs.shape, targets.shape) or outputs.shape == targets.shape
         ):
-            outputs, targets = align(outputs, targets, self.reading.config_path)
-            return _share(outputs == targets, weight, self.reading.keep(targets, mask))
+            outputs, targets = align(outputs, targets, self.format.config_path)
+            return _count_correct(outputs == targets, weight, self.format.mask_ignored(targets, mask))
         batch = self.arrange(outputs, targets, mask)
         if batch.kind == "binary":
-            return _share(self.above(batch, self.threshold) == (batch.truth > 0.5), weight, batch.mask)
-        right = batch.scores.argmax(-1) == batch.labels()
+            return _count_correct(self.above(batch, self.threshold) == (batch.targets > 0.5), weight, batch.mask)
+        correct = batch.scores.argmax(-1) == batch.labels()
         if (
             weight is None
             and mask is None
             and batch.mask is not None
             and batch.kind == "labels"
-            and self.reading.ignored < 0
+            and self.format.ignored < 0
         ):
-            return right.sum(), batch.mask.sum()  # no answer equals a negative label
-        return _share(right, weight, batch.mask)
+            return correct.sum(), batch.mask.sum()  # no answer equals a negative label
+        return _count_correct(correct, weight, batch.mask)
 
     def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
         return self.classify(outputs, targets, mask, ranks_only=True)
@@ -68,7 +68,7 @@ class BinaryAccuracy(Accuracy):
     common = ("from_logits", "ignore_index")
 
     def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
-        return self.reading.binary(upcast(outputs), targets, mask)
+        return self.format.binary(upcast(outputs), targets, mask)
 
 
 class TopK(SummedMetric):
@@ -84,15 +84,15 @@ class TopK(SummedMetric):
     def sums(
         self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, Count]:
-        if self.reading.layout(outputs, targets)[0] == "binary":
+        if self.format.layout(outputs, targets)[0] == "binary":
             raise ValueError(
-                f"{self.reading.config_path}: {self.label} takes a score for each class, but outputs of shape "
+                f"{self.format.config_path}: {self.label} takes a score for each class, but outputs of shape "
                 f"{tuple(outputs.shape)} have one for each target. Use binary_accuracy."
             )
         batch = self.classify(outputs, targets, mask, ranks_only=True)
-        return _share(self.right(batch), weight, batch.mask)
+        return _count_correct(self.correct(batch), weight, batch.mask)
 
-    def right(self, batch: Classified) -> Tensor:
+    def correct(self, batch: Classified) -> Tensor:
         labels = batch.labels() if batch.mask is None else batch.labels().where(batch.mask, 0)
         score = batch.scores.gather(-1, labels.unsqueeze(-1))
         return ((batch.scores > score).sum(-1) < self.k) & ~score.squeeze(-1).isnan()
@@ -104,7 +104,7 @@ class CategoricalAccuracy(TopK):
     def __init__(self) -> None:
         super().__init__(1)
 
-    def right(self, batch: Classified) -> Tensor:
+    def correct(self, batch: Classified) -> Tensor:
         return batch.scores.argmax(-1) == batch.labels()
 
 
@@ -118,23 +118,23 @@ class LossMean(SummedMetric):
         for term in self.terms:
             if term.reduction != "batchmean":
                 term.reduction = "mean_with_sample_weight"
-            term.reading.warns = False
+            term.format.warns = False
 
-    def adopt(self, reading: OutputFormat) -> None:
-        super().adopt(reading)
+    def inherit_format(self, output_format: OutputFormat) -> None:
+        super().inherit_format(output_format)
         for term in self.terms:
-            term.reading.adopt(reading)
+            term.format.inherit(output_format)
 
     def sums(
         self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, Count]:
-        measures = [term.measure(outputs.detach(), targets, weight, mask) for term in self.terms]
-        if self.reading.class_dim is None:
-            self.reading.class_dim = self.terms[0].reading.class_dim
-        if len(measures) == 1:
-            return measures[0].total, measures[0].size
-        sizes = [torch.zeros_like(measure.total) + measure.size for measure in measures]
-        return torch.stack([measure.total for measure in measures]), torch.stack(sizes)
+        results = [term.evaluate(outputs.detach(), targets, weight, mask) for term in self.terms]
+        if self.format.class_dim is None:
+            self.format.class_dim = self.terms[0].format.class_dim
+        if len(results) == 1:
+            return results[0].total, results[0].size
+        sizes = [torch.zeros_like(result.total) + result.size for result in results]
+        return torch.stack([result.total for result in results]), torch.stack(sizes)
 
     def finish(self, total: Tensor, count: Tensor) -> Tensor:
         return (total / count * total.new_tensor(self.factors)).sum()

@@ -12,14 +12,14 @@ class R2Score(torchmetrics.R2Score):
 
     def compute(self) -> Tensor:
         count, errors = self.total, self.residual
-        spread = self.sum_squared_error - self.sum_error.square() / count
+        variation = self.sum_squared_error - self.sum_error.square() / count
         # What is left of constant targets is rounding. As in scikit-learn, they score 1 if they are met and else 0.
-        varies = spread > 8 * torch.finfo(spread.dtype).eps * self.sum_squared_error
+        varies = variation > 8 * torch.finfo(variation.dtype).eps * self.sum_squared_error
         scores = torch.where(
-            varies | spread.isnan() | errors.isnan(), 1 - errors / spread, (errors == 0).to(errors.dtype)
+            varies | variation.isnan() | errors.isnan(), 1 - errors / variation, (errors == 0).to(errors.dtype)
         )
         if self.multioutput == "variance_weighted" and varies.any():
-            scores = (scores * spread * varies).sum() / (spread * varies).sum()
+            scores = (scores * variation * varies).sum() / (variation * varies).sum()
         elif self.multioutput != "raw_values":
             scores = scores.mean()
         freedom = count - 1 - self.adjusted

@@ -18,8 +18,17 @@ from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
 from lightning_extras.outputs.format import OPTIONS, OutputFormat
-from lightning_extras.outputs.structure import Form, Node, OutputBatch, Outputs, check_names, flatten, is_spec, specs_in
-from lightning_extras.outputs.sums import reported
+from lightning_extras.outputs.structure import (
+    Form,
+    Node,
+    OutputBatch,
+    OutputStructure,
+    check_names,
+    flatten,
+    is_spec,
+    specs_in,
+)
+from lightning_extras.outputs.sums import to_result_dtype
 
 
 class _Entry(NamedTuple):
@@ -31,16 +40,16 @@ class _Entry(NamedTuple):
 class MetricTracker:
     """The core of `MetricsContainer` and `MetricsMixin`. It checks specs at once, and matches them at the first batch.
 
-    `told` has the user's values of `from_logits` and the like, each one value or one for each output.
+    `format_options` has the user's values of `from_logits` and the like, each one value or one for each output.
     """
 
     def __init__(
-        self, metrics: Any, weighted: Any, output_names: Sequence[str] | None, told: Mapping[str, Any]
+        self, metrics: Any, weighted: Any, output_names: Sequence[str] | None, format_options: Mapping[str, Any]
     ) -> None:
         self.configs = {"metrics": plain(metrics, "metrics"), "weighted_metrics": plain(weighted, "weighted_metrics")}
         self.output_names = check_names(output_names)
-        self.told = {key: plain(value, key) for key, value in told.items()}
-        for key, value in self.told.items():
+        self.format_options = {key: plain(value, key) for key, value in format_options.items()}
+        for key, value in self.format_options.items():
             for where, item in specs_in(value, key):
                 OPTIONS[key](item, where)
         self._given: list[Metric] = []
@@ -58,16 +67,16 @@ class MetricTracker:
                     self._given.append(given)
         self.entries: list[_Entry] = []
         self._used: set[int] = set()
-        self.has_readings = False
-        self._outputs: Outputs | None = None
+        self.has_formats = False
+        self._outputs: OutputStructure | None = None
 
-    def fork(self) -> MetricTracker:
+    def clone(self) -> MetricTracker:
         """Return a tracker of the same metrics with state of its own."""
-        metrics, weighted = map(fresh, self.configs.values())
-        return MetricTracker(metrics, weighted, self.output_names, self.told)
+        metrics, weighted = map(clone_metrics, self.configs.values())
+        return MetricTracker(metrics, weighted, self.output_names, self.format_options)
 
-    def _match(self, form: Form) -> Outputs:
-        outputs = Outputs(form, self.output_names)
+    def _match(self, form: Form) -> OutputStructure:
+        outputs = OutputStructure(form, self.output_names)
 
         def is_whole(value: Any, node: Node) -> bool:
             if is_labelled(value):  # labels of metrics, unless they name the outputs
@@ -76,9 +85,10 @@ class MetricTracker:
             return is_spec(value, node) or not any(isinstance(item, list | tuple) for item in value)
 
         spread = {
-            config_path: outputs.spread(config, config_path, is_whole) for config_path, config in self.configs.items()
+            config_path: outputs.per_output(config, config_path, is_whole)
+            for config_path, config in self.configs.items()
         }
-        told = {key: outputs.spread(value, key, is_spec) for key, value in self.told.items()}
+        format_options = {key: outputs.per_output(value, key, is_spec) for key, value in self.format_options.items()}
         entries: dict[str, _Entry] = {}
         for index, config_path in itertools.product(range(len(outputs.names)), spread):
             config, prefix, weighted = (
@@ -87,13 +97,13 @@ class MetricTracker:
                 config_path == "weighted_metrics",
             )
             if sum(other is config for other in spread[config_path]) > 1:
-                config = fresh(config)
-            reading = OutputFormat(config_path)
-            reading.configure({key: values[index] for key, values in told.items()})
+                config = clone_metrics(config)
+            output_format = OutputFormat(config_path)
+            output_format.configure({key: values[index] for key, values in format_options.items()})
             where = f"{config_path}.{outputs.names[index]}" if prefix else config_path
             for label, spec in _labelled(config, where):
                 metric = make_metric(spec, where)
-                metric.adopt(reading)
+                metric.inherit_format(output_format)
                 name = f"{prefix}{label or metric.label}"
                 if weighted and name in entries and not entries[name].weighted:
                     name = f"{prefix}weighted_{label or metric.label}"
@@ -104,17 +114,17 @@ class MetricTracker:
         self._used = {entry.output for entry in self.entries}
         return outputs
 
-    def rows(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[OutputBatch | None]:
+    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[OutputBatch | None]:
         """Pair each output with its part of the batch."""
         structure = self._outputs or self._match(flatten(outputs, []))
-        return structure.rows(outputs, targets, weight, mask, self._used)
+        return structure.split_batch(outputs, targets, weight, mask, self._used)
 
-    def adopt(self, readings: Sequence[OutputFormat | None]) -> None:
+    def inherit_format(self, formats: Sequence[OutputFormat | None]) -> None:
         """Take what each output's loss says of it."""
-        self.has_readings = True
+        self.has_formats = True
         for entry in self.entries:
-            if readings and (reading := readings[entry.output]) is not None:
-                entry.metric.adopt(reading)
+            if formats and (output_format := formats[entry.output]) is not None:
+                entry.metric.inherit_format(output_format)
 
     def update(self, rows: Sequence[OutputBatch | None]) -> None:
         for index, metric, weighted in self.entries:
@@ -124,16 +134,18 @@ class MetricTracker:
     def compute(self) -> dict[str, Tensor]:
         """Return the epoch's values over all ranks, as scalars. A metric that has had no batch is left out."""
         mine = (
-            None if self._outputs is None else (self._outputs.form, [entry.metric.summary() for entry in self.entries])
+            None
+            if self._outputs is None
+            else (self._outputs.form, [entry.metric.local_state() for entry in self.entries])
         )
         ranks = gather(mine)
         if self._outputs is None and (forms := [rank[0] for rank in ranks if rank is not None]):
             self._match(forms[0])
         values: dict[str, Tensor] = {}
         for index, (_, metric, _) in enumerate(self.entries):
-            summaries = [None if rank is None else rank[1][index] for rank in ranks]
-            if any(summary is not None for summary in summaries):
-                for name, value in _scalars(metric.name, metric.pooled(summaries)):
+            states = [None if rank is None else rank[1][index] for rank in ranks]
+            if any(state is not None for state in states):
+                for name, value in _scalars(metric.name, metric.compute_from(states)):
                     if name in values:
                         raise ValueError(f"metrics: two values are called {name!r}. Give a metric another label.")
                     values[name] = value
@@ -143,22 +155,22 @@ class MetricTracker:
         for metric in [*self._given, *(entry.metric for entry in self.entries)]:
             metric.reset()
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return this rank's state as tensors and builtins."""
         if self._outputs is None:
             return {}
-        metrics = {metric.name: metric.save() for _, metric, _ in self.entries}
+        metrics = {metric.name: metric.running_state() for _, metric, _ in self.entries}
         return {"form": self._outputs.form, "output_names": self.output_names, "metrics": metrics}
 
-    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
         if not state:
             return
         self.output_names = self.output_names or state["output_names"]
         self._match(state["form"])
         for _, metric, _ in self.entries:
             saved = state["metrics"].get(metric.name)
-            if saved is not None and saved.keys() == metric.save().keys():
-                metric.load(saved, device)
+            if saved is not None and saved.keys() == metric.running_state().keys():
+                metric.load_running_state(saved, device)
             else:
                 warnings.warn(
                     f"metrics: {metric.name!r} is not in the checkpoint, so its training value for the resumed epoch "
@@ -167,7 +179,7 @@ class MetricTracker:
                 )
 
 
-def fresh(config: Any) -> Any:
+def clone_metrics(config: Any) -> Any:
     """Return `config` with an empty copy of each metric object in it."""
     if isinstance(config, Metric | MetricCollection):
         with torch.inference_mode(False):
@@ -176,8 +188,8 @@ def fresh(config: Any) -> Any:
             config.reset()
         return config
     if isinstance(config, dict):
-        return {key: fresh(item) for key, item in config.items()}
-    return type(config)(map(fresh, config)) if type(config) in (list, tuple) else config
+        return {key: clone_metrics(item) for key, item in config.items()}
+    return type(config)(map(clone_metrics, config)) if type(config) in (list, tuple) else config
 
 
 def _parameters(metric: Metric | MetricCollection) -> list[Tensor]:
@@ -212,7 +224,7 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim):
         items = list(enumerate(value))
     else:
-        yield name, reported(torch.as_tensor(value))
+        yield name, to_result_dtype(torch.as_tensor(value))
         return
     for key, item in items:
         yield from _scalars(f"{name}_{key}", item)

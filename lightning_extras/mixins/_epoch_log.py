@@ -27,7 +27,7 @@ FORMAT = 1
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def uncompiled(method: F) -> F:
+def compiler_disabled(method: F) -> F:
     """Keep `torch.compile` out of bookkeeping, whose changing Python state would make it compile again and again."""
     return cast(F, torch.compiler.disable(method))
 
@@ -64,7 +64,7 @@ class EpochLogging:
             if isinstance(getattr(trainer, "callbacks", None), list):
                 ensure_callback(trainer, EpochLog)
 
-    @uncompiled
+    @compiler_disabled
     def _log_mean(self, name: str, value: Tensor, batch_size: int) -> None:
         """Add a batch's mean to `<stage>_<name>`, the epoch's mean over all samples and ranks."""
         if (log := active_log(self)) is not None:
@@ -134,7 +134,7 @@ class EpochLog(HiddenCallback):
         self._epoch = restored["epoch"]
         for key, state in restored["ranks"][trainer.global_rank].items():
             if (tracker := self._training.find(key, pl_module)) is not None:
-                tracker.load(state, pl_module.device)
+                tracker.load_state_dict(state, pl_module.device)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0 or trainer.current_epoch != self._epoch:  # a resume may skip on_train_epoch_start
@@ -241,7 +241,7 @@ class EpochLog(HiddenCallback):
         if self._restored is not None:  # saved again before training went on
             checkpoint[CHECKPOINT_KEY] = self._restored
         elif self._epoch is not None:
-            mine = {key: tracker.state() for key, (_, tracker) in self._training.trackers.items()}
+            mine = {key: tracker.state_dict() for key, (_, tracker) in self._training.trackers.items()}
             ranks = [mine] if self._alone or trainer.world_size == 1 else gather(mine)
             checkpoint[CHECKPOINT_KEY] = {"format": FORMAT, "epoch": self._epoch, "ranks": ranks}
 

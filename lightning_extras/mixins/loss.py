@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.mixins._books import set_template, template
-from lightning_extras.mixins._epoch_log import EpochLogging, active_log, batch_size_of, uncompiled
+from lightning_extras.mixins._epoch_log import EpochLogging, active_log, batch_size_of, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
 from lightning_extras.outputs.structure import specs_in
@@ -40,7 +40,7 @@ class LossMixin(EpochLogging):
                 )
         set_template(self, "losses", tracker)
 
-    @uncompiled
+    @compiler_disabled
     def compute_loss(
         self,
         outputs: Any,
@@ -66,7 +66,7 @@ class LossMixin(EpochLogging):
         extras = regularization_losses
         if extras is None and tracker.is_empty:
             raise ValueError(f"{type(self).__name__}: no loss is set. Call self.set_loss(...) in __init__.")
-        rows = tracker.rows(outputs, targets, sample_weight, mask)
+        rows = tracker.split_batch(outputs, targets, sample_weight, mask)
         samples = batch_size or batch_size_of(targets if isinstance(targets, Tensor) else (targets, outputs))
         if log is None:
             return tracker.total(rows, extras, samples, track=False)

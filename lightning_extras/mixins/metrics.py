@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_extras.metrics.tracker import MetricTracker
 from lightning_extras.mixins._books import set_template, template
-from lightning_extras.mixins._epoch_log import EpochLogging, active_log, uncompiled
+from lightning_extras.mixins._epoch_log import EpochLogging, active_log, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
 
@@ -42,10 +42,10 @@ class MetricsMixin(EpochLogging):
             ignore_index: The label whose positions count in no metric.
             class_dim: The class axis, where the shapes leave a doubt.
         """
-        told = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
-        set_template(self, "metrics", MetricTracker(config, weighted, output_names, told))
+        format_options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
+        set_template(self, "metrics", MetricTracker(config, weighted, output_names, format_options))
 
-    @uncompiled
+    @compiler_disabled
     def update_metrics(self, outputs: Any, targets: Any, *, sample_weight: Any = None, mask: Any = None) -> None:
         """Add a batch to the epoch's metrics. Outside of a training, validation or test step it does nothing."""
         source: MetricTracker | None = template(self, "metrics")
@@ -56,7 +56,7 @@ class MetricsMixin(EpochLogging):
         losses = template(self, "losses")
         source.output_names = source.output_names or losses.output_names
         tracker: MetricTracker = log.tracker(self, "metrics")
-        rows = tracker.rows(outputs, targets, sample_weight, mask)
-        if not tracker.has_readings:
-            tracker.adopt(losses.readings(outputs))
+        rows = tracker.split_batch(outputs, targets, sample_weight, mask)
+        if not tracker.has_formats:
+            tracker.inherit_format(losses.formats(outputs))
         tracker.update(without_repeat(rows, log.padded) if log.padded else rows)

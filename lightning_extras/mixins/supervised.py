@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_extras.mixins._books import template
-from lightning_extras.mixins._epoch_log import batch_size_of, uncompiled
+from lightning_extras.mixins._epoch_log import batch_size_of, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
@@ -79,7 +79,7 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         outputs = self.forward_batch(inputs)
         return self._lx_score(batch, outputs, targets, weight, mask, self.extra_losses(outputs, batch), needs_loss)
 
-    @uncompiled
+    @compiler_disabled
     def _lx_score(
         self, batch: Any, outputs: Any, targets: Any, weight: Any, mask: Any, extras: Any, needs_loss: bool
     ) -> Tensor | None:

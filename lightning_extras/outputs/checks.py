@@ -14,7 +14,7 @@ def _span(values: Tensor) -> str:
     return f"from {values.min().item():.3g} to {values.max().item():.3g}"
 
 
-def stray_rows(rows: Tensor) -> Tensor:
+def invalid_distributions(rows: Tensor) -> Tensor:
     """Mark the rows that are not a distribution over their last axis."""
     return ((rows.sum(-1) - 1).abs() > TOLERANCE) | (rows < 0).any(-1)
 
@@ -28,7 +28,7 @@ def check_probabilities(scores: Tensor, config_path: str) -> None:
 
 
 def check_logits(rows: Tensor, config_path: str) -> None:
-    if rows.isfinite().all() and not stray_rows(rows).any():
+    if rows.isfinite().all() and not invalid_distributions(rows).any():
         warnings.warn(
             f"{config_path}: takes logits, but each row of the outputs sums to 1, so softmax would be applied twice. "
             "Remove the model's softmax, or set from_logits to false.",

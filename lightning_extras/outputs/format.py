@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_extras.config.values import flag, integer
 from lightning_extras.outputs import checks
-from lightning_extras.outputs.shapes import Kind, find_classes, fit, is_column_of
+from lightning_extras.outputs.shapes import Kind, broadcast_to, find_classes, is_column_of
 
 EPSILON = 1e-7  # Keras' own
 PADDING = -100  # the label that torch and Hugging Face ignore by default
@@ -31,7 +31,7 @@ class Classified(NamedTuple):
 
     kind: Kind
     scores: Tensor
-    truth: Tensor
+    targets: Tensor
     mask: Tensor | None
     dim: int | None
 
@@ -39,33 +39,33 @@ class Classified(NamedTuple):
     def positions(self) -> torch.Size:
         return self.scores.shape if self.kind == "binary" else self.scores.shape[:-1]
 
-    def cleaned(self) -> Classified:
+    def fill_masked(self) -> Classified:
         """Put harmless values where the mask is off, so that a NaN or a stray label there reaches no gradient."""
         if self.mask is None:
             return self
         wide = self.mask if self.kind == "binary" else self.mask.unsqueeze(-1)
-        truth = self.truth.where(self.mask if self.kind == "labels" else wide, 0)
-        return self._replace(scores=self.scores.where(wide, 0.5), truth=truth)
+        target = self.targets.where(self.mask if self.kind == "labels" else wide, 0)
+        return self._replace(scores=self.scores.where(wide, 0.5), targets=target)
 
     def selected(self) -> tuple[Tensor, Tensor]:
         """Return the scores and the truth of the positions that count, one after another. It waits for the device."""
         if self.mask is None:
             last = len(self.positions) - 1
-            return self.scores.flatten(0, last), self.truth.flatten(0, last)
+            return self.scores.flatten(0, last), self.targets.flatten(0, last)
         mask = self.mask.expand(self.positions)
-        return self.scores[mask], self.truth[mask]
+        return self.scores[mask], self.targets[mask]
 
     def labels(self) -> Tensor:
         if self.kind == "binary":
-            return (self.truth > 0.5).long()
-        return self.truth if self.kind == "labels" else self.truth.argmax(-1)
+            return (self.targets > 0.5).long()
+        return self.targets if self.kind == "labels" else self.targets.argmax(-1)
 
-    def rows(self) -> Tensor:
+    def one_hot(self) -> Tensor:
         """Return the truth in the shape and type of the scores."""
         if self.kind != "labels":
-            return self.truth
-        classes = torch.arange(self.scores.shape[-1], device=self.truth.device)
-        return (self.truth.unsqueeze(-1) == classes).to(self.scores.dtype)
+            return self.targets
+        classes = torch.arange(self.scores.shape[-1], device=self.targets.device)
+        return (self.targets.unsqueeze(-1) == classes).to(self.scores.dtype)
 
 
 @dataclass
@@ -93,7 +93,7 @@ class OutputFormat:
             if options.get(key) is not None:
                 setattr(self, key, read(options[key], f"{self.config_path}.{key}"))
 
-    def adopt(self, other: OutputFormat) -> None:
+    def inherit(self, other: OutputFormat) -> None:
         """Take from another reading of the same output what this one doesn't say."""
         if self.from_logits is None and other.from_logits and other.has_classes:
             self.warns = False
@@ -102,19 +102,19 @@ class OutputFormat:
                 setattr(self, key, getattr(other, key))
         self.has_classes |= other.has_classes
 
-    def fork(self) -> OutputFormat:
+    def clone(self) -> OutputFormat:
         return replace(self)
 
     @property
     def ignored(self) -> int:
         return PADDING if self.ignore_index is None else self.ignore_index
 
-    def keep(self, targets: Tensor, mask: Tensor | None) -> Tensor | None:
+    def mask_ignored(self, targets: Tensor, mask: Tensor | None) -> Tensor | None:
         """Return `mask` without the positions that hold the ignored label."""
         if self.ignore_index is None and (not self.has_classes or targets.is_floating_point()):
             return mask
         kept = (targets if targets.is_floating_point() else targets.long()) != self.ignored  # uint8 would wrap
-        return kept if mask is None else kept & fit(mask, targets.shape, "mask")
+        return kept if mask is None else kept & broadcast_to(mask, targets.shape, "mask")
 
     def layout(self, outputs: Tensor, targets: Tensor) -> tuple[Kind, int | None]:
         """Return the kind of targets and the class axis, which the first batch above rank 2 fixes for good."""
@@ -134,20 +134,20 @@ class OutputFormat:
             return self.binary(outputs if dim is None else outputs.squeeze(dim), targets, mask, checked_shape=True)
         scores = outputs if dim == outputs.ndim - 1 else outputs.movedim(dim, -1)
         if mask is not None:
-            mask = fit(mask, scores.shape[:-1], "mask")
+            mask = broadcast_to(mask, scores.shape[:-1], "mask")
         if kind == "labels":
-            truth = targets if targets.ndim < outputs.ndim else targets.squeeze(dim)
-            kept = (labels := truth if truth.dtype is torch.int64 else truth.long()) != self.ignored
+            target = targets if targets.ndim < outputs.ndim else targets.squeeze(dim)
+            kept = (labels := target if target.dtype is torch.int64 else target.long()) != self.ignored
             batch = Classified(kind, scores, labels, kept if mask is None else kept & mask, dim)
         else:
-            truth = targets.movedim(dim, -1).to(scores.dtype)
+            target = targets.movedim(dim, -1).to(scores.dtype)
             if self.ignore_index is not None:
                 is_class = 0 <= self.ignore_index < scores.shape[-1]
-                kept = truth.argmax(-1) != self.ignore_index if is_class else (truth != self.ignore_index).all(-1)
+                kept = target.argmax(-1) != self.ignore_index if is_class else (target != self.ignore_index).all(-1)
                 mask = kept if mask is None else kept & mask
-            batch = Classified(kind, scores, truth, mask, dim)
+            batch = Classified(kind, scores, target, mask, dim)
         if kind not in self._checked:
-            self._check(batch._replace(truth=truth), ranks_only=ranks_only)
+            self._check(batch._replace(targets=target), ranks_only=ranks_only)
         return batch
 
     def binary(
@@ -162,7 +162,7 @@ class OutputFormat:
             )
         scores = outputs if outputs.ndim else outputs[None]
         targets = targets.reshape(scores.shape)
-        mask = self.keep(targets, mask if mask is None else fit(mask, scores.shape, "mask"))
+        mask = self.mask_ignored(targets, mask if mask is None else broadcast_to(mask, scores.shape, "mask"))
         batch = Classified("binary", scores, targets.to(scores.dtype), mask, None)
         if "binary" not in self._checked:
             self._check(batch, ranks_only=False)
@@ -174,14 +174,14 @@ class OutputFormat:
         return batch.scores.sigmoid() if batch.kind == "binary" else batch.scores.softmax(-1)
 
     def _check(self, batch: Classified, *, ranks_only: bool) -> None:
-        scores, truth = batch.selected()
-        if not len(truth):
+        scores, target = batch.selected()
+        if not len(target):
             return  # nothing counts here, so the next batch is the first
         if batch.kind == "binary":
-            checks.check_binary_targets(truth, self.config_path)
+            checks.check_binary_targets(target, self.config_path)
         elif batch.kind == "labels":
-            checks.check_labels(truth, scores.shape[-1], self.config_path)
-        elif checks.stray_rows(truth).any():
+            checks.check_labels(target, scores.shape[-1], self.config_path)
+        elif checks.invalid_distributions(target).any():
             raise checks.not_one_hot(self.config_path)
         if not ranks_only and not self.from_logits:
             checks.check_probabilities(scores.detach(), self.config_path)
@@ -199,7 +199,7 @@ class OutputFormat:
             dim = self.layout(outputs, targets)[1]
             outputs = outputs if dim is None else outputs.movedim(dim, -1)
             targets = targets.reshape(outputs.shape[:-1])
-        mask = fit(mask, targets.shape, "mask")
+        mask = broadcast_to(mask, targets.shape, "mask")
         while mask.ndim > 1 and mask.shape[-1] == 1:
             mask = mask.squeeze(-1)
         mask = mask.expand(targets.shape[: max(mask.ndim, 1)])

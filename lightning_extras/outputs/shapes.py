@@ -85,10 +85,10 @@ def find_classes(
     return "rows" if outputs == targets else "labels", fitting[0]
 
 
-def fit(weights: Tensor, shape: Sequence[int], what: str) -> Tensor:
+def broadcast_to(weights: Tensor, shape: Sequence[int], what: str) -> Tensor:
     """Return weights, or a mask, ready to broadcast over `shape`. They line up from the batch axis on.
 
-    >>> fit(torch.ones(8), (8, 20, 3), "mask").shape, fit(torch.ones(8, 32, 32), (8, 3, 32, 32), "mask").shape
+    >>> broadcast_to(torch.ones(8), (8, 20, 3), "mask").shape, broadcast_to(torch.ones(8, 32, 32), (8, 3, 32, 32), "mask").shape
     (torch.Size([8, 1, 1]), torch.Size([8, 1, 32, 32]))
     """
     have, shape = tuple(weights.shape), tuple(shape)

@@ -103,10 +103,10 @@ class Node:
     is_mapping: bool = False
 
 
-class Outputs:
+class OutputStructure:
     """The structure of a model's outputs.
 
-    >>> Outputs({"a": [None, None], "b": None}, None).names, Outputs([None, None], None).names
+    >>> OutputStructure({"a": [None, None], "b": None}, None).names, OutputStructure([None, None], None).names
     (['a_1', 'a_2', 'b'], ['output_1', 'output_2'])
     """
 
@@ -144,7 +144,7 @@ class Outputs:
         """Return what goes before the names that are logged for an output."""
         return f"{self.names[index]}_" if len(self.names) > 1 else ""
 
-    def spread(self, value: Any, config_path: str, is_whole: Callable[[Any, Node], bool]) -> list[Any]:
+    def per_output(self, value: Any, config_path: str, is_whole: Callable[[Any, Node], bool]) -> list[Any]:
         """Return the part of `value` for each output, or None. What `is_whole` goes to every output under its node."""
         parts: list[Any] = [None] * len(self.names)
 
@@ -183,7 +183,7 @@ class Outputs:
         naming = "" if node.keyed else " Name the outputs with output_names, or return a mapping."
         raise ValueError(f"{where}: the model has no output {key!r}. {hint}{naming}")
 
-    def rows(
+    def split_batch(
         self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Container[int]
     ) -> list[OutputBatch | None]:
         """Return each output with its part of the batch; or None if it isn't `used`, or lacks a value or target."""
@@ -192,11 +192,11 @@ class Outputs:
         leaves: list[Any] = []
         if (form := flatten(outputs, leaves)) != self.form:
             raise ValueError(
-                f"outputs: were {self.names} in the first batch and are now {Outputs(form, None).names}. "
+                f"outputs: were {self.names} in the first batch and are now {OutputStructure(form, None).names}. "
                 "Keep their structure, with None for an output that a batch lacks."
             )
         given = {"targets": targets, "sample_weight": weight, "mask": mask}
-        columns = [self.spread(value, config_path, _is_data) for config_path, value in given.items()]
+        columns = [self.per_output(value, config_path, _is_data) for config_path, value in given.items()]
         rows: list[OutputBatch | None] = [None] * len(leaves)
         for index, row in enumerate(map(OutputBatch, leaves, *columns)):
             if index in used and row.outputs is not None and row.targets is not None:

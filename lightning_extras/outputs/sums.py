@@ -33,7 +33,7 @@ def pool(ranks: Iterable[Mapping[str, Pair]]) -> dict[str, Pair]:
     return pooled
 
 
-def reported(value: Tensor) -> Tensor:
+def to_result_dtype(value: Tensor) -> Tensor:
     """Return a result in the float type that users work in."""
     return value.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
 
@@ -49,16 +49,18 @@ class Means:
 
     def compute(self) -> dict[str, Tensor]:
         """Return the means over all ranks."""
-        return {name: reported(total / count) for name, (total, count) in pool(gather(self.state())).items()}
+        return {
+            name: to_result_dtype(total / count) for name, (total, count) in pool(gather(self.state_dict())).items()
+        }
 
     def reset(self) -> None:
         self.pairs = {}
 
-    def fork(self) -> Means:
+    def clone(self) -> Means:
         return Means()
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {name: (total.cpu(), count.cpu()) for name, (total, count) in self.pairs.items()}
 
-    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
         self.pairs = dict(state)
