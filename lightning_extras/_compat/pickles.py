@@ -48,6 +48,7 @@ _ATTRIBUTES = {
     "reading": "format",
     "strays": "saw_invalid_rows",
     "found": "inferred",
+    "by_rank": "uses_argmax",
     "takes": "keywords",
     "told": "format_options",
     "has_readings": "has_formats",

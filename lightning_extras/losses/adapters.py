@@ -1,4 +1,4 @@
-"""Losses written elsewhere, made to take weights and masks: torch's classes, and any module or function."""
+"""Adapters that let torch's losses, and any module or function, take sample weights and masks."""
 
 from __future__ import annotations
 
@@ -13,51 +13,29 @@ from torch import Tensor, nn
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss
 from lightning_extras.losses.classification import CategoricalCrossentropy, NegativeLogLikelihood
 from lightning_extras.losses.distance import Elementwise
-from lightning_extras.outputs.shapes import broadcast_to, is_column_of, upcast
-
-_ELEMENTWISE = (
-    nn.HingeEmbeddingLoss,
-    nn.HuberLoss,
-    nn.KLDivLoss,
-    nn.L1Loss,
-    nn.MSELoss,
-    nn.PoissonNLLLoss,
-    nn.SmoothL1Loss,
-    nn.SoftMarginLoss,
-)
-_BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
-_PER_SAMPLE = (nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss)
-TORCH_LOSSES: tuple[type[nn.Module], ...] = (
-    *_ELEMENTWISE,
-    *_BINARY,
-    *_PER_SAMPLE,
-    nn.CrossEntropyLoss,
-    nn.NLLLoss,
-    nn.AdaptiveLogSoftmaxWithLoss,
-    *([nn.LinearCrossEntropyLoss] if hasattr(nn, "LinearCrossEntropyLoss") else []),
-)
+from lightning_extras.outputs.shapes import broadcast_to, expand_mask, is_column_of, upcast
 
 
 def adapt(function: Any) -> Loss:
     """Return `function` as a `Loss`. A subclass of a torch loss may compute anything, so it is taken as it is."""
     kind = type(function)
     loss: Loss
-    if kind is nn.CrossEntropyLoss or kind is nn.NLLLoss:
-        if kind is nn.NLLLoss:
-            loss = NegativeLogLikelihood(function.weight)
-        else:
-            loss = CategoricalCrossentropy(function.weight, function.label_smoothing)
-        loss.format.configure({"ignore_index": function.ignore_index, "class_dim": 1})
-    elif kind in (*_ELEMENTWISE, *_BINARY, *_PER_SAMPLE):
+    if kind is nn.CrossEntropyLoss:
+        loss = CategoricalCrossentropy(function.weight, function.label_smoothing)
+    elif kind is nn.NLLLoss:
+        loss = NegativeLogLikelihood(function.weight)
+    elif kind in _WRAPPERS:
         unreduced = copy.deepcopy(function)
         unreduced.reduction = "none"
-        loss = (Function if kind in _PER_SAMPLE else _TorchBinary if kind in _BINARY else Elementwise)(unreduced)
+        loss = _WRAPPERS[kind](unreduced)
         loss.averages_last_axis = False
     else:
         loss = Function(function)
-    if not isinstance(loss, Function) or kind in _PER_SAMPLE:
+    if isinstance(loss, CategoricalCrossentropy):
+        loss.format.class_dim = 1
+    if kind in _WRAPPERS or isinstance(loss, CategoricalCrossentropy):
         loss.reduction = function.reduction
-    if isinstance(function, (*_BINARY, nn.MultiLabelSoftMarginLoss)):
+    if isinstance(function, nn.BCELoss | nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss):
         loss.format.configure({"from_logits": not isinstance(function, nn.BCELoss), "multilabel": True})
     elif isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):
         loss.format.configure({"from_logits": True, "multilabel": False, "ignore_index": function.ignore_index})
@@ -76,69 +54,68 @@ class _TorchBinary(Elementwise):
 class Function(Loss):
     """Any `function(outputs, targets)` that returns the batch's mean, or a loss for each sample or position.
 
-    Its `from_logits` and `class_dim` change nothing here; they tell the output's metrics.
+    Its `from_logits` and `class_dim` don't change the loss. The output's metrics inherit them.
     """
 
-    common = (*Loss.common, "from_logits", "class_dim", "multilabel")
+    extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel")
 
     def __init__(self, function: Callable[[Tensor, Tensor], Any]) -> None:
         super().__init__()
         self.function = function
-        self.has_parameters = next(self.parameters(), None) is not None
+        self.has_parameters = self._owns_parameters()
         self.gives_mean = False
 
-    def widen(self, outputs: Tensor) -> Tensor:
+    def cast_outputs(self, outputs: Tensor) -> Tensor:
         return outputs if self.has_parameters or not outputs.is_floating_point() else upcast(outputs)
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         if is_column_of(outputs.shape, targets.shape):
             targets = targets.reshape(outputs.shape)
         mask = self.format.mask_ignored(targets, mask)
-        if (
-            outputs.is_floating_point() == targets.is_floating_point()
-            or type(self.function) is nn.MultiLabelSoftMarginLoss
-        ):
+        needs_float_targets = type(self.function) is nn.MultiLabelSoftMarginLoss
+        if needs_float_targets or outputs.is_floating_point() == targets.is_floating_point():
             targets = targets.to(outputs.dtype)
         if self.gives_mean:
-            return self._mean(outputs, targets, weight, mask, None)
+            return self._mean(outputs, targets, weight, mask)
         values = self._call(*self._fill_masked(outputs, targets, mask))
         if values.ndim == 0:
             self.gives_mean = True
             return self._mean(outputs, targets, weight, mask, values if mask is None else None)
         if values.shape[:1] != (outputs.shape[:1] or (1,)):
-            raise ValueError(
-                f"{self.format.config_path}: {self.name} returned shape {tuple(values.shape)} for outputs of shape "
+            raise self.format.error(
+                f"{self.name} returned shape {tuple(values.shape)} for outputs of shape "
                 f"{tuple(outputs.shape)}. Return one number, or one for each sample or position."
             )
         if mask is not None and mask.shape == targets.shape and mask.ndim > values.ndim:
-            mask = mask.flatten(values.ndim).all(-1)  # a value that stands for several targets needs them all
+            mask = mask.flatten(values.ndim).all(-1)  # a value counts only if all of its targets do
         return self.reduce(UnreducedLoss(values, mask), weight)
 
     def _fill_masked(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         if mask is None:
             return outputs, targets
-        mask = broadcast_to(mask, targets.shape, "mask")
+        mask = broadcast_to(mask, targets.shape)
         if outputs.shape == targets.shape and outputs.is_floating_point():
             outputs = outputs.where(mask, 0.5)
         return outputs, targets.masked_fill(~mask, 0)
 
     def _mean(
-        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None, value: Tensor | None
+        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None, value: Tensor | None = None
     ) -> LossResult:
+        """Handle a function that returns one number. `value` is that number, if it is known already."""
         if weight is not None or self.reduction in ("sum", "none"):
             wanted = "take sample weights" if weight is not None else f"have the reduction {self.reduction!r}"
-            raise ValueError(
-                f"{self.format.config_path}: {self.name} returns one number for the batch, so it can't {wanted}. "
+            raise self.format.error(
+                f"{self.name} returns one number for the batch, so it can't {wanted}. "
                 "Make it return one for each sample (reduction='none')."
             )
         count = targets.numel()  # not samples, so that batches with and without masked positions weigh alike
         if mask is not None:
-            count = int(broadcast_to(mask, targets.shape, "mask").expand(targets.shape).sum())
+            count = int(expand_mask(mask, targets.shape).sum())
             if count == 0:
-                nothing = outputs.ravel()[:0].sum()
-                return LossResult(nothing, nothing, 0)
+                zero = outputs.ravel()[:0].sum()  # it is part of the graph, and never NaN
+                return LossResult(zero, zero, 0)
             if count < targets.numel():
-                outputs, targets = self.format.select(outputs, targets, mask)
+                outputs, targets = self.format.drop_masked(outputs, targets, mask)
         value = self._call(outputs, targets) if value is None else value
         return LossResult(value, value * count, count)
 
@@ -149,7 +126,17 @@ class Function(Loss):
         if isinstance(result, numbers.Real):
             result = torch.tensor(float(result), device=outputs.device)
         if not isinstance(result, Tensor):
-            raise ValueError(
-                f"{self.format.config_path}: {self.name} returned a {type(result).__name__}. Return a tensor."
-            )
+            raise self.format.error(f"{self.name} returned a {type(result).__name__}. Return a tensor.")
         return upcast(result)
+
+
+# The class that wraps each of these torch losses, after its reduction is turned off.
+_WRAPPERS: dict[type[nn.Module], Callable[[Any], Loss]] = {
+    **dict.fromkeys([nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss, nn.HuberLoss], Elementwise),
+    **dict.fromkeys([nn.HingeEmbeddingLoss, nn.KLDivLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss], Elementwise),
+    **dict.fromkeys([nn.BCELoss, nn.BCEWithLogitsLoss], _TorchBinary),
+    **dict.fromkeys([nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss], Function),
+}
+TORCH_LOSSES = [*_WRAPPERS, nn.CrossEntropyLoss, nn.NLLLoss, nn.AdaptiveLogSoftmaxWithLoss]
+if hasattr(nn, "LinearCrossEntropyLoss"):  # older releases of torch lack it
+    TORCH_LOSSES.append(nn.LinearCrossEntropyLoss)

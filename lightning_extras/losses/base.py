@@ -1,4 +1,4 @@
-"""What all losses share: weights, masks, reductions, and a numerator and denominator to make epoch values from."""
+"""The base class of all losses, which applies sample weights, masks and the reduction."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice, number
 from lightning_extras.outputs.format import OutputFormat
-from lightning_extras.outputs.shapes import broadcast_to, upcast
-from lightning_extras.outputs.sums import Count, to_result_dtype
+from lightning_extras.outputs.shapes import TensorLike, as_mask, as_weight, broadcast_to, expand_mask, upcast
+from lightning_extras.outputs.sums import Count, Sums, to_result_dtype
 
 REDUCTIONS = ("mean", "sum_over_batch_size", "mean_with_sample_weight", "sum", "none")
 
 
 class UnreducedLoss(NamedTuple):
-    """Unreduced losses. `counts` is what each adds to the denominator, where that isn't 1."""
+    """The loss of each position. `counts` is what each adds to the denominator, where that isn't 1."""
 
     values: Tensor
     mask: Tensor | None
@@ -27,46 +27,38 @@ class UnreducedLoss(NamedTuple):
 
 
 class LossResult(NamedTuple):
-    """A batch's loss, and what the batch adds to the numerator and the denominator of the epoch's."""
+    """A batch's loss, and what the batch adds to the numerator and the denominator of the epoch's loss."""
 
     value: Tensor
     total: Tensor
     size: Count
 
 
-def ratio(total: Tensor, count: Count) -> LossResult:
-    """Divide. A batch in which nothing counts has the loss 0, with zero gradients."""
+def safe_mean(total: Tensor, count: Count) -> LossResult:
+    """Divide `total` by `count`. A batch in which nothing counts has the loss 0, with zero gradients."""
     if not isinstance(count, Tensor):
         return LossResult(total / (count or 1), total, count)
     divisor = count.where(count != 0, 1.0) if count.is_floating_point() else count.clamp_min(1)
     return LossResult(total / divisor, total, count.detach() if count.requires_grad else count)
 
 
-def weigh(unreduced: UnreducedLoss, weight: Tensor | None, *, by_weight: bool) -> tuple[Tensor, Count]:
-    """Return the weighted and masked values, and their denominator: the sum of the weights, or the count."""
+def apply_weights(unreduced: UnreducedLoss, weight: Tensor | None, *, by_weight: bool) -> Sums:
+    """Return the weighted and masked values, and their count. With `by_weight`, the count is the sum of the weights."""
     values, mask, counts = unreduced
     if weight is not None:
         weight = broadcast_to(weight, values.shape, "sample_weight")
         values = values * weight
-        counts = (weight if counts is None else weight * counts) if by_weight else None
+        counts = weight if counts is None else weight * counts
+        if not by_weight:
+            counts = None
     if mask is not None:
-        mask = broadcast_to(mask, values.shape, "mask")
+        mask = broadcast_to(mask, values.shape)
         values = values.where(mask, 0)
         counts = mask if counts is None else counts.where(mask, 0)
     return values, values.numel() if counts is None else counts.expand(values.shape).sum()
 
 
-def as_weight(weight: Any, outputs: Tensor) -> Tensor | None:
-    if weight is None:
-        return None
-    return torch.as_tensor(weight, dtype=torch.promote_types(outputs.dtype, torch.float32), device=outputs.device)
-
-
-def as_mask(mask: Any, outputs: Tensor) -> Tensor | None:
-    return None if mask is None else torch.as_tensor(mask, dtype=torch.bool, device=outputs.device)
-
-
-def as_factors(value: Any, config_path: str) -> Tensor | None:
+def as_class_weights(value: Any, config_path: str) -> Tensor | None:
     """Return class weights as a tensor, on the CPU even while the model is built on the meta device."""
     if isinstance(value, list | tuple):
         value = [item if isinstance(item, list | tuple) else number(item, config_path, minimum=0) for item in value]
@@ -80,31 +72,32 @@ def as_factors(value: Any, config_path: str) -> Tensor | None:
 class Loss(nn.Module):
     """A loss, called as `loss(outputs, targets, sample_weight=None, *, mask=None)`.
 
-    A subclass gives `unreduced`, or `reduced` if it is no mean over positions.
+    A subclass implements `unreduced`, or `reduced` if it is not a mean over positions. The arguments of its constructor
+    are its options.
     """
 
     # The options that it takes beside those of its constructor.
-    common: ClassVar[tuple[str, ...]] = ("scale", "reduction", "ignore_index")
-    # Keras averages the last axis of an element-wise loss before any reduction; only "sum" and "none" can tell.
+    extra_options: ClassVar[tuple[str, ...]] = ("scale", "reduction", "ignore_index")
+    default_format = OutputFormat("loss")
+    # Keras averages the last axis of an element-wise loss before any reduction. That matters for "sum" and "none".
     averages_last_axis = False
     _needs_cpu = False  # set once the device has turned out to lack a kernel
 
-    def __init__(self, **format_options: Any) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.name, self.scale, self.reduction = "loss", 1.0, "mean"
-        self.format = OutputFormat("loss", **format_options)
+        self.format = self.default_format.clone()
         self._device: torch.device | None = None
 
     def configure(self, options: Mapping[str, Any]) -> None:
-        """Take the user's values of the `common` options."""
-        config_path = self.format.config_path
-        self.scale = number(options.get("scale", self.scale), f"{config_path}.scale")
+        """Check and set those of `extra_options` that the user gave."""
+        self.scale = number(options.get("scale", self.scale), f"{self.format.config_path}.scale")
         if "reduction" in options:
-            self.reduction = choice(options["reduction"], f"{config_path}.reduction", REDUCTIONS)
+            self.reduction = choice(options["reduction"], f"{self.format.config_path}.reduction", REDUCTIONS)
         self.format.configure(options)
 
     def clone(self) -> Loss:
-        """Return the same loss for another output: it shares parameters, but learns its shapes anew."""
+        """Return the same loss for another output. It shares the parameters, but has a format of its own."""
         cloned = copy.copy(self)
         cloned.format = self.format.clone()
         return cloned
@@ -113,57 +106,63 @@ class Loss(nn.Module):
         """Return the label, factor and loss of each term that it adds up, before its own `scale`."""
         return [("", 1.0, self)]
 
-    def forward(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> Tensor:
+    def forward(
+        self, outputs: Tensor, targets: Tensor, sample_weight: TensorLike = None, *, mask: TensorLike = None
+    ) -> Tensor:
+        """Return the batch's loss."""
         value = self.evaluate(outputs, targets, sample_weight, mask).value
         return value if self.scale == 1 else value * self.scale
 
-    def evaluate(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> LossResult:
-        """Return the loss before `scale`."""
+    def evaluate(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> LossResult:
+        """Return the loss before `scale`, with its numerator and denominator."""
         if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
-            raise ValueError(
-                f"{self.format.config_path}: takes two tensors, not a {type(outputs).__name__} and a "
-                f"{type(targets).__name__}. For several outputs use lx.LossesContainer."
-            )
+            found = f"a {type(outputs).__name__} and a {type(targets).__name__}"
+            raise self.format.error(f"takes two tensors, not {found}. For several outputs use lx.LossesContainer.")
         if not self._needs_cpu:
             try:
-                return self._evaluate_on_device(outputs, targets, sample_weight, mask)
+                return self._evaluate_on_device(outputs, targets, weight, mask)
             except NotImplementedError:  # MPS has no kernel for some of torch's losses
-                if outputs.is_cpu or next(self.parameters(), None) is not None:
+                if outputs.is_cpu or self._owns_parameters():
                     raise
                 self._needs_cpu = True
-        value, total, size = self._evaluate_on_device(outputs.cpu(), targets.cpu(), sample_weight, mask)
+        value, total, size = self._evaluate_on_device(outputs.cpu(), targets.cpu(), weight, mask)
         size = size.to(outputs.device) if isinstance(size, Tensor) else size
         return LossResult(value.to(outputs.device), total.to(outputs.device), size)
 
-    def _evaluate_on_device(self, outputs: Tensor, targets: Tensor, sample_weight: Any, mask: Any) -> LossResult:
+    def _evaluate_on_device(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> LossResult:
         if outputs.device != self._device:
             with torch.inference_mode(False):  # or a later fit could not use the moved buffers
-                if widest_float(outputs.device) is torch.float32 and next(self.parameters(), None) is None:
+                if widest_float(outputs.device) is torch.float32 and not self._owns_parameters():
                     self.float()  # class weights from NumPy are float64
                 self.to(outputs.device)
             self._device = outputs.device
-        return self.reduced(self.widen(outputs), targets, as_weight(sample_weight, outputs), as_mask(mask, outputs))
+        return self.reduced(self.cast_outputs(outputs), targets, as_weight(weight, outputs), as_mask(mask, outputs))
 
-    def widen(self, outputs: Tensor) -> Tensor:
+    def _owns_parameters(self) -> bool:
+        return next(self.parameters(), None) is not None
+
+    def cast_outputs(self, outputs: Tensor) -> Tensor:
+        """Return the outputs in the type that the loss is computed in."""
         return upcast(outputs)
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
+        """Return the loss of the whole batch."""
         return self.reduce(self.unreduced(outputs, targets, mask), weight)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        """Return the loss of each position."""
         raise NotImplementedError
 
     def reduce(self, unreduced: UnreducedLoss, weight: Tensor | None) -> LossResult:
-        values, count = weigh(unreduced, weight, by_weight=self.reduction == "mean_with_sample_weight")
+        """Apply the sample weights, the mask and the reduction."""
+        values, count = apply_weights(unreduced, weight, by_weight=self.reduction == "mean_with_sample_weight")
         if self.reduction not in ("sum", "none", "batchmean"):
-            return ratio(values.sum(), count)
+            return safe_mean(values.sum(), count)
         if self.reduction == "batchmean":
-            mask = (
-                None
-                if unreduced.mask is None
-                else broadcast_to(unreduced.mask, values.shape, "mask").expand(values.shape)
-            )
-            return ratio(values.sum(), len(values) if mask is None else mask.reshape(len(values), -1).any(1).sum())
+            if unreduced.mask is None:
+                return safe_mean(values.sum(), len(values))
+            mask_by_sample = expand_mask(unreduced.mask, values.shape).reshape(len(values), -1)
+            return safe_mean(values.sum(), mask_by_sample.any(1).sum())
         if self.averages_last_axis and values.ndim > 1:
             values = values.mean(-1)
         total = values.sum()

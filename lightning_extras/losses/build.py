@@ -9,22 +9,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_extras.config import registry
-from lightning_extras.config.specs import ResolvedSpec, accepted_options, check_options, is_labelled, read_spec
+from lightning_extras.config import registry, specs
+from lightning_extras.config.specs import ResolvedSpec
 from lightning_extras.losses import classification as classes
 from lightning_extras.losses import distance as distances
 from lightning_extras.losses import structured
 from lightning_extras.losses.adapters import TORCH_LOSSES, Function, adapt
-from lightning_extras.losses.base import Loss, as_factors
-from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unknown_option
+from lightning_extras.losses.base import Loss, as_class_weights
+from lightning_extras.outputs.naming import is_factory, name_of, snake_case
+from lightning_extras.outputs.structure import Spec
 
 _KERAS_SPELLINGS = {"ignore_class": "ignore_index", "axis": "class_dim"}
 
 
 class Sum(Loss):
-    """Several losses on one output. What one of them says of the output holds for those that don't say."""
+    """Several losses on one output. A format option that one of them sets is inherited by the others."""
 
-    common = ("scale", "from_logits", "ignore_index", "class_dim", "multilabel")
+    extra_options = ("scale", "from_logits", "ignore_index", "class_dim", "multilabel")
 
     def __init__(self, terms: Mapping[str, Loss]) -> None:
         super().__init__()
@@ -57,7 +58,7 @@ class Sum(Loss):
         return sum(values[1:], values[0]) * self.scale
 
 
-def build_loss(spec: Any, **options: Any) -> nn.Module:
+def build_loss(spec: Spec, **options: Any) -> nn.Module:
     """Build a loss, to be called as `loss(outputs, targets, sample_weight=None, *, mask=None)`.
 
     Args:
@@ -68,65 +69,65 @@ def build_loss(spec: Any, **options: Any) -> nn.Module:
     >>> build_loss("mse", scale=0.5)(torch.tensor([[1.0], [3.0]]), torch.tensor([1.0, 1.0]))
     tensor(1.)
     """
-    return make_loss(read_spec("loss", spec, "loss", overrides=options))
+    return make_loss(specs.read_spec("loss", spec, "loss", overrides=options))
 
 
 def make_loss(spec: ResolvedSpec) -> Loss:
-    """Build the loss of a spec that has been read."""
+    """Build the loss of a resolved spec."""
     if not callable(spec.target):
-        raise ValueError(
-            f"{spec.config_path}: {spec.target!r} can't be called. Give a name, a class, a function or a module."
-        )
+        fix = "Give a name, a class, a function or a module."
+        raise ValueError(f"{spec.config_path}: {spec.target!r} can't be called. {fix}")
     options = dict(spec.options)
     if isinstance(spec.target, Loss):
         loss = spec.target.clone()
     elif spec.target is Sum:
         loss = Sum(_terms(options.pop("terms", None), f"{spec.config_path}.terms"))
     else:
-        made = _make(spec, options)
-        loss = made.clone() if isinstance(made, Loss) else adapt(made)
+        built = _call_factory(spec, options)
+        loss = built.clone() if isinstance(built, Loss) else adapt(built)
     loss.name, loss.format.config_path = name_of(spec), spec.config_path
-    for key in [key for key in options if key not in loss.common]:
-        if (ours := _KERAS_SPELLINGS.get(key, key)) not in loss.common or ours in options:
-            own = (accepted_options(spec.target) or ()) if is_factory(spec) else ()
-            raise unknown_option(spec, key, [*own, *loss.common])
-        options[ours] = options.pop(key)
+    for key in [key for key in options if key not in loss.extra_options]:
+        if (spelling := _KERAS_SPELLINGS.get(key, key)) not in loss.extra_options or spelling in options:
+            own = specs.accepted_options(spec.target) if is_factory(spec) else None
+            raise specs.unknown_option(spec, key, [*(own or ()), *loss.extra_options], loss.name)
+        options[spelling] = options.pop(key)
     loss.configure(options)
     return loss
 
 
-def _make(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
-    """Call the factory, or bind the function, with the options that are its own; take those out of `options`."""
+def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
+    """Call the spec's factory, or bind its function, with the options that it takes. Remove those from `options`."""
     factory = is_factory(spec)
     if not factory and isinstance(spec.target, nn.Module):
         return spec.target
-    accepted = accepted_options(spec.target, skip=0 if factory else 2)
-    ours = {"scale"} if accepted is None else options.keys() - (accepted.keys() - {"scale"})
-    own = {key: options.pop(key) for key in list(options) if key not in ours}
+    accepted = specs.accepted_options(spec.target, skip=0 if factory else 2)
+    extra = {"scale"} if accepted is None else options.keys() - (accepted.keys() - {"scale"})
+    own = {key: options.pop(key) for key in list(options) if key not in extra}
     if "from_logits" in own:  # the output's metrics need to know it too
         options["from_logits"] = own["from_logits"]
-    for key in [key for key in options if key not in (*Function.common, *_KERAS_SPELLINGS)]:
-        raise unknown_option(spec, key, [*(accepted or ()), *getattr(spec.target, "common", Loss.common)])
-    check_options(replace(spec, options=own), skip=0 if factory else 2)
+    if unknown := [key for key in options if key not in (*Function.extra_options, *_KERAS_SPELLINGS)]:
+        known = [*(accepted or ()), *getattr(spec.target, "extra_options", Loss.extra_options)]
+        raise specs.unknown_option(spec, unknown[0], known, name_of(spec))
+    specs.check_options(replace(spec, options=own), skip=0 if factory else 2)
     if not factory:
         return functools.partial(spec.target, **own) if own else spec.target
     try:
         if spec.target in TORCH_LOSSES:
-            own |= {key: as_factors(own[key], key) for key in own.keys() & {"weight", "pos_weight"}}
+            own |= {key: as_class_weights(own[key], key) for key in own.keys() & {"weight", "pos_weight"}}
             if own.get("reduction", "mean") not in ("mean", "sum", "none", "batchmean"):
                 options["reduction"] = own.pop("reduction")
-        made = spec.target(**own)
+        built = spec.target(**own)
     except ValueError as error:
         raise ValueError(f"{spec.config_path}: {error}") from error
-    if not callable(made):
-        raise ValueError(f"{spec.config_path}: its factory returned {made!r}. Return a module or a function.")
-    return made
+    if not callable(built):
+        raise ValueError(f"{spec.config_path}: its factory returned {built!r}. Return a module or a function.")
+    return built
 
 
 def _terms(terms: Any, config_path: str) -> dict[str, Loss]:
-    if not is_labelled(terms) or not terms:
+    if not specs.is_labelled(terms) or not terms:
         raise ValueError(f"{config_path}: {terms!r} is not a mapping of labels to losses. Write {{a: mse, b: mae}}.")
-    return {str(label): make_loss(read_spec("loss", term, f"{config_path}.{label}")) for label, term in terms.items()}
+    return {str(key): make_loss(specs.read_spec("loss", term, f"{config_path}.{key}")) for key, term in terms.items()}
 
 
 def _elementwise(formula: distances.Formula) -> registry.Factory:

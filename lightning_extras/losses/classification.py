@@ -2,42 +2,46 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_extras.config.values import flag, number
-from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_factors, ratio
-from lightning_extras.outputs.format import EPSILON, Classified
+from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_class_weights, safe_mean
+from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
+from lightning_extras.outputs.shapes import TensorLike
+
+_LOGITS = OutputFormat("loss", from_logits=True, multilabel=False, has_classes=True)
 
 
-class _OverClasses(Loss):
-    """A loss on a row of class scores, against labels or one-hot rows."""
+class _MulticlassLoss(Loss):
+    """A loss on a row of class scores, against labels or one-hot rows. A subclass implements `per_position`."""
 
-    common = (*Loss.common, "from_logits", "class_dim")
+    extra_options = (*Loss.extra_options, "from_logits", "class_dim")
+    default_format = OutputFormat("loss", multilabel=False, has_classes=True)
     takes_binary = False
-    ranks_only = False
+    any_scale = False  # whether the scores may be something other than logits or probabilities
 
-    def __init__(self, *, from_logits: bool | None) -> None:
-        super().__init__(from_logits=from_logits, multilabel=False, has_classes=True)
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        batch = self.classify(outputs, targets, mask).fill_masked()
+        return UnreducedLoss(self.per_position(batch), batch.mask)
 
-    def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
-        if not self.takes_binary and self.format.layout(outputs, targets)[0] == "binary":
-            raise ValueError(
-                f"{self.format.config_path}: {self.name} takes a score for each class, but outputs of shape "
-                f"{tuple(outputs.shape)} have one for each target. Use bce_with_logits or binary_crossentropy."
-            )
-        return self.format.classify(outputs, targets, mask, ranks_only=self.ranks_only)
+    def per_position(self, batch: ClassBatch) -> Tensor:
+        raise NotImplementedError
 
-    def log_probabilities(self, batch: Classified) -> Tensor:
+    def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
+        if not self.takes_binary:
+            self.format.require_classes(outputs, targets, self.name, "bce_with_logits or binary_crossentropy")
+        return self.format.classify(outputs, targets, mask, any_scale=self.any_scale)
+
+    def log_probabilities(self, batch: ClassBatch) -> Tensor:
         if self.format.from_logits:
             return batch.scores.log_softmax(-1)
         probs = batch.scores / batch.scores.sum(-1, keepdim=True).clamp(min=EPSILON)
         return probs.clamp(EPSILON, 1 - EPSILON).log()
 
-    def for_each_class(self, factors: Tensor, batch: Classified, option: str) -> Tensor:
+    def class_factors(self, factors: Tensor, batch: ClassBatch, option: str) -> Tensor:
+        """Check that the option has one factor for each class, and return them in the type of the scores."""
         classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
         if factors.shape != (classes,):
             raise ValueError(
@@ -47,7 +51,7 @@ class _OverClasses(Loss):
         return factors.to(batch.scores.dtype)
 
 
-def _expectation(costs: Tensor, batch: Classified, smoothing: float) -> Tensor:
+def _expectation(costs: Tensor, batch: ClassBatch, smoothing: float) -> Tensor:
     """Return the cost of the true class, or the mean cost under a row of targets."""
     if batch.kind == "labels":
         values = costs.gather(-1, batch.targets.unsqueeze(-1)).squeeze(-1)
@@ -72,38 +76,36 @@ def _smoothing(value: float) -> float:
     return number(value, "label_smoothing", minimum=0, maximum=1)
 
 
-class CategoricalCrossentropy(_OverClasses):
+class CategoricalCrossentropy(_MulticlassLoss):
     """`F.cross_entropy`: labels are averaged by their class weights, one-hot rows by their count."""
 
+    default_format = _LOGITS
     weight: Tensor | None
 
-    def __init__(self, weight: Any = None, label_smoothing: float = 0.0) -> None:
-        super().__init__(from_logits=True)
+    def __init__(self, weight: TensorLike = None, label_smoothing: float = 0.0) -> None:
+        super().__init__()
         self.label_smoothing = _smoothing(label_smoothing)
-        self.register_buffer("weight", as_factors(weight, "weight"), persistent=False)
+        self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         batch = self.classify(outputs, targets, mask)
-        usual = weight is None and mask is None and self.weight is None and self.reduction == "mean"
-        if not (usual and batch.kind == "labels" and batch.mask is not None and self.format.from_logits):
+        is_plain_mean = weight is None and mask is None and self.weight is None and self.reduction == "mean"
+        if not (is_plain_mean and batch.kind == "labels" and batch.mask is not None and self.format.from_logits):
             return self.reduce(self.costs(batch.fill_masked()), weight)
-        scores, labels = (
-            (outputs, batch.targets) if batch.dim == 1 else (batch.scores.flatten(0, -2), batch.targets.ravel())
-        )
-        total = self.summed(scores, labels)
-        return ratio(total, batch.mask.sum())
+        if batch.dim == 1:
+            return safe_mean(self.fused_sum(outputs, batch.targets), batch.mask.sum())
+        return safe_mean(self.fused_sum(batch.scores.flatten(0, -2), batch.targets.ravel()), batch.mask.sum())
 
-    def summed(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """The usual case, in one of torch's kernels."""
-        ignored, smoothing = self.format.ignored, self.label_smoothing
-        if scores.ndim > 2:  # the kernel that sums over a map is not deterministic on CUDA
-            return F.cross_entropy(
-                scores, labels, ignore_index=ignored, reduction="none", label_smoothing=smoothing
-            ).sum()
-        return F.cross_entropy(scores, labels, ignore_index=ignored, reduction="sum", label_smoothing=smoothing)
+    def fused_sum(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Return the sum over unweighted labels with torch's own kernel, which is faster than `costs`."""
+        is_map = scores.ndim > 2  # the kernel that sums over a map is not deterministic on CUDA
+        ignored, smoothing, reduction = self.format.ignored, self.label_smoothing, "none" if is_map else "sum"
+        loss = F.cross_entropy(scores, labels, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing)
+        return loss.sum() if is_map else loss
 
-    def costs(self, batch: Classified) -> UnreducedLoss:
-        weight = None if self.weight is None else self.for_each_class(self.weight, batch, "weight")
+    def costs(self, batch: ClassBatch) -> UnreducedLoss:
+        """Return the loss of each position, and for class weights what each adds to the denominator."""
+        weight = None if self.weight is None else self.class_factors(self.weight, batch, "weight")
         if batch.kind == "binary":
             yes, no = _binary_costs(batch.scores, self.format.from_logits)
             target = _smooth(batch.targets, self.label_smoothing)
@@ -125,88 +127,80 @@ class CrossEntropy(CategoricalCrossentropy):
 
 
 class NegativeLogLikelihood(CategoricalCrossentropy):
-    """`F.nll_loss`. To metrics its outputs are logits, since softmax turns log-probabilities into probabilities."""
+    """`F.nll_loss`. Metrics treat its outputs as logits, since their softmax gives the probabilities."""
 
-    def log_probabilities(self, batch: Classified) -> Tensor:
+    def log_probabilities(self, batch: ClassBatch) -> Tensor:
         return batch.scores if self.format.from_logits else super().log_probabilities(batch)
 
-    def summed(self, scores: Tensor, labels: Tensor) -> Tensor:
+    def fused_sum(self, scores: Tensor, labels: Tensor) -> Tensor:
         return F.nll_loss(scores, labels, ignore_index=self.format.ignored, reduction="none").sum()
 
 
-class CategoricalFocal(_OverClasses):
+class CategoricalFocal(_MulticlassLoss):
     """Cross-entropy times `alpha * (1 - p) ** gamma`; `alpha` is one number, or one for each class."""
 
+    default_format = _LOGITS
     alpha: Tensor
 
-    def __init__(self, alpha: Any = 0.25, gamma: float = 2.0, label_smoothing: float = 0.0) -> None:
-        super().__init__(from_logits=True)
+    def __init__(self, alpha: TensorLike = 0.25, gamma: float = 2.0, label_smoothing: float = 0.0) -> None:
+        super().__init__()
         self.gamma, self.label_smoothing = number(gamma, "gamma", minimum=0), _smoothing(label_smoothing)
-        self.register_buffer("alpha", as_factors(alpha, "alpha"), persistent=False)
+        self.register_buffer("alpha", as_class_weights(alpha, "alpha"), persistent=False)
 
-    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).fill_masked()
-        alpha = self.for_each_class(self.alpha, batch, "alpha") if self.alpha.ndim else self.alpha
+    def per_position(self, batch: ClassBatch) -> Tensor:
+        alpha = self.class_factors(self.alpha, batch, "alpha") if self.alpha.ndim else self.alpha
         logs = self.log_probabilities(batch)
         error = (1 - logs.exp()).clamp(min=EPSILON)  # a power under 1 has no gradient at 0
-        return UnreducedLoss(_expectation(-alpha * error**self.gamma * logs, batch, self.label_smoothing), batch.mask)
+        return _expectation(-alpha * error**self.gamma * logs, batch, self.label_smoothing)
 
 
-class GeneralizedCrossEntropy(_OverClasses):
+class GeneralizedCrossEntropy(_MulticlassLoss):
     """`(1 - p ** q) / q` of the true class's probability."""
 
     def __init__(self, q: float = 0.5) -> None:
-        super().__init__(from_logits=None)
+        super().__init__()
         self.q = number(q, "q", minimum=EPSILON, maximum=1)
 
-    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).fill_masked()
+    def per_position(self, batch: ClassBatch) -> Tensor:
         true_prob = _expectation(self.format.probabilities(batch), batch, 0)
-        return UnreducedLoss((1 - true_prob.clamp(min=1e-20) ** self.q) / self.q, batch.mask)
+        return (1 - true_prob.clamp(min=1e-20) ** self.q) / self.q
 
 
-class KLDivergence(_OverClasses):
+class KLDivergence(_MulticlassLoss):
     """The divergence of the output's distribution from the target's, summed over the classes."""
 
-    def __init__(self) -> None:
-        super().__init__(from_logits=None)
-
-    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).fill_masked()
+    def per_position(self, batch: ClassBatch) -> Tensor:
         logs = batch.scores.log_softmax(-1) if self.format.from_logits else batch.scores.clamp(EPSILON, 1).log()
         rows = batch.one_hot().clamp(EPSILON, 1)
-        return UnreducedLoss((rows * (rows.log() - logs)).sum(-1), batch.mask)
+        return (rows * (rows.log() - logs)).sum(-1)
 
 
-class CategoricalHinge(_OverClasses):
-    """How far the true class falls short of leading the others, and zero, by 1."""
+class CategoricalHinge(_MulticlassLoss):
+    """`max(0, 1 + other - true)`, where `other` is the highest score of a wrong class, and at least 0."""
 
-    common = (*Loss.common, "class_dim")
-    ranks_only = True
+    extra_options = (*Loss.extra_options, "class_dim")
+    any_scale = True
 
-    def __init__(self) -> None:
-        super().__init__(from_logits=None)
-
-    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.classify(outputs, targets, mask).fill_masked()
+    def per_position(self, batch: ClassBatch) -> Tensor:
         rows = batch.one_hot()
-        rival = (batch.scores * (1 - rows)).amax(-1)
-        return UnreducedLoss((1 + rival - (batch.scores * rows).sum(-1)).relu(), batch.mask)
+        best_other = (batch.scores * (1 - rows)).amax(-1)
+        return (1 + best_other - (batch.scores * rows).sum(-1)).relu()
 
 
 class BinaryCrossentropy(Loss):
     """Cross-entropy of each score against a yes/no target. `weight` and `pos_weight` are torch's."""
 
-    common = (*Loss.common, "from_logits")
+    extra_options = (*Loss.extra_options, "from_logits")
+    default_format = OutputFormat("loss", from_logits=False, multilabel=True, has_classes=True)
     averages_last_axis = True
     weight: Tensor | None
     pos_weight: Tensor | None
 
-    def __init__(self, label_smoothing: float = 0.0, weight: Any = None, pos_weight: Any = None) -> None:
-        super().__init__(from_logits=False, multilabel=True, has_classes=True)
+    def __init__(self, label_smoothing: float = 0.0, weight: TensorLike = None, pos_weight: TensorLike = None) -> None:
+        super().__init__()
         self.label_smoothing = _smoothing(label_smoothing)
-        self.register_buffer("weight", as_factors(weight, "weight"), persistent=False)
-        self.register_buffer("pos_weight", as_factors(pos_weight, "pos_weight"), persistent=False)
+        self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
+        self.register_buffer("pos_weight", as_class_weights(pos_weight, "pos_weight"), persistent=False)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         batch = self.format.binary(outputs, targets, mask).fill_masked()
@@ -215,10 +209,10 @@ class BinaryCrossentropy(Loss):
             values = F.binary_cross_entropy_with_logits(batch.scores, target, reduction="none")
         else:
             yes, no = _binary_costs(batch.scores, self.format.from_logits)
-            values = target * self._times(yes, self.pos_weight, "pos_weight") + (1 - target) * no
-        return UnreducedLoss(self._times(values, self.weight, "weight"), batch.mask)
+            values = target * self._weighted(yes, self.pos_weight, "pos_weight") + (1 - target) * no
+        return UnreducedLoss(self._weighted(values, self.weight, "weight"), batch.mask)
 
-    def _times(self, values: Tensor, factors: Tensor | None, option: str) -> Tensor:
+    def _weighted(self, values: Tensor, factors: Tensor | None, option: str) -> Tensor:
         if factors is None:
             return values
         sizes = zip(reversed(factors.shape), reversed(values.shape[1:]), strict=False)
@@ -231,23 +225,22 @@ class BinaryCrossentropy(Loss):
 
 
 class BinaryCrossentropyWithLogits(BinaryCrossentropy):
-    """The same, of logits."""
+    """Binary cross-entropy that takes logits by default."""
 
-    def __init__(self, label_smoothing: float = 0.0, weight: Any = None, pos_weight: Any = None) -> None:
-        super().__init__(label_smoothing, weight, pos_weight)
-        self.format.from_logits = True
+    default_format = OutputFormat("loss", from_logits=True, multilabel=True, has_classes=True)
 
 
 class BinaryFocal(Loss):
     """Binary cross-entropy times `(1 - p) ** gamma`, and with `apply_class_balancing` times `alpha` or `1 - alpha`."""
 
-    common = BinaryCrossentropy.common
+    extra_options = BinaryCrossentropy.extra_options
+    default_format = BinaryCrossentropy.default_format
     averages_last_axis = True
 
     def __init__(
         self, apply_class_balancing: bool = False, alpha: float = 0.25, gamma: float = 2.0, label_smoothing: float = 0.0
     ) -> None:
-        super().__init__(from_logits=False, multilabel=True, has_classes=True)
+        super().__init__()
         self.balanced = flag(apply_class_balancing, "apply_class_balancing")
         self.alpha, self.gamma = number(alpha, "alpha", minimum=0, maximum=1), number(gamma, "gamma", minimum=0)
         self.label_smoothing = _smoothing(label_smoothing)

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from lightning_extras.config.specs import plain
 from lightning_extras.losses.tracker import LossTracker
-from lightning_extras.outputs.structure import count_samples
+from lightning_extras.outputs.structure import batch_size_of
 
 
 class LossesContainer:
@@ -43,7 +43,7 @@ class LossesContainer:
     ) -> Tensor | None:
         """Return the weighted losses plus the regularization terms, or None if there is nothing to add up."""
         rows = self._tracker.split_batch(outputs, targets, sample_weight, mask)
-        return self._tracker.total(rows, regularization_losses, count_samples((targets, outputs)) or 1)
+        return self._tracker.total(rows, regularization_losses, batch_size_of((targets, outputs)))
 
     def compute(self) -> dict[str, Tensor]:
         """Return the total, then each output's and each term's loss. Under DDP every rank must call it."""
@@ -73,15 +73,14 @@ class LossesContainer:
 class _View(Metric):
     """One of the container's values. It has no state of its own, since the total is made from all the terms."""
 
+    update_called = True  # or torchmetrics would warn in `compute`
+
     def __init__(self, tracker: LossTracker, name: str) -> None:
-        super().__init__()
+        super().__init__(compute_with_cache=False, sync_on_compute=False)
         self.name, self._tracker = name, tracker
-        vars(self)["compute"] = self._value  # torchmetrics' wrapper would cache it, and warn of a missing update
 
-    def _value(self) -> Tensor:
+    def compute(self) -> Tensor:
         return self._tracker.compute().get(self.name, torch.tensor(torch.nan))
-
-    compute = _value
 
     def update(self, *_: Any, **__: Any) -> None:
         raise TypeError(f"{self.name}: this metric only shows a value of its LossesContainer. Call the container.")

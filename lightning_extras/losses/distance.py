@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from lightning_extras.config.values import integer, number
 from lightning_extras.losses.base import Loss, UnreducedLoss
 from lightning_extras.outputs.format import EPSILON
-from lightning_extras.outputs.shapes import align, broadcast_to
+from lightning_extras.outputs.shapes import align, and_mask, broadcast_to
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
@@ -31,7 +31,7 @@ class Elementwise(Loss):
         mask = self.format.mask_ignored(targets, mask)
         targets = targets.to(outputs.dtype)
         if mask is not None:  # a NaN where the mask is off must reach no gradient
-            mask = broadcast_to(mask, outputs.shape, "mask")
+            mask = broadcast_to(mask, outputs.shape)
             outputs, targets = outputs.where(mask, 0.5), targets.where(mask, 1)
         return UnreducedLoss(self.formula(outputs, targets), mask)
 
@@ -58,7 +58,7 @@ def log_cosh(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def hinge(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The negative class may be written -1 or 0."""
+    """Return the hinge loss. The negative class may be written as -1 or as 0."""
     return (1 - outputs * targets.where(targets != 0, -1)).relu()
 
 
@@ -81,8 +81,8 @@ class Poisson(Elementwise):
         result = super().unreduced(outputs, targets, mask)
         if not self.checked:
             if (result.values.isnan() & (outputs < 0)).any():
-                raise ValueError(
-                    f"{self.format.config_path}: poisson takes rates, but the outputs go down to {outputs.min():.3g}. "
+                raise self.format.error(
+                    f"poisson takes rates, but the outputs go down to {outputs.min():.3g}. "
                     "End the model with softplus, or use poisson_nll, which takes their logarithms."
                 )
             self.checked = True
@@ -104,11 +104,10 @@ class CosineSimilarity(Loss):
             outputs, targets = outputs[:, None], targets[:, None]
         outputs, targets = outputs.movedim(self.axis, -1), targets.movedim(self.axis, -1)
         if self.format.ignore_index is not None:
-            kept = (targets != self.format.ignore_index).all(-1)
-            mask = kept if mask is None else kept & broadcast_to(mask, kept.shape, "mask")
+            mask = and_mask((targets != self.format.ignore_index).all(-1), mask)
         if mask is not None:
-            wide = broadcast_to(mask, outputs.shape[:-1], "mask").unsqueeze(-1)
-            outputs, targets = outputs.where(wide, 1), targets.where(wide, 1)
+            vector_mask = broadcast_to(mask, outputs.shape[:-1]).unsqueeze(-1)
+            outputs, targets = outputs.where(vector_mask, 1), targets.where(vector_mask, 1)
         products = F.normalize(outputs, dim=-1, eps=EPSILON) * F.normalize(targets, dim=-1, eps=EPSILON)
         return UnreducedLoss(self.sign * products.sum(-1), mask)
 

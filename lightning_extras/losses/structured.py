@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_extras.config.values import flag, integer, number
-from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, ratio
-from lightning_extras.outputs.format import EPSILON
-from lightning_extras.outputs.shapes import align, broadcast_to, is_column_of, mismatch
+from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, safe_mean
+from lightning_extras.outputs.format import EPSILON, OutputFormat
+from lightning_extras.outputs.shapes import align, and_mask, broadcast_to, expand_mask, mismatch, shapes_match
 
 
 class Tversky(Loss):
@@ -21,14 +21,15 @@ class Tversky(Loss):
     over an epoch.
     """
 
-    common = (*Loss.common, "from_logits", "class_dim", "multilabel")
+    extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel")
+    default_format = OutputFormat("loss", has_classes=True)
     epsilon = EPSILON
 
     def __init__(self, alpha: float = 0.5, beta: float = 0.5, axis: int | Sequence[int] | None = None) -> None:
-        super().__init__(has_classes=True)
+        super().__init__()
         self.alpha, self.beta = number(alpha, "alpha", minimum=0), number(beta, "beta", minimum=0)
-        axes = axis if isinstance(axis, list | tuple) else [] if axis is None else [axis]
-        self.axes = [integer(item, "axis") for item in axes]
+        axes = axis if isinstance(axis, list | tuple) else [axis]
+        self.axes = [] if axis is None else [integer(item, "axis") for item in axes]
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         if any(not -outputs.ndim <= axis < outputs.ndim for axis in self.axes):
@@ -36,33 +37,30 @@ class Tversky(Loss):
                 f"{self.format.config_path}.axis: outputs of shape {tuple(outputs.shape)} lack {self.axes}."
             )
         axes = sorted({axis % outputs.ndim for axis in self.axes}) or list(range(max(outputs.ndim, 1)))
-        # Samples that are summed over have no loss of their own, so their weights go on what they add to the sums.
-        inner, outer = (weight, None) if 0 in axes else (None, weight)
-        probs, target, factors, kept = self._arrange(outputs, targets, inner, mask)
+        # Samples that are summed over have no loss of their own, so their weights apply before the sum.
+        weight_before, weight_after = (weight, None) if 0 in axes else (None, weight)
+        probs, target, factors, mask = self._arrange(outputs, targets, weight_before, mask)
         hits = probs * target
-        sums = [part if factors is None else part * factors for part in (hits, probs - hits, target - hits)]
-        hit, extra, missed = (part.sum(axes) for part in sums)
-        present = None if kept is None else kept.expand(probs.shape).any(axes)
-        cost = self.alpha * extra + self.beta * missed + (self.epsilon if present is None else self.epsilon * present)
-        overlap = ratio(cost, cost + hit)
-        return self.reduce(UnreducedLoss(overlap.value, present), outer) if hit.ndim else overlap
+        parts = [part if factors is None else part * factors for part in (hits, probs - hits, target - hits)]
+        tp, fp, fn = (part.sum(axes) for part in parts)
+        present = None if mask is None else mask.expand(probs.shape).any(axes)
+        cost = self.alpha * fp + self.beta * fn + (self.epsilon if present is None else self.epsilon * present)
+        result = safe_mean(cost, cost + tp)
+        return self.reduce(UnreducedLoss(result.value, present), weight_after) if tp.ndim else result
 
     def _arrange(
         self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """Return probabilities, target, factors and mask, all lined up with the outputs."""
-        output_format = self.format
-        same = outputs.shape == targets.shape or is_column_of(outputs.shape, targets.shape)
-        if (same and (output_format.multilabel or not output_format.from_logits)) or output_format.layout(
-            outputs, targets
-        )[0] == "binary":
-            batch = output_format.binary(outputs, targets, mask).fill_masked()
+        """Return the probabilities, targets, weights and mask, all lined up with the outputs."""
+        is_elementwise = shapes_match(outputs, targets) and (self.format.multilabel or not self.format.from_logits)
+        if is_elementwise or self.format.layout(outputs, targets)[0] == "binary":
+            batch = self.format.binary(outputs, targets, mask).fill_masked()
         else:
-            batch = output_format.classify(outputs, targets, mask).fill_masked()
+            batch = self.format.classify(outputs, targets, mask).fill_masked()
         weight = None if weight is None else broadcast_to(weight, batch.positions, "sample_weight")
         if batch.mask is not None:
             weight = batch.mask if weight is None else weight.where(batch.mask, 0)
-        probs, target, dim = output_format.probabilities(batch), batch.one_hot(), batch.dim
+        probs, target, dim = self.format.probabilities(batch), batch.one_hot(), batch.dim
         if dim is None:
             return probs, target, weight, batch.mask
         weight, mask = (None if x is None else x.expand(batch.positions).unsqueeze(dim) for x in (weight, batch.mask))
@@ -81,18 +79,15 @@ class Dice(Tversky):
 class CTC(Loss):
     """The CTC loss of `(N, T, C)` logits. Class 0 is the blank, and pads the `(N, S)` labels."""
 
-    common = ("scale", "reduction")
-
-    def __init__(self) -> None:
-        super().__init__()  # the signature of a constructor is the list of its options
+    extra_options = ("scale", "reduction")
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         if outputs.ndim != 3 or targets.ndim != 2 or len(outputs) != len(targets):
             raise mismatch(outputs.shape, targets.shape, self.format.config_path, "ctc takes (N, T, C) and (N, S).")
         frames = torch.full((len(outputs),), outputs.shape[1], device=outputs.device)
         lengths = (targets != 0).sum(-1)
-        if mask is not None:  # of samples, or of the frames that come before the padding
-            mask = broadcast_to(mask, outputs.shape[:2], "mask").expand(outputs.shape[:2])
+        if mask is not None:  # it marks samples, or the frames that come before the padding
+            mask = expand_mask(mask, outputs.shape[:2])
             outputs, frames, mask = outputs.where(mask.unsqueeze(-1), 0), mask.sum(-1), mask.any(-1)
             lengths = lengths * mask
         logs = outputs.log_softmax(-1).transpose(0, 1)
@@ -111,19 +106,18 @@ class Circle(Loss):
         if outputs.ndim != 2:
             raise mismatch(outputs.shape, targets.shape, self.format.config_path, "circle takes (N, D) and (N,).")
         labels = align(outputs[:, 0], targets, self.format.config_path)[1]
-        alike = labels[:, None] == labels
-        unlike = ~alike
+        positives = labels[:, None] == labels
+        negatives = ~positives
         if self.remove_diagonal:
-            alike.fill_diagonal_(False)
+            positives.fill_diagonal_(False)
         mask = self.format.mask_ignored(labels, mask)
         if mask is not None:
-            mask = broadcast_to(mask, labels.shape, "mask").expand(labels.shape)
-            outputs, alike, unlike = outputs.where(mask[:, None], 0), alike & mask, unlike & mask
+            mask = expand_mask(mask, labels.shape)
+            outputs, positives, negatives = outputs.where(mask[:, None], 0), positives & mask, negatives & mask
         with torch.autocast(outputs.device.type, enabled=False):  # gamma magnifies the rounding of the product
             distance = (1 - outputs @ outputs.T).relu()
         pull = self.gamma * (distance + self.margin).relu() * (distance - self.margin)
         push = self.gamma * (1 + self.margin - distance).relu() * (1 - self.margin - distance)
-        # A finite filler, since a row of -inf has no gradient. A sample without both kinds of pair then costs 0.
-        values = F.softplus(pull.where(alike, -1e30).logsumexp(1) + push.where(unlike, -1e30).logsumexp(1))
-        counted = (values > 0) | values.isnan()
-        return UnreducedLoss(values, counted if mask is None else counted & mask)
+        # The filler is finite, since a row of -inf has no gradient. A sample that lacks either kind of pair costs 0.
+        values = F.softplus(pull.where(positives, -1e30).logsumexp(1) + push.where(negatives, -1e30).logsumexp(1))
+        return UnreducedLoss(values, and_mask((values > 0) | values.isnan(), mask))

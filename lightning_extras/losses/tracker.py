@@ -18,15 +18,15 @@ from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.shapes import upcast
 from lightning_extras.outputs.structure import (
     Form,
-    OutputBatch,
     OutputStructure,
+    SplitBatch,
     check_names,
     flatten,
     is_spec,
     map_specs,
     specs_in,
 )
-from lightning_extras.outputs.sums import Means, pool, to_result_dtype
+from lightning_extras.outputs.sums import Means, merge_sums, to_result_dtype
 
 # Keys of the running sums, beside one for each term. The spaces keep them apart from any logged name.
 _UNNAMED, _NAMED = " unnamed", " named "
@@ -93,20 +93,18 @@ class LossTracker:
         self._terms, self._used, self._outputs = terms, {term.output for term in terms}, outputs
         return outputs
 
-    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[OutputBatch | None]:
+    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
         """Pair each output with its part of the batch."""
         if self.is_empty:  # outputs that no loss reads may have any structure
-            return []
+            return {}
         structure = self._outputs or self._match(flatten(outputs, []))
         return structure.split_batch(outputs, targets, weight, mask, self._used)
 
-    def total(
-        self, rows: Sequence[OutputBatch | None], extras: Any, samples: int, *, track: bool = True
-    ) -> Tensor | None:
+    def total(self, rows: SplitBatch, extras: Any, samples: int, *, track: bool = True) -> Tensor | None:
         """Return the batch's loss, and add it to the epoch's. `samples` is the weight of the `extras` there."""
         total: Tensor | None = None
         for term in self._terms:
-            if (row := rows[term.output]) is None:
+            if (row := rows.get(term.output)) is None:
                 continue
             value, summed, count = term.loss.evaluate(*row)
             if track:
@@ -126,7 +124,7 @@ class LossTracker:
         ranks = gather(self.state_dict())
         if self._outputs is None and (forms := [rank["form"] for rank in ranks if "form" in rank]):
             self._match(forms[0])
-        sums, samples = pool(rank["sums"] for rank in ranks), sum(rank["samples"] for rank in ranks)
+        sums, samples = merge_sums(rank["sums"] for rank in ranks), sum(rank["samples"] for rank in ranks)
         values: dict[str, Tensor] = {}
         parts: list[Tensor] = []
         for index in dict.fromkeys(term.output for term in self._terms if term.name in sums):

@@ -1,4 +1,4 @@
-"""What all metrics share: one signature, a reading of their output, and state that can be saved and pooled."""
+"""The base classes of all metrics, which add an output format and state that can be saved and merged over ranks."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_extras._compat.metric_states import set_states
 from lightning_extras.config.values import number
-from lightning_extras.losses.base import as_mask, as_weight
 from lightning_extras.outputs import checks
-from lightning_extras.outputs.format import OPTIONS, Classified, OutputFormat
-from lightning_extras.outputs.shapes import broadcast_to, single_column, upcast
-from lightning_extras.outputs.sums import Count, accumulate, pool, to_result_dtype
+from lightning_extras.outputs.format import OPTIONS, ClassBatch, OutputFormat
+from lightning_extras.outputs.shapes import TensorLike, and_mask, as_mask, as_weight, single_column, upcast
+from lightning_extras.outputs.sums import Sums, accumulate, merge_sums, to_result_dtype
 
 
 class OutputMetric(Metric):
@@ -25,7 +25,7 @@ class OutputMetric(Metric):
 
     full_state_update = False
     # The options that it takes beside those of its constructor.
-    common: ClassVar[tuple[str, ...]] = tuple(OPTIONS)
+    extra_options: ClassVar[tuple[str, ...]] = tuple(OPTIONS)
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(compute_with_cache=False, **kwargs)
@@ -34,36 +34,36 @@ class OutputMetric(Metric):
         self.looks_one_hot: bool | None = None
         self.saw_invalid_rows: Tensor | None = None
 
-    def inherit_format(self, output_format: OutputFormat) -> None:
-        """Take what the container or the output's loss says of the output."""
-        self.format.inherit(output_format)
+    def inherit_format(self, other: OutputFormat) -> None:
+        """Fill in the format options that the metric leaves unset, from the container or the output's loss."""
+        self.format.inherit(other)
 
-    def add(self, outputs: Tensor, targets: Tensor, weight: Any, mask: Any) -> None:
-        """`update`, as a container calls it at every step."""
+    def add(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> None:
+        """Do what `update` does. A tracker calls this at every step, so a subclass may make it faster."""
         self.update(outputs, targets, weight, mask=mask)
 
-    def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, ranks_only: bool) -> Classified:
+    def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, any_scale: bool) -> ClassBatch:
         """Arrange a batch in which each position has one true class."""
-        batch = self.format.classify(upcast(outputs), targets, mask, ranks_only=ranks_only)
+        batch = self.format.classify(upcast(outputs), targets, mask, any_scale=any_scale)
         if batch.kind == "rows" and self.format.multilabel is not False:
-            # Only the first batch vouches for one-hot rows. Others are noted here, and reported without a wait.
-            invalid = checks.invalid_distributions(batch.targets)
-            invalid = (invalid if batch.mask is None else invalid & batch.mask).any()
+            # The format checks only the first batch. Later ones are noted without a wait, and `compute` raises.
+            invalid = and_mask(checks.invalid_distributions(batch.targets), batch.mask).any()
             self.saw_invalid_rows = invalid if self.saw_invalid_rows is None else invalid | self.saw_invalid_rows
         return batch
 
     def read_threshold(self, value: float) -> float:
-        """Return a threshold. One that can't be a probability applies to the outputs as they are, as in Keras."""
+        """Check a threshold. One that can't be a probability applies to the outputs as they are, as in Keras."""
         threshold = number(value, "threshold")
         if not 0 < threshold < 1:
             self.format.from_logits = True
         return threshold
 
-    def above(self, batch: Classified, threshold: float) -> Tensor:
+    def exceeds(self, batch: ClassBatch, threshold: float) -> Tensor:
+        """Return where the prediction is positive."""
         return (self.format.probabilities(batch) if 0 < threshold < 1 else batch.scores) > threshold
 
     def is_multilabel(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> bool:
-        """Tell whether each column is a yes/no question: as the user or the loss says, or else the first batch."""
+        """Return whether each column has its own yes/no target. Without the option, the first batch decides."""
         if outputs.shape != targets.shape or outputs.ndim < 2 or single_column(outputs.shape) is not None:
             return False
         if self.format.multilabel is not None:
@@ -73,12 +73,12 @@ class OutputMetric(Metric):
             return False
         if self.looks_one_hot is None:
             invalid = checks.invalid_distributions(upcast(targets).movedim(dim, -1))
-            if mask is not None and mask.shape != targets.shape:
-                invalid = invalid & broadcast_to(mask, invalid.shape, "mask")
-            self.looks_one_hot = not invalid.any() and (mask is None or mask.shape != targets.shape)
+            masks_single_labels = mask is not None and mask.shape == targets.shape
+            self.looks_one_hot = not masks_single_labels and not and_mask(invalid, mask).any()
         return not self.looks_one_hot
 
     def check_one_hot(self) -> None:
+        """Raise if any batch since the last reset had targets that were not one-hot."""
         if self.saw_invalid_rows is not None and self.saw_invalid_rows:
             raise checks.not_one_hot(self.format.config_path)
 
@@ -87,24 +87,25 @@ class OutputMetric(Metric):
         self.saw_invalid_rows = None
 
     def running_state(self) -> dict[str, Any]:
-        """Return this rank's state, and what the first batch settled, as tensors and builtins."""
+        """Return this rank's state for a checkpoint. `nn.Module` has a `state_dict`, which stays empty."""
         return {"class_dim": self.format.class_dim, "looks_one_hot": self.looks_one_hot}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
+        """Restore what `running_state` returned."""
         self.inherit_format(OutputFormat("metrics", class_dim=state["class_dim"]))
         self.looks_one_hot = state["looks_one_hot"]
 
     def local_state(self) -> Any:
-        """Return what the other ranks need from this one for `pooled`, or None if it has had no batch."""
+        """Return what the other ranks need from this one for `compute_from`, or None if it has had no batch."""
         raise NotImplementedError
 
     def compute_from(self, states: Sequence[Any]) -> Any:
-        """Return the value over all ranks. Every rank calls it, with the same states."""
+        """Return the value over all ranks. Every rank calls it with the `local_state` of each rank."""
         raise NotImplementedError
 
 
 class SummedMetric(OutputMetric):
-    """A metric that is a function of two running sums. A subclass gives `sums`, and `finish` unless it is a mean."""
+    """A metric of two running sums. A subclass implements `batch_sums`, and `from_sums` unless it is a mean."""
 
     total: Tensor
     count: Tensor
@@ -115,29 +116,32 @@ class SummedMetric(OutputMetric):
         self.add_state("count", torch.zeros((), dtype=torch.float32), dist_reduce_fx="sum")
         self.restored = False
 
-    def sums(
-        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
-    ) -> tuple[Tensor, Count]:
+    def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
+        """Return what the batch adds to `total` and to `count`."""
         raise NotImplementedError
 
-    def finish(self, total: Tensor, count: Tensor) -> Tensor:
+    def from_sums(self, total: Tensor, count: Tensor) -> Tensor:
+        """Return the metric's value."""
         return total / count
 
-    def update(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> None:
+    def update(
+        self, outputs: Tensor, targets: Tensor, sample_weight: TensorLike = None, *, mask: TensorLike = None
+    ) -> None:
         self.add(outputs, targets, sample_weight, mask)
 
-    def add(self, outputs: Tensor, targets: Tensor, weight: Any, mask: Any) -> None:
-        if not self.update_called:  # torchmetrics must see one update; its wrapper costs as much as the sums
+    def add(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> None:
+        # `update` costs as much again as the sums do, so it gets only the first batch, which sets `update_called`.
+        if not self.update_called:
             return self.update(outputs, targets, weight, mask=mask)
-        sums = self.sums(outputs, targets, as_weight(weight, outputs), as_mask(mask, outputs))
+        sums = self.batch_sums(outputs, targets, as_weight(weight, outputs), as_mask(mask, outputs))
         total, count = accumulate((self.total, self.count), *sums)
         if total.requires_grad:
             total, count = total.detach(), count.detach()
-        vars(self).update(total=total, count=count)  # and so does nn.Module's __setattr__
+        set_states(self, {"total": total, "count": count})
 
     def compute(self) -> Tensor:
         self.check_one_hot()
-        return to_result_dtype(self.finish(self.total, self.count))
+        return to_result_dtype(self.from_sums(self.total, self.count))
 
     def reset(self) -> None:
         super().reset()
@@ -156,4 +160,5 @@ class SummedMetric(OutputMetric):
 
     def compute_from(self, states: Sequence[Any]) -> Tensor:
         self.check_one_hot()
-        return to_result_dtype(self.finish(*pool({"": pair} for pair in states if pair is not None)[""]))
+        merged = merge_sums({"sums": pair} for pair in states if pair is not None)
+        return to_result_dtype(self.from_sums(*merged["sums"]))

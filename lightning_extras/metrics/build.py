@@ -12,7 +12,7 @@ from torchmetrics import Metric, audio, classification, clustering, image, nomin
 
 from lightning_extras.config import registry
 from lightning_extras.config.errors import normalize
-from lightning_extras.config.specs import ResolvedSpec, check_options, plain, read_spec
+from lightning_extras.config.specs import ResolvedSpec, check_options, plain, read_spec, unknown_option
 from lightning_extras.config.values import flag
 from lightning_extras.losses import classification as classification_losses
 from lightning_extras.losses import distance as distance_losses
@@ -24,14 +24,15 @@ from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.confusion import STATISTICS, Confusion
 from lightning_extras.metrics.r2 import R2Score
 from lightning_extras.outputs.format import OPTIONS
-from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unknown_option, unwrapped
+from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unwrapped
+from lightning_extras.outputs.structure import Spec
 
 # What `torchmetrics.Metric` itself takes, through its subclasses' **kwargs.
 _BASE_OPTIONS = ("compute_on_cpu", "compute_with_cache", "dist_sync_on_step", "process_group", "sync_on_compute")
-_RMSE = functools.partial(LOSSES["mse"])  # the same loss, as an object that can be told from it
+_RMSE = functools.partial(LOSSES["mse"])  # a distinct object, by which `_from_loss` knows to take the root
 
 
-def build_metric(spec: Any, **options: Any) -> Metric:
+def build_metric(spec: Spec, **options: Any) -> Metric:
     """Build a metric, to be updated as `metric.update(outputs, targets, sample_weight=None, *, mask=None)`.
 
     Outputs count as probabilities unless `from_logits` is set.
@@ -56,31 +57,31 @@ def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None 
     target = unwrapped(spec.target)
     name = target.label if isinstance(target, OutputMetric) else name_of(spec)
     if isinstance(target, Metric) or (isinstance(target, type) and issubclass(target, Metric)):
-        metric = _of_metric(spec, name)
+        metric = _from_metric(spec, name)
     elif kind == "metric" and spec.name and spec.name not in _BUILT_IN and is_factory(spec):
-        metric = _of_factory(spec)
+        metric = _from_factory(spec)
     else:
-        metric = _of_loss(spec)
+        metric = _from_loss(spec)
     metric.name = metric.label = name
     metric.format.config_path = config_path
     return metric
 
 
 def _kind_of(name: Any) -> str:
-    """Return the table to look `name` up in: a loss that someone has registered is a metric too."""
+    """Return the registry table to look `name` up in. A loss that the user registered can serve as a metric."""
     if not isinstance(name, str) or normalize(name) in _KNOWN:
         return "metric"
     listed = {kind: normalize(name) in map(normalize, registry.names(kind)) for kind in ("metric", "loss")}
     return "loss" if listed["loss"] and not listed["metric"] else "metric"
 
 
-def _of_loss(spec: ResolvedSpec) -> OutputMetric:
+def _from_loss(spec: ResolvedSpec) -> OutputMetric:
     if "reduction" in spec.options and spec.name in _BUILT_IN and spec.target is not nn.KLDivLoss:
         raise ValueError(f"{spec.config_path}: a metric is a mean, and has no reduction. Leave that option out.")
     loss = make_loss(spec)
-    says_logits = spec.target in (classification_losses.BinaryCrossentropyWithLogits, LOSSES["sum"], *TORCH_LOSSES)
-    if spec.name in _BUILT_IN and not says_logits and "from_logits" not in spec.options:
-        loss.format.from_logits = None  # as in Keras, probabilities; or whatever the output is known to be
+    sets_from_logits = spec.target in (classification_losses.BinaryCrossentropyWithLogits, LOSSES["sum"], *TORCH_LOSSES)
+    if spec.name in _BUILT_IN and not sets_from_logits and "from_logits" not in spec.options:
+        loss.format.from_logits = None  # inherit it from the output's loss, or else take probabilities as Keras does
     return means.RootMean(loss) if spec.target is _RMSE else means.LossMean(loss)
 
 
@@ -89,45 +90,46 @@ def _keywords(factory: Any) -> dict[str, inspect.Parameter]:
     return {key: p for key, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def _of_factory(spec: ResolvedSpec) -> OutputMetric:
+def _from_factory(spec: ResolvedSpec) -> OutputMetric:
     """Build a name that was registered with a factory, which may return a metric or a function."""
     own = {key: value for key, value in spec.options.items() if key in _keywords(spec.target) or key not in OPTIONS}
     check_options(replace(spec, options=own), also=OPTIONS)
-    return make_metric(
-        spec.target(**own), spec.config_path, {key: spec.options[key] for key in spec.options.keys() - own}
-    )
+    rest = {key: value for key, value in spec.options.items() if key not in own}
+    return make_metric(spec.target(**own), spec.config_path, rest)
 
 
-def _of_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
+def _from_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
     target = unwrapped(spec.target)
     is_class = isinstance(target, type)
     kind = target if is_class else type(target)
     is_ours = issubclass(kind, OutputMetric)
-    common = kind.common if is_ours else TorchmetricsAdapter.common
+    extra_options = kind.extra_options if is_ours else TorchmetricsAdapter.extra_options
     keywords = _keywords(spec.target) if is_class else {}
-    is_theirs = kind.__init__.__module__.startswith("torchmetrics.")  # a user's class may take any keyword
+    is_upstream = kind.__init__.__module__.startswith("torchmetrics.")  # a user's class may take any keyword
     if kind.__module__.startswith("torchmetrics.classification"):
         keywords.pop("ignore_index", None)  # such positions are dropped before the metric sees them
-    own = {key: value for key, value in spec.options.items() if key in keywords or key not in common}
+    own = {key: value for key, value in spec.options.items() if key in keywords or key not in extra_options}
     for key, value in own.items():
-        passed_on = is_class and not is_ours and (key in _BASE_OPTIONS or not is_theirs)
+        passed_on = is_class and not is_ours and (key in _BASE_OPTIONS or not is_upstream)
         if key not in keywords and not passed_on:
-            raise unknown_option(spec, key, [*keywords, *common])
+            raise unknown_option(spec, key, [*keywords, *extra_options], name_of(spec))
         if key in keywords and isinstance(keywords[key].default, bool):
             flag(value, f"{spec.config_path}.{key}")
+    metric: OutputMetric = target
     try:
-        metric: OutputMetric = (
-            TorchmetricsAdapter(spec.target, own) if not is_ours else spec.target(**own) if is_class else target
-        )
+        if not is_ours:
+            metric = TorchmetricsAdapter(spec.target, own)
+        elif is_class:
+            metric = spec.target(**own)
     except ValueError as error:
         raise ValueError(f"{spec.config_path}: {name}: {error}") from error
     metric.format.config_path = spec.config_path
     metric.format.configure(spec.options)
-    metric.inherit_format(metric.format)
+    metric.inherit_format(metric.format)  # a `LossMean` passes it on to its terms
     return metric
 
 
-# Those that compare tensors. A name may come from a checkpoint, so the ones that download a network have none.
+# Metrics that download a network get no name, because a name may come from a checkpoint.
 _DOWNLOADS = ("ARNIQA", "Inception", "Perceptual", "DeepImage", "DeepNoise", "NonIntrusive")
 _TORCHMETRICS = {
     snake_case(name): getattr(package, name)

@@ -8,9 +8,9 @@ from torch import Tensor
 from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice
 from lightning_extras.metrics.base import SummedMetric
-from lightning_extras.outputs.format import Classified
+from lightning_extras.outputs.format import ClassBatch
 from lightning_extras.outputs.shapes import broadcast_to, upcast
-from lightning_extras.outputs.sums import Count
+from lightning_extras.outputs.sums import Sums
 
 # Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
 # negatives). A count has no denominator.
@@ -38,14 +38,12 @@ class Confusion(SummedMetric):
         self.average = choice(average, "average", ("binary", "micro", "macro", "weighted", "none"))
         self.format.has_classes = True
 
-    def sums(
-        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
-    ) -> tuple[Tensor, Count]:
+    def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
         multilabel = self.is_multilabel(outputs, targets, mask)
         if multilabel:
             batch = self.format.binary(upcast(outputs), targets, mask)
         else:
-            batch = self.classify(outputs, targets, mask, ranks_only=True)
+            batch = self.classify(outputs, targets, mask, any_scale=True)
         factors = torch.ones((), dtype=widest_float(outputs.device), device=outputs.device).expand(batch.positions)
         if weight is not None:
             factors = factors * broadcast_to(weight, batch.positions, "sample_weight")
@@ -53,40 +51,39 @@ class Confusion(SummedMetric):
             factors = factors.where(batch.mask, 0)
 
         if multilabel:
-            self._need_average("several labels")
-            # Pooled labels need no class axis, which the shapes can't give above rank 2.
+            self._require_average("several labels")
+            # A micro average needs no class axis, which is ambiguous above rank 2.
             dim = None if self.average == "micro" else self.format.layout(outputs, targets)[1]
-            return self._of_columns(batch, factors, dim)
+            return self._multilabel_counts(batch, factors, dim)
         if batch.kind != "binary" and batch.scores.shape[-1] > 2:
-            self._need_average(f"{batch.scores.shape[-1]} classes")
-        counts, seen = self._of_classes(batch, factors)
+            self._require_average(f"{batch.scores.shape[-1]} classes")
+        counts, seen = self._multiclass_counts(batch, factors)
         return (counts[:, 1:], seen[1:]) if self.average == "binary" else (counts, seen)
 
-    def _need_average(self, found: str) -> None:
+    def _require_average(self, found: str) -> None:
         if self.average == "binary":
-            raise ValueError(
-                f"{self.format.config_path}: {self.label} of {found} needs an average. "
+            raise self.format.error(
+                f"{self.label} of {found} needs an average. "
                 "Add `options: {average: macro}`, or micro, weighted, or none for a value for each."
             )
 
-    def _of_columns(self, batch: Classified, factors: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
-        predicted, true = self.above(batch, self.threshold), batch.targets > 0.5
+    def _multilabel_counts(self, batch: ClassBatch, factors: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
+        predicted, true = self.exceeds(batch, self.threshold), batch.targets > 0.5
         others = [axis for axis in range(predicted.ndim) if axis != dim]
         cells = (predicted & true, predicted & ~true, ~predicted & true, ~predicted & ~true)
         counts = torch.stack([(factors * cell).sum(others) for cell in cells]).reshape(4, -1)
         return counts, torch.ones_like(counts[0])
 
-    def _of_classes(self, batch: Classified, factors: Tensor) -> tuple[Tensor, Tensor]:
+    def _multiclass_counts(self, batch: ClassBatch, factors: Tensor) -> tuple[Tensor, Tensor]:
+        classes, true = 2 if batch.kind == "binary" else batch.scores.shape[-1], batch.labels()
         if batch.kind == "binary":
-            classes, predicted, true = 2, self.above(batch, self.threshold), batch.labels()
-        elif batch.scores.shape[-1] == 2 and self.threshold != 0.5:
-            classes, predicted, true = 2, self.above(batch, self.threshold)[..., 1], batch.labels()
-        elif self.threshold != 0.5:
-            raise ValueError(
-                f"{self.format.config_path}: threshold has no effect where the highest of many scores wins."
-            )
+            predicted = self.exceeds(batch, self.threshold)
+        elif self.threshold == 0.5:
+            predicted = batch.scores.argmax(-1)
+        elif classes == 2:
+            predicted = self.exceeds(batch, self.threshold)[..., 1]
         else:
-            classes, predicted, true = batch.scores.shape[-1], batch.scores.argmax(-1), batch.labels()
+            raise self.format.error("threshold has no effect where the highest of many scores wins.")
         true = true if batch.mask is None else true.where(batch.mask, 0)
         predicted, true, factors = predicted.long().ravel(), true.ravel(), factors.ravel()
         zeros = factors.new_zeros(classes)  # index_add, since bincount waits for the device
@@ -95,7 +92,7 @@ class Confusion(SummedMetric):
         rest = factors.sum() - predictions - support + hits
         return torch.stack([hits, predictions - hits, support - hits, rest]), predictions + support
 
-    def finish(self, total: Tensor, count: Tensor) -> Tensor:
+    def from_sums(self, total: Tensor, count: Tensor) -> Tensor:
         if total.ndim == 0:
             return total / count
         numerator, denominator = STATISTICS[self.statistic]

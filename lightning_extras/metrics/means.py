@@ -8,126 +8,110 @@ import torch
 from torch import Tensor
 
 from lightning_extras.config.values import integer
-from lightning_extras.losses.base import Loss, UnreducedLoss, weigh
+from lightning_extras.losses.base import Loss, UnreducedLoss, apply_weights
 from lightning_extras.metrics.base import SummedMetric
-from lightning_extras.outputs.format import Classified, OutputFormat
-from lightning_extras.outputs.shapes import align, broadcast_to, is_column_of, upcast
-from lightning_extras.outputs.sums import Count
+from lightning_extras.outputs.format import ClassBatch, OutputFormat
+from lightning_extras.outputs.shapes import align, expand_mask, shapes_match, upcast
+from lightning_extras.outputs.sums import Sums
 
 
-def _count_correct(correct: Tensor, weight: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Count]:
+def _count_correct(correct: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
+    """Return the weighted number of correct predictions, and of all that count."""
     if weight is not None:
-        values, count = weigh(UnreducedLoss(correct, mask), weight, by_weight=True)
+        values, count = apply_weights(UnreducedLoss(correct, mask), weight, by_weight=True)
         return values.sum(), count
     if mask is None:
         return correct.sum(), correct.numel()
-    mask = mask if mask.shape == correct.shape else broadcast_to(mask, correct.shape, "mask").expand(correct.shape)
+    mask = expand_mask(mask, correct.shape)
     return (correct & mask).sum(), mask.sum()
 
 
 class Accuracy(SummedMetric):
-    """The share of right answers: binary, sparse or one-hot by shape. Integer outputs are the answers themselves."""
+    """The fraction of correct predictions: binary, sparse or one-hot by shape. Integer outputs are taken as labels."""
 
     higher_is_better = True
-    common: ClassVar[tuple[str, ...]] = ("from_logits", "ignore_index", "class_dim")
+    extra_options: ClassVar[tuple[str, ...]] = ("from_logits", "ignore_index", "class_dim")
 
     def __init__(self, threshold: float = 0.5) -> None:
         super().__init__()
         self.threshold = self.read_threshold(threshold)
         self.format.has_classes = True
 
-    def sums(
-        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
-    ) -> tuple[Tensor, Count]:
-        if not outputs.is_floating_point() and (
-            outputs.ndim < 2 or is_column_of(outputs.shape, targets.shape) or outputs.shape == targets.shape
-        ):
+    def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
+        if not outputs.is_floating_point() and (outputs.ndim < 2 or shapes_match(outputs, targets)):
             outputs, targets = align(outputs, targets, self.format.config_path)
             return _count_correct(outputs == targets, weight, self.format.mask_ignored(targets, mask))
         batch = self.arrange(outputs, targets, mask)
         if batch.kind == "binary":
-            return _count_correct(self.above(batch, self.threshold) == (batch.targets > 0.5), weight, batch.mask)
+            return _count_correct(self.exceeds(batch, self.threshold) == (batch.targets > 0.5), weight, batch.mask)
         correct = batch.scores.argmax(-1) == batch.labels()
-        if (
-            weight is None
-            and mask is None
-            and batch.mask is not None
-            and batch.kind == "labels"
-            and self.format.ignored < 0
-        ):
-            return correct.sum(), batch.mask.sum()  # no answer equals a negative label
+        only_padding_is_masked = mask is None and batch.kind == "labels" and self.format.ignored < 0
+        if only_padding_is_masked and weight is None and batch.mask is not None:
+            return correct.sum(), batch.mask.sum()  # no prediction equals a negative label
         return _count_correct(correct, weight, batch.mask)
 
-    def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
-        return self.classify(outputs, targets, mask, ranks_only=True)
+    def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
+        return self.classify(outputs, targets, mask, any_scale=True)
 
 
 class BinaryAccuracy(Accuracy):
-    """The share of right yes/no answers, over all columns."""
+    """The fraction of correct yes/no predictions, over all columns."""
 
-    common = ("from_logits", "ignore_index")
+    extra_options = ("from_logits", "ignore_index")
 
-    def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Classified:
+    def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
         return self.format.binary(upcast(outputs), targets, mask)
 
 
 class TopK(SummedMetric):
-    """The share of positions at which fewer than `k` classes score higher than the true one."""
+    """The fraction of positions at which fewer than `k` classes score higher than the true one."""
 
     higher_is_better = True
-    common = Accuracy.common
+    extra_options = Accuracy.extra_options
 
     def __init__(self, k: int = 5) -> None:
         super().__init__()
         self.k = integer(k, "k", minimum=1)
 
-    def sums(
-        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
-    ) -> tuple[Tensor, Count]:
-        if self.format.layout(outputs, targets)[0] == "binary":
-            raise ValueError(
-                f"{self.format.config_path}: {self.label} takes a score for each class, but outputs of shape "
-                f"{tuple(outputs.shape)} have one for each target. Use binary_accuracy."
-            )
-        batch = self.classify(outputs, targets, mask, ranks_only=True)
+    def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
+        self.format.require_classes(outputs, targets, self.label, "binary_accuracy")
+        batch = self.classify(outputs, targets, mask, any_scale=True)
         return _count_correct(self.correct(batch), weight, batch.mask)
 
-    def correct(self, batch: Classified) -> Tensor:
+    def correct(self, batch: ClassBatch) -> Tensor:
         labels = batch.labels() if batch.mask is None else batch.labels().where(batch.mask, 0)
         score = batch.scores.gather(-1, labels.unsqueeze(-1))
         return ((batch.scores > score).sum(-1) < self.k) & ~score.squeeze(-1).isnan()
 
 
 class CategoricalAccuracy(TopK):
-    """The share of positions at which the first of the highest scores is the true class's."""
+    """The fraction of positions at which the first of the highest scores is the true class's."""
 
     def __init__(self) -> None:
         super().__init__(1)
 
-    def correct(self, batch: Classified) -> Tensor:
+    def correct(self, batch: ClassBatch) -> Tensor:
         return batch.scores.argmax(-1) == batch.labels()
 
 
 class LossMean(SummedMetric):
-    """A loss as a metric: where the loss divides by the count, this divides by the sum of the sample weights."""
+    """A loss used as a metric. It divides by the sum of the sample weights, where the loss divides by the count."""
 
     def __init__(self, loss: Loss) -> None:
         super().__init__()
-        self.terms = [term for _, _, term in loss.terms()]  # a list, so that a parameter stays its owner's alone
+        self.terms = [term for _, _, term in loss.terms()]  # a plain list, so their parameters are not registered
         self.factors = [loss.scale * factor for _, factor, _ in loss.terms()]
         for term in self.terms:
             if term.reduction != "batchmean":
                 term.reduction = "mean_with_sample_weight"
             term.format.warns = False
 
-    def inherit_format(self, output_format: OutputFormat) -> None:
-        super().inherit_format(output_format)
+    def inherit_format(self, other: OutputFormat) -> None:
+        super().inherit_format(other)
         for term in self.terms:
-            term.format.inherit(output_format)
+            term.format.inherit(other)
 
-    def sums(
-        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
-    ) -> tuple[Tensor, Count]:
+    def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
         results = [term.evaluate(outputs.detach(), targets, weight, mask) for term in self.terms]
         if self.format.class_dim is None:
             self.format.class_dim = self.terms[0].format.class_dim
@@ -136,12 +120,12 @@ class LossMean(SummedMetric):
         sizes = [torch.zeros_like(result.total) + result.size for result in results]
         return torch.stack([result.total for result in results]), torch.stack(sizes)
 
-    def finish(self, total: Tensor, count: Tensor) -> Tensor:
+    def from_sums(self, total: Tensor, count: Tensor) -> Tensor:
         return (total / count * total.new_tensor(self.factors)).sum()
 
 
 class RootMean(LossMean):
-    """The root of the epoch's mean, which is not the mean of the batches' roots."""
+    """The square root of a loss's mean over the epoch."""
 
-    def finish(self, total: Tensor, count: Tensor) -> Tensor:
-        return super().finish(total, count).sqrt()
+    def from_sums(self, total: Tensor, count: Tensor) -> Tensor:
+        return super().from_sums(total, count).sqrt()

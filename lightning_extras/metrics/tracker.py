@@ -21,8 +21,8 @@ from lightning_extras.outputs.format import OPTIONS, OutputFormat
 from lightning_extras.outputs.structure import (
     Form,
     Node,
-    OutputBatch,
     OutputStructure,
+    SplitBatch,
     check_names,
     flatten,
     is_spec,
@@ -58,7 +58,7 @@ class MetricTracker:
             for where, spec in _each(config, config_path):
                 trial, self.is_empty = make_metric(spec, where), False
                 if config_path == "weighted_metrics" and isinstance(trial, TorchmetricsAdapter):
-                    raise trial.refuse_weights()
+                    raise trial.weights_error()
                 if isinstance(given := spec.get("name") if isinstance(spec, dict) else spec, Metric):
                     if any(given is other for other in self._given):
                         raise ValueError(
@@ -114,7 +114,7 @@ class MetricTracker:
         self._used = {entry.output for entry in self.entries}
         return outputs
 
-    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> list[OutputBatch | None]:
+    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
         """Pair each output with its part of the batch."""
         structure = self._outputs or self._match(flatten(outputs, []))
         return structure.split_batch(outputs, targets, weight, mask, self._used)
@@ -126,9 +126,9 @@ class MetricTracker:
             if formats and (output_format := formats[entry.output]) is not None:
                 entry.metric.inherit_format(output_format)
 
-    def update(self, rows: Sequence[OutputBatch | None]) -> None:
+    def update(self, rows: SplitBatch) -> None:
         for index, metric, weighted in self.entries:
-            if (row := rows[index]) is not None:
+            if (row := rows.get(index)) is not None:
                 metric.add(row.outputs, row.targets, row.weight if weighted else None, row.mask)
 
     def compute(self) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from lightning_extras.distributed import alone, gather
 from lightning_extras.mixins._books import Book, template
 from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback
 from lightning_extras.mixins._padding import repeat_at
-from lightning_extras.outputs.structure import count_samples
+from lightning_extras.outputs.structure import batch_size_of as batch_size_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -30,11 +30,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 def compiler_disabled(method: F) -> F:
     """Keep `torch.compile` out of bookkeeping, whose changing Python state would make it compile again and again."""
     return cast(F, torch.compiler.disable(method))
-
-
-def batch_size_of(batch: Any) -> int:
-    """Return the length of the first tensor in a batch, or 1 if it has none."""
-    return count_samples(batch) or 1
 
 
 def active_log(module: Any) -> EpochLog | None:

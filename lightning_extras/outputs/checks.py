@@ -15,11 +15,12 @@ def _span(values: Tensor) -> str:
 
 
 def invalid_distributions(rows: Tensor) -> Tensor:
-    """Mark the rows that are not a distribution over their last axis."""
+    """Return True for each row that has a negative value or doesn't sum to 1."""
     return ((rows.sum(-1) - 1).abs() > TOLERANCE) | (rows < 0).any(-1)
 
 
 def check_probabilities(scores: Tensor, config_path: str) -> None:
+    """Raise if a score lies outside [0, 1]."""
     if ((scores < -1e-6) | (scores > 1 + 1e-6)).any():
         raise ValueError(
             f"{config_path}: takes probabilities, but the outputs run {_span(scores)}. "
@@ -28,6 +29,7 @@ def check_probabilities(scores: Tensor, config_path: str) -> None:
 
 
 def check_logits(rows: Tensor, config_path: str) -> None:
+    """Warn if the logits look like the result of a softmax."""
     if rows.isfinite().all() and not invalid_distributions(rows).any():
         warnings.warn(
             f"{config_path}: takes logits, but each row of the outputs sums to 1, so softmax would be applied twice. "
@@ -36,25 +38,26 @@ def check_logits(rows: Tensor, config_path: str) -> None:
         )
 
 
-def check_binary_targets(targets: Tensor, config_path: str) -> None:
-    if ((targets < 0) | (targets > 1)).any():
+def check_targets(kind: str, targets: Tensor, classes: int, config_path: str) -> None:
+    """Raise if the targets are not valid yes/no values, one-hot rows or labels, as `kind` requires."""
+    if kind == "rows" and invalid_distributions(targets).any():
+        raise not_one_hot(config_path)
+    if kind == "binary" and ((targets < 0) | (targets > 1)).any():
         raise ValueError(
             f"{config_path}: one score for each target needs targets from 0 to 1, but they run {_span(targets)}. "
             "Give the model a column for each class, or name the label to leave out in ignore_index."
         )
-
-
-def check_labels(labels: Tensor, classes: int, config_path: str) -> None:
-    if labels.is_floating_point() and (labels != labels.round()).any():
+    if kind == "labels" and targets.is_floating_point() and (targets != targets.round()).any():
         raise ValueError(f"{config_path}: the targets have the shape of class labels, but are not whole numbers.")
-    if labels.min().item() < 0 or labels.max().item() >= classes:
+    if kind == "labels" and (targets.min().item() < 0 or targets.max().item() >= classes):
         raise ValueError(
-            f"{config_path}: the labels run {_span(labels)}, but the outputs have {classes} classes. "
+            f"{config_path}: the labels run {_span(targets)}, but the outputs have {classes} classes. "
             f"Number them from 0 to {classes - 1}, or name the label to leave out in ignore_index."
         )
 
 
 def not_one_hot(config_path: str) -> ValueError:
+    """Return the error for multi-label targets that were given where one-hot rows are needed."""
     return ValueError(
         f"{config_path}: takes one-hot targets, but some rows don't sum to 1. For multi-label targets use the loss "
         "bce_with_logits and the metric binary_accuracy; dice, precision and the like take `multilabel: true`. "

@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Iterable
 from typing import Any
 
-from lightning_extras.config.errors import suggest
 from lightning_extras.config.specs import ResolvedSpec
 
 
@@ -35,16 +33,8 @@ def name_of(spec: ResolvedSpec) -> str:
     return next((name.strip("<>") for name in own if isinstance(name, str)), snake_case(type(target).__name__))
 
 
-def unknown_option(spec: ResolvedSpec, key: str, known: Iterable[str]) -> ValueError:
-    """Return the error for an option that the spec's loss or metric doesn't take."""
-    hint = suggest(key, known)
-    return ValueError(
-        f"{spec.config_path}: {name_of(spec)} has no option {key!r} (given {spec.options[key]!r}). {hint}"
-    )
-
-
 def is_factory(spec: ResolvedSpec) -> bool:
-    """Tell something that makes a loss or metric from something that is one, called with outputs and targets."""
+    """Return whether the spec's target builds a loss or metric, rather than being called with outputs and targets."""
     if isinstance(unwrapped(spec.target), type):
         return True
     if spec.name is None or not inspect.isroutine(unwrapped(spec.target)):
@@ -53,7 +43,5 @@ def is_factory(spec: ResolvedSpec) -> bool:
         parameters = inspect.signature(spec.target).parameters.values()
     except ValueError:  # written in C, like many of torch's functions
         return False
-    required = [
-        p for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    return len([p for p in required if p.name not in spec.options]) < 2
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return len([p for p in positional if p.default is p.empty and p.name not in spec.options]) < 2

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.specs import is_labelled
+from lightning_extras.config.types import SpecBase
 
 # The form of a nest, in builtins that a checkpoint can hold: None for a leaf, a list for a sequence, a dict for a
 # mapping, and a tuple of (field, form) for a named tuple or dataclass.
 Form = Any
+T = TypeVar("T")
+# One value for every output, or a list or mapping of values that follows the outputs.
+PerOutput = T | Sequence[Any] | Mapping[str, Any] | None
+# One loss or metric: a name, a mapping with `name`, a spec class, or a class, function or module.
+Spec = str | Mapping[str, Any] | SpecBase | Callable[..., Any]
 
 
 class OutputBatch(NamedTuple):
-    """One output, with what the batch has for it."""
+    """One output of a batch, with its targets, sample weights and mask."""
 
     outputs: Tensor
     targets: Tensor
     weight: Any
     mask: Any
 
-    def without_last(self) -> OutputBatch:
-        size = len(self.targets)
-        return OutputBatch(
-            *(item[:-1] if isinstance(item, Tensor) and item.shape[:1] == (size,) else item for item in self)
-        )
+    def map(self, function: Callable[[Tensor], Tensor]) -> OutputBatch:
+        """Return the batch with `function` applied to each of its tensors."""
+        return OutputBatch(*(function(item) if isinstance(item, Tensor) else item for item in self))
+
+
+SplitBatch = dict[int, OutputBatch]  # by the index of the output
 
 
 def _fields(nest: Any) -> dict[str, Any] | None:
@@ -52,29 +59,25 @@ def flatten(nest: Any, leaves: list[Any]) -> Form:
     return None
 
 
-def count_samples(nest: Any) -> int | None:
-    """Return the length of the first tensor in `nest` that has one."""
-    if isinstance(nest, Tensor):
-        return nest.shape[0] if nest.ndim else None
+def batch_size_of(batch: Any) -> int:
+    """Return the length of the first tensor in a batch that has one, or else 1."""
     leaves: list[Any] = []
-    flatten(nest, leaves)
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), None)
+    flatten(batch, leaves)
+    for leaf in leaves:
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return leaf.shape[0] or 1
+    return 1
 
 
-def specs_in(config: Any, config_path: str) -> Iterator[tuple[str, Any]]:
-    """Yield each spec in a nest of lists and labelled mappings, after the setting that holds it."""
-    if is_labelled(config):
-        for key, item in config.items():
-            yield from specs_in(item, f"{config_path}.{key}")
-    elif isinstance(config, list | tuple):
-        for index, item in enumerate(config):
-            yield from specs_in(item, f"{config_path}[{index}]")
-    elif config is not None:
-        yield config_path, config
+def specs_in(config: Any, config_path: str) -> list[tuple[str, Any]]:
+    """Return the config path and the spec of each spec in a nest of lists and labelled mappings."""
+    found = []
+    map_specs(config, config_path, lambda spec, path: found.append((path, spec)))
+    return found
 
 
 def map_specs(config: Any, config_path: str, build: Callable[[Any, str], Any]) -> Any:
-    """Return the same nest with `build(spec, setting)` in place of each spec."""
+    """Return the same nest with `build(spec, config_path)` in place of each spec."""
     if is_labelled(config):
         return {key: map_specs(item, f"{config_path}.{key}", build) for key, item in config.items()}
     if isinstance(config, list | tuple):
@@ -94,7 +97,7 @@ def check_names(names: Sequence[str] | str | None) -> list[str] | None:
 
 @dataclasses.dataclass
 class Node:
-    """A part of the outputs. `span` has the places of its leaves among all leaves."""
+    """One output, or a list or mapping of them. `span` holds the indices of the outputs under it."""
 
     span: range
     children: list[Node]
@@ -114,17 +117,17 @@ class OutputStructure:
         self.form = form
         self.names: list[str] = []
         self._leaves: list[Node] = []
-        self.root = self._node(form, [] if isinstance(form, dict | tuple) else ["output"] if form else ["output", "1"])
-        if names is not None and len(names) != len(self.names):
-            raise ValueError(
-                f"output_names: {names} has {len(names)} names, but the model has {len(self.names)} outputs."
-            )
-        if names is not None and set(names) != set(self.names):
-            if isinstance(form, dict):
+        if form is None:
+            self.root = self._node(form, ["output", "1"])
+        else:
+            self.root = self._node(form, ["output"] if isinstance(form, list) else [])
+        if names is not None:
+            if len(names) != (count := len(self.names)):
+                raise ValueError(f"output_names: {names} has {len(names)} names, but the model has {count} outputs.")
+            if isinstance(form, dict) and set(names) != set(self.names):
                 raise ValueError(f"output_names: {names} differs from the outputs' own, {self.names}. Leave it out.")
-            self.names = list(names)
-        elif names is not None and isinstance(form, list):
-            self.names = list(names)
+            if isinstance(form, list) or set(names) != set(self.names):
+                self.names = list(names)
         self._named = dict(zip(self.names, self._leaves, strict=True))
         if len(self._named) < len(self.names):
             raise ValueError(f"outputs: two of the names {self.names} are the same. Rename a key.")
@@ -145,7 +148,10 @@ class OutputStructure:
         return f"{self.names[index]}_" if len(self.names) > 1 else ""
 
     def per_output(self, value: Any, config_path: str, is_whole: Callable[[Any, Node], bool]) -> list[Any]:
-        """Return the part of `value` for each output, or None. What `is_whole` goes to every output under its node."""
+        """Return the part of `value` that belongs to each output, or None.
+
+        A part for which `is_whole` is true is not split further, and goes to every output under its node.
+        """
         parts: list[Any] = [None] * len(self.names)
 
         def visit(value: Any, node: Node, where: str) -> None:
@@ -183,12 +189,10 @@ class OutputStructure:
         naming = "" if node.keyed else " Name the outputs with output_names, or return a mapping."
         raise ValueError(f"{where}: the model has no output {key!r}. {hint}{naming}")
 
-    def split_batch(
-        self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Container[int]
-    ) -> list[OutputBatch | None]:
-        """Return each output with its part of the batch; or None if it isn't `used`, or lacks a value or target."""
+    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Container[int]) -> SplitBatch:
+        """Pair each output with its part of the batch. Leave out those that aren't `used` or lack a value or target."""
         if self.form is None and _is_dense(outputs) and _is_dense(targets) and weight is None and mask is None:
-            return [OutputBatch(outputs, targets, None, None)]
+            return {0: OutputBatch(outputs, targets, None, None)}
         leaves: list[Any] = []
         if (form := flatten(outputs, leaves)) != self.form:
             raise ValueError(
@@ -197,20 +201,20 @@ class OutputStructure:
             )
         given = {"targets": targets, "sample_weight": weight, "mask": mask}
         columns = [self.per_output(value, config_path, _is_data) for config_path, value in given.items()]
-        rows: list[OutputBatch | None] = [None] * len(leaves)
-        for index, row in enumerate(map(OutputBatch, leaves, *columns)):
-            if index in used and row.outputs is not None and row.targets is not None:
-                self._check(self.names[index], row)
-                rows[index] = row
-        return rows
+        split = {}
+        for index, batch in enumerate(map(OutputBatch, leaves, *columns)):
+            if index in used and batch.outputs is not None and batch.targets is not None:
+                self._check(self.names[index], batch)
+                split[index] = batch
+        return split
 
-    def _check(self, name: str, row: OutputBatch) -> None:
-        for part, value in (("outputs", row.outputs), ("targets", row.targets)):
+    def _check(self, name: str, batch: OutputBatch) -> None:
+        for part, value in (("outputs", batch.outputs), ("targets", batch.targets)):
             if not _is_dense(value):
                 fix = "pad ragged data and add a mask" if isinstance(value, Tensor) else "extra_losses takes any object"
                 found = "a nested tensor" if isinstance(value, Tensor) else f"of type {type(value).__name__}"
                 raise ValueError(f"{part}: {name!r} is {found}. Losses and metrics take plain tensors; {fix}.")
-        if len(self.names) > 1 and row.outputs.ndim == 0 and row.targets.numel() > 1:
+        if len(self.names) > 1 and batch.outputs.ndim == 0 and batch.targets.numel() > 1:
             raise ValueError(
                 f"outputs: {name!r} is one number, and can't be compared with the targets. "
                 f"Key the losses and metrics by the outputs that they are for, among {self.names}."
@@ -222,11 +226,10 @@ def _is_dense(value: Any) -> bool:
 
 
 def _is_data(value: Any, _: Node) -> bool:
-    return isinstance(value, Tensor) or not (
-        isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
-    )
+    is_container = isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
+    return not is_container
 
 
 def is_spec(value: Any, _: Node) -> bool:
-    """Tell one spec, or one setting, from a list or labelled mapping of them."""
+    """Return whether `value` is one spec or option, and not a list or labelled mapping of them."""
     return not (is_labelled(value) or isinstance(value, list | tuple))

@@ -1,8 +1,8 @@
-"""Running sums: exact enough for a long epoch, never waiting for the device, and pooled over ranks."""
+"""Running sums, kept on the device in its widest float type and added up over ranks at the end."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from lightning_extras.config.devices import widest_float
 from lightning_extras.distributed import gather
 
 Count = Tensor | float
-Pair = tuple[Tensor, Tensor]
+Sums = tuple[Tensor, Count]  # a batch's numerator and denominator
+Pair = tuple[Tensor, Tensor]  # a running numerator and denominator
 
 
 def accumulate(pair: Pair | None, total: Tensor, count: Count) -> Pair:
@@ -24,34 +25,33 @@ def accumulate(pair: Pair | None, total: Tensor, count: Count) -> Pair:
     return pair[0] + total, pair[1] + count
 
 
-def pool(ranks: Iterable[Mapping[str, Pair]]) -> dict[str, Pair]:
+def merge_sums(ranks: Iterable[Mapping[Any, Pair]]) -> dict[Any, Pair]:
     """Add up sums by name. A rank may lack a name."""
-    pooled: dict[str, Pair] = {}
+    merged: dict[Any, Pair] = {}
     for pairs in ranks:
         for name, pair in pairs.items():
-            pooled[name] = accumulate(pooled.get(name), *pair)
-    return pooled
+            merged[name] = accumulate(merged.get(name), *pair)
+    return merged
 
 
 def to_result_dtype(value: Tensor) -> Tensor:
-    """Return a result in the float type that users work in."""
+    """Return a result in torch's default float type, or in float32 if that is narrower."""
     return value.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
 
 
 class Means:
-    """Named running means."""
+    """Running means by name, each kept as a numerator and a denominator."""
 
     def __init__(self) -> None:
-        self.pairs: dict[str, Pair] = {}
+        self.pairs: dict[Any, Pair] = {}
 
-    def add(self, name: str, total: Tensor, count: Count) -> None:
+    def add(self, name: Hashable, total: Tensor, count: Count) -> None:
         self.pairs[name] = accumulate(self.pairs.get(name), total, count)
 
     def compute(self) -> dict[str, Tensor]:
         """Return the means over all ranks."""
-        return {
-            name: to_result_dtype(total / count) for name, (total, count) in pool(gather(self.state_dict())).items()
-        }
+        pairs = merge_sums(gather(self.state_dict()))
+        return {name: to_result_dtype(total / count) for name, (total, count) in pairs.items()}
 
     def reset(self) -> None:
         self.pairs = {}
