@@ -10,8 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_extras.config.specs import plain
-from lightning_extras.losses.tracker import LossTracker
-from lightning_extras.outputs.structure import batch_size_of
+from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.tracker import ExtraLosses, LossTracker
+from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_size_of
 
 
 class LossesContainer:
@@ -29,39 +30,41 @@ class LossesContainer:
     {'loss': tensor(14.), 'a_loss': tensor(4.), 'b_loss': tensor(1.)}
     """
 
-    def __init__(self, losses: Any, loss_weights: Any = None, output_names: Sequence[str] | None = None) -> None:
-        self._tracker = LossTracker(losses, loss_weights, output_names, weights_path="loss_weights")
+    def __init__(
+        self, losses: Specs, loss_weights: PerOutput[float] = None, output_names: Sequence[str] | None = None
+    ) -> None:
+        self._tracker = LossTracker(LossSettings.read(losses, loss_weights, output_names, "loss_weights"))
 
     def __call__(
         self,
         outputs: Any,
         targets: Any,
         *,
-        sample_weight: Any = None,
-        mask: Any = None,
-        regularization_losses: Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None = None,
+        sample_weight: Weights = None,
+        mask: Weights = None,
+        regularization_losses: ExtraLosses = None,
     ) -> Tensor | None:
         """Return the weighted losses plus the regularization terms, or None if there is nothing to add up."""
-        rows = self._tracker.split_batch(outputs, targets, sample_weight, mask)
-        return self._tracker.total(rows, regularization_losses, batch_size_of((targets, outputs)))
+        batch = self._tracker.split_batch(outputs, targets, sample_weight, mask)
+        return self._tracker.total(batch, regularization_losses, batch_size_of((targets, outputs)))
 
     def compute(self) -> dict[str, Tensor]:
         """Return the total, then each output's and each term's loss. Under DDP every rank must call it."""
-        return self._tracker.compute()
+        return self._tracker.sums.compute()
 
     @property
     def metrics(self) -> list[Metric]:
         """A metric, with a `name`, for each value of `compute`. There are none before the first batch."""
-        return [_View(self._tracker, name) for name in self._tracker.names()]
+        return [_View(self._tracker, name) for name in self._tracker.sums.names()]
 
     def reset(self) -> None:
         """Forget the batches so far."""
-        self._tracker.reset()
+        self._tracker.sums.reset()
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that build this container again."""
-        tracker = self._tracker
-        config = {"losses": tracker.config, "loss_weights": tracker.weights, "output_names": tracker.output_names}
+        settings = self._tracker.settings
+        config = {"losses": settings.config, "loss_weights": settings.weights, "output_names": settings.output_names}
         return {key: plain(value, key) for key, value in config.items()}
 
     @classmethod
@@ -80,7 +83,7 @@ class _View(Metric):
         self.name, self._tracker = name, tracker
 
     def compute(self) -> Tensor:
-        return self._tracker.compute().get(self.name, torch.tensor(torch.nan))
+        return self._tracker.sums.compute().get(self.name, torch.tensor(torch.nan))
 
     def update(self, *_: Any, **__: Any) -> None:
         raise TypeError(f"{self.name}: this metric only shows a value of its LossesContainer. Call the container.")

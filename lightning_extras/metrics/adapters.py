@@ -259,13 +259,13 @@ class TorchmetricsAdapter(OutputMetric):
         if state["found"]:
             self._build_once(state["found"])
         if state["states"] is not None:
-            self.has_data, self.is_placed = True, False
+            self.has_data, self.restored, self.is_placed = True, True, False
             for path, part in self._parts().items():
                 metric_states.set_states(part, map_leaves(_copy_to_cpu, state["states"][path]))
             self._place(self._working_device(device))
 
     def local_state(self) -> Any:
-        return {"has_data": self.has_data, **self.inferred} if self.has_data or self.update_called else None
+        return {"has_data": self.has_data, **self.inferred}
 
     def compute_from(self, states: Sequence[Any]) -> Any:
         if not any(state and state["has_data"] for state in states):

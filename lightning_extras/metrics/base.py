@@ -24,6 +24,7 @@ class OutputMetric(Metric):
     """
 
     full_state_update = False
+    restored = False
     # The options that it takes beside those of its constructor.
     extra_options: ClassVar[tuple[str, ...]] = tuple(OPTIONS)
 
@@ -84,7 +85,7 @@ class OutputMetric(Metric):
 
     def reset(self) -> None:
         super().reset()
-        self.saw_invalid_rows = None
+        self.saw_invalid_rows, self.restored = None, False
 
     def running_state(self) -> dict[str, Any]:
         """Return this rank's state for a checkpoint. `nn.Module` has a `state_dict`, which stays empty."""
@@ -95,12 +96,16 @@ class OutputMetric(Metric):
         self.inherit_format(OutputFormat("metrics", class_dim=state["class_dim"]))
         self.looks_one_hot = state["looks_one_hot"]
 
+    def has_state(self) -> bool:
+        """Return whether it has had a batch, or was restored with one, since the last reset."""
+        return self.update_called or self.restored
+
     def local_state(self) -> Any:
-        """Return what the other ranks need from this one for `compute_from`, or None if it has had no batch."""
+        """Return what the other ranks need from this one for `compute_from`."""
         raise NotImplementedError
 
     def compute_from(self, states: Sequence[Any]) -> Any:
-        """Return the value over all ranks. Every rank calls it with the `local_state` of each rank."""
+        """Return the value over all ranks, from each rank's `local_state`. A rank without state has None there."""
         raise NotImplementedError
 
 
@@ -114,7 +119,6 @@ class SummedMetric(OutputMetric):
         super().__init__()
         self.add_state("total", torch.zeros((), dtype=torch.float32), dist_reduce_fx="sum")
         self.add_state("count", torch.zeros((), dtype=torch.float32), dist_reduce_fx="sum")
-        self.restored = False
 
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
         """Return what the batch adds to `total` and to `count`."""
@@ -143,12 +147,8 @@ class SummedMetric(OutputMetric):
         self.check_one_hot()
         return to_result_dtype(self.from_sums(self.total, self.count))
 
-    def reset(self) -> None:
-        super().reset()
-        self.restored = False
-
     def running_state(self) -> dict[str, Any]:
-        return {**super().running_state(), "sums": self.local_state()}
+        return {**super().running_state(), "sums": self.local_state() if self.has_state() else None}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
         super().load_running_state(state, device)
@@ -156,7 +156,7 @@ class SummedMetric(OutputMetric):
             (self.total, self.count), self.restored = state["sums"], True
 
     def local_state(self) -> Any:
-        return (self.total.cpu(), self.count.cpu()) if self.update_called or self.restored else None
+        return (self.total.cpu(), self.count.cpu())
 
     def compute_from(self, states: Sequence[Any]) -> Tensor:
         self.check_one_hot()

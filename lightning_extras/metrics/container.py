@@ -8,14 +8,17 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_extras.metrics.tracker import MetricTracker, clone_metrics
+from lightning_extras.metrics.settings import MetricSettings, clone_metrics
+from lightning_extras.metrics.tracker import MetricTracker
+from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 
 
 class MetricsContainer:
     """The metrics of a model's outputs: `update` it with each batch, and `compute` the values since `reset`.
 
     Args:
-        metrics: A metric or a flat list of them for every output, or nested lists or a mapping that follow the outputs.
+        metrics: Metrics to compute. `["accuracy"]` applies to every output, and `{"size": ["mae"]}` selects by output
+            name. A list of lists has one list for each output.
         weighted_metrics: The same, for metrics that take the sample weights.
         output_names: Names for outputs that are a tensor, a list or a tuple.
         from_logits: Whether the outputs are logits: one value, or one for each output.
@@ -31,18 +34,18 @@ class MetricsContainer:
 
     def __init__(
         self,
-        metrics: Any = None,
-        weighted_metrics: Any = None,
+        metrics: Specs = None,
+        weighted_metrics: Specs = None,
         output_names: Sequence[str] | None = None,
         *,
-        from_logits: Any = False,
-        ignore_index: Any = None,
-        class_dim: Any = None,
+        from_logits: PerOutput[bool] = False,
+        ignore_index: PerOutput[int] = None,
+        class_dim: PerOutput[int] = None,
     ) -> None:
-        format_options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
-        self._tracker = MetricTracker(metrics, weighted_metrics, output_names, format_options)
+        options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
+        self._tracker = MetricTracker(MetricSettings.read(metrics, weighted_metrics, output_names, **options))
 
-    def update(self, outputs: Any, targets: Any, *, sample_weight: Any = None, mask: Any = None) -> None:
+    def update(self, outputs: Any, targets: Any, *, sample_weight: Weights = None, mask: Weights = None) -> None:
         """Add a batch. An output without a target is skipped."""
         self._tracker.update(self._tracker.split_batch(outputs, targets, sample_weight, mask))
 
@@ -57,14 +60,17 @@ class MetricsContainer:
 
     def reset(self) -> None:
         """Forget the batches so far."""
-        self._tracker.reset()
+        for metric in [*self._tracker.settings.objects, *self.metrics]:
+            metric.reset()
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that build this container again, with empty copies of any metric objects."""
-        tracker = self._tracker
-        return dict(clone_metrics({**tracker.configs, "output_names": tracker.output_names, **tracker.format_options}))
+        settings = self._tracker.settings
+        return dict(
+            clone_metrics({**settings.configs, "output_names": settings.output_names, **settings.format_options})
+        )
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> MetricsContainer:
         """Build a container from what `get_config` returned."""
-        return cls(**clone_metrics(dict(config)))
+        return cls(**clone_metrics(config))

@@ -1,230 +1,183 @@
-"""The metrics of all outputs, over an epoch."""
+"""Update the metrics of all outputs with each batch, and compute the epoch's values."""
 
 from __future__ import annotations
 
-import copy
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 
-from lightning_extras.config.specs import is_labelled, plain
+from lightning_extras.config.nests import map_leaves
+from lightning_extras.config.specs import is_labelled
 from lightning_extras.distributed import gather
-from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.losses.settings import LossSettings
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
-from lightning_extras.outputs.format import OPTIONS, OutputFormat
-from lightning_extras.outputs.structure import (
-    Form,
-    Node,
-    OutputStructure,
-    SplitBatch,
-    check_names,
-    flatten,
-    is_spec,
-    specs_in,
-)
+from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
+from lightning_extras.outputs.format import OutputFormat
+from lightning_extras.outputs.structure import Form, Node, OutputStructure, SplitBatch, form_of, is_spec
 from lightning_extras.outputs.sums import to_result_dtype
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
+    """One metric on one output, with the spec and the format that it was built from."""
+
     output: int
     metric: OutputMetric
     weighted: bool
+    spec: Any = None
+    format: OutputFormat | None = None
 
 
 class MetricTracker:
-    """The core of `MetricsContainer` and `MetricsMixin`. It checks specs at once, and matches them at the first batch.
+    """The core of `MetricsContainer` and `MetricsMixin`. It builds the metrics of each output at the first batch.
 
-    `format_options` has the user's values of `from_logits` and the like, each one value or one for each output.
+    With `losses`, the metrics inherit the format of their output's loss. With `clone`, the user's metric objects are
+    copied and never updated.
     """
 
-    def __init__(
-        self, metrics: Any, weighted: Any, output_names: Sequence[str] | None, format_options: Mapping[str, Any]
-    ) -> None:
-        self.configs = {"metrics": plain(metrics, "metrics"), "weighted_metrics": plain(weighted, "weighted_metrics")}
-        self.output_names = check_names(output_names)
-        self.format_options = {key: plain(value, key) for key, value in format_options.items()}
-        for key, value in self.format_options.items():
-            for where, item in specs_in(value, key):
-                OPTIONS[key](item, where)
-        self._given: list[Metric] = []
-        self.is_empty = True
-        for config_path, config in self.configs.items():
-            for where, spec in _each(config, config_path):
-                trial, self.is_empty = make_metric(spec, where), False
-                if config_path == "weighted_metrics" and isinstance(trial, TorchmetricsAdapter):
-                    raise trial.weights_error()
-                if isinstance(given := spec.get("name") if isinstance(spec, dict) else spec, Metric):
-                    if any(given is other for other in self._given):
-                        raise ValueError(
-                            f"{where}: this {trial.label} object is listed twice. Build one for each place."
-                        )
-                    self._given.append(given)
-        self.entries: list[_Entry] = []
-        self._used: set[int] = set()
-        self.has_formats = False
-        self._outputs: OutputStructure | None = None
+    def __init__(self, settings: MetricSettings, losses: LossSettings | None = None, *, clone: bool = False) -> None:
+        self.entries: list[Entry] = []
+        self._structure: OutputStructure | None = None
+        self._clone = clone
+        self.configure(settings, losses or LossSettings())
 
-    def clone(self) -> MetricTracker:
-        """Return a tracker of the same metrics with state of its own."""
-        metrics, weighted = map(clone_metrics, self.configs.values())
-        return MetricTracker(metrics, weighted, self.output_names, self.format_options)
+    def configure(self, settings: MetricSettings, losses: LossSettings) -> None:
+        """Use these settings from the next batch on. A metric that keeps its name and spec keeps its state."""
+        self.settings, self._losses, self._is_matched = settings, losses, False
 
     def _match(self, form: Form) -> OutputStructure:
-        outputs = OutputStructure(form, self.output_names)
+        output_names = self.settings.output_names or self._losses.output_names
+        structure = OutputStructure(form, output_names)
 
         def is_whole(value: Any, node: Node) -> bool:
-            if is_labelled(value):  # labels of metrics, unless they name the outputs
-                names_output = node is outputs.root and (self.output_names or outputs.names[0] in value)
+            if is_labelled(value):  # the keys are labels of metrics, unless they name the outputs
+                names_output = node is structure.root and (output_names or structure.names[0] in value)
                 return node.is_leaf and not names_output
             return is_spec(value, node) or not any(isinstance(item, list | tuple) for item in value)
 
-        spread = {
-            config_path: outputs.per_output(config, config_path, is_whole)
-            for config_path, config in self.configs.items()
-        }
-        format_options = {key: outputs.per_output(value, key, is_spec) for key, value in self.format_options.items()}
-        entries: dict[str, _Entry] = {}
-        for index, config_path in itertools.product(range(len(outputs.names)), spread):
-            config, prefix, weighted = (
-                spread[config_path][index],
-                outputs.prefix(index),
-                config_path == "weighted_metrics",
-            )
-            if sum(other is config for other in spread[config_path]) > 1:
-                config = clone_metrics(config)
-            output_format = OutputFormat(config_path)
-            output_format.configure({key: values[index] for key, values in format_options.items()})
-            where = f"{config_path}.{outputs.names[index]}" if prefix else config_path
-            for label, spec in _labelled(config, where):
-                metric = make_metric(spec, where)
-                metric.inherit_format(output_format)
+        configs = {key: structure.per_output(config, key, is_whole) for key, config in self.settings.configs.items()}
+        formats = self._formats(structure)
+        entries: dict[str, Entry] = {}
+        for (index, output), key in itertools.product(enumerate(structure.names), configs):
+            config, prefix, weighted = configs[key][index], structure.prefix(index), key == "weighted_metrics"
+            needs_clone = self._clone or sum(other is config for other in configs[key]) > 1
+            path = f"{key}.{output}" if prefix else key
+            for label, spec in labelled_specs(config, path):
+                metric = make_metric(clone_metrics(spec) if needs_clone else spec, path)
+                metric.inherit_format(formats[index])
                 name = f"{prefix}{label or metric.label}"
                 if weighted and name in entries and not entries[name].weighted:
                     name = f"{prefix}weighted_{label or metric.label}"
                 if name in entries:
-                    raise ValueError(f"{where}: two metrics are called {name!r}. Label them: {{one: ..., other: ...}}.")
-                metric.name, entries[name] = name, _Entry(index, metric, weighted)
-        self.entries, self._outputs = list(entries.values()), outputs
-        self._used = {entry.output for entry in self.entries}
-        return outputs
+                    raise ValueError(f"{path}: two metrics are called {name!r}. Label them: {{one: ..., other: ...}}.")
+                metric.name = name
+                entries[name] = self._carry_over(Entry(index, metric, weighted, spec, formats[index]))
+        self.entries, self._used = list(entries.values()), {entry.output for entry in entries.values()}
+        self._structure, self._is_matched = structure, True
+        return structure
+
+    def _formats(self, structure: OutputStructure) -> list[OutputFormat]:
+        """Return each output's format: the user's options, and then those of its loss."""
+        options = {
+            key: structure.per_output(value, key, is_spec) for key, value in self.settings.format_options.items()
+        }
+        formats = [OutputFormat("metrics") for _ in structure.names]
+        for index, output_format in enumerate(formats):
+            output_format.configure({key: values[index] for key, values in options.items()})
+        if not self._losses.is_empty:
+            for term in self._losses.match(structure.form)[1]:
+                formats[term.output].inherit(term.loss.format)
+        return formats
+
+    def _carry_over(self, new: Entry) -> Entry:
+        """Return the entry with the state of the metric that had its name before the settings changed."""
+        old = next((entry for entry in self.entries if entry.metric.name == new.metric.name), None)
+        if old is None or not old.metric.has_state():
+            return new
+        if map_leaves(_comparable, old.spec) != map_leaves(_comparable, new.spec):
+            _warn_of_restart(new.metric.name, "was set again with other options or as another object")
+        elif old.format == new.format:
+            return new._replace(metric=old.metric)
+        else:
+            new.metric.load_running_state(old.metric.running_state(), old.metric.device)
+        return new
 
     def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
-        """Pair each output with its part of the batch."""
-        structure = self._outputs or self._match(flatten(outputs, []))
+        """Pair each output that has a metric with its part of the batch."""
+        structure = self._structure if self._is_matched and self._structure else self._match(form_of(outputs))
         return structure.split_batch(outputs, targets, weight, mask, self._used)
 
-    def inherit_format(self, formats: Sequence[OutputFormat | None]) -> None:
-        """Take what each output's loss says of it."""
-        self.has_formats = True
+    def update(self, batch: SplitBatch) -> None:
         for entry in self.entries:
-            if formats and (output_format := formats[entry.output]) is not None:
-                entry.metric.inherit_format(output_format)
-
-    def update(self, rows: SplitBatch) -> None:
-        for index, metric, weighted in self.entries:
-            if (row := rows.get(index)) is not None:
-                metric.add(row.outputs, row.targets, row.weight if weighted else None, row.mask)
+            if entry.output in batch:
+                outputs, targets, weight, mask = batch[entry.output]
+                entry.metric.add(outputs, targets, weight if entry.weighted else None, mask)
 
     def compute(self) -> dict[str, Tensor]:
         """Return the epoch's values over all ranks, as scalars. A metric that has had no batch is left out."""
-        mine = (
-            None
-            if self._outputs is None
-            else (self._outputs.form, [entry.metric.local_state() for entry in self.entries])
-        )
-        ranks = gather(mine)
-        if self._outputs is None and (forms := [rank[0] for rank in ranks if rank is not None]):
+        forms = [] if self._structure is None else [self._structure.form]
+        mine = {entry.metric.name: entry.metric.local_state() for entry in self.entries if entry.metric.has_state()}
+        ranks = gather((forms, mine))
+        forms = [form for rank_forms, _ in ranks for form in rank_forms]
+        if self._structure is None and forms:  # only other ranks had a batch
             self._match(forms[0])
         values: dict[str, Tensor] = {}
-        for index, (_, metric, _) in enumerate(self.entries):
-            states = [None if rank is None else rank[1][index] for rank in ranks]
+        for entry in self.entries:
+            states = [rank_states.get(entry.metric.name) for _, rank_states in ranks]
             if any(state is not None for state in states):
-                for name, value in _scalars(metric.name, metric.compute_from(states)):
+                for name, value in _scalars(entry.metric.name, entry.metric.compute_from(states)):
                     if name in values:
                         raise ValueError(f"metrics: two values are called {name!r}. Give a metric another label.")
                     values[name] = value
         return values
 
     def reset(self) -> None:
-        for metric in [*self._given, *(entry.metric for entry in self.entries)]:
-            metric.reset()
+        for entry in self.entries:
+            entry.metric.reset()
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state as tensors and builtins."""
-        if self._outputs is None:
+        if self._structure is None:
             return {}
-        metrics = {metric.name: metric.running_state() for _, metric, _ in self.entries}
-        return {"form": self._outputs.form, "output_names": self.output_names, "metrics": metrics}
+        metrics = {entry.metric.name: entry.metric.running_state() for entry in self.entries}
+        output_names = self.settings.output_names or self._losses.output_names
+        return {"form": self._structure.form, "output_names": output_names, "metrics": metrics}
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
-        if not state:
+        if not state or self.settings.is_empty:
             return
-        self.output_names = self.output_names or state["output_names"]
         self._match(state["form"])
-        for _, metric, _ in self.entries:
-            saved = state["metrics"].get(metric.name)
-            if saved is not None and saved.keys() == metric.running_state().keys():
-                metric.load_running_state(saved, device)
+        for entry in self.entries:
+            saved = state["metrics"].get(entry.metric.name)
+            if saved is not None and saved.keys() == entry.metric.running_state().keys():
+                entry.metric.load_running_state(saved, device)
             else:
-                warnings.warn(
-                    f"metrics: {metric.name!r} is not in the checkpoint, so its training value for the resumed epoch "
-                    "covers only the batches that remain.",
-                    stacklevel=2,
-                )
+                _warn_of_restart(entry.metric.name, "is not in the checkpoint")
 
 
-def clone_metrics(config: Any) -> Any:
-    """Return `config` with an empty copy of each metric object in it."""
-    if isinstance(config, Metric | MetricCollection):
-        with torch.inference_mode(False):
-            shared = {id(parameter): parameter for parameter in _parameters(config)}
-            config = copy.deepcopy(config, shared)
-            config.reset()
-        return config
-    if isinstance(config, dict):
-        return {key: clone_metrics(item) for key, item in config.items()}
-    return type(config)(map(clone_metrics, config)) if type(config) in (list, tuple) else config
+def _comparable(leaf: Any) -> Any:
+    """Return a stand-in for a part of a spec on which `==` doesn't give a bool."""
+    if isinstance(leaf, Metric):
+        return id(leaf)
+    return leaf.tolist() if hasattr(leaf, "tolist") else leaf
 
 
-def _parameters(metric: Metric | MetricCollection) -> list[Tensor]:
-    """A copy shares these: they belong to a network inside the metric, or to a loss that is being trained."""
-    return [*metric.parameters(), *(p for term in getattr(metric, "terms", ()) for p in term.parameters())]
-
-
-def _each(config: Any, config_path: str) -> Iterator[tuple[str, Any]]:
-    for where, spec in specs_in(config, config_path):
-        yield from specs_in(dict(spec.items()), where) if isinstance(spec, MetricCollection) else [(where, spec)]
-
-
-def _labelled(config: Any, config_path: str) -> Iterator[tuple[str | None, Any]]:
-    """Yield the label, if any, and the spec of each of one output's metrics."""
-    for item in config if isinstance(config, list | tuple) else [config]:
-        for label, spec in item.items() if is_labelled(item) or isinstance(item, MetricCollection) else [(None, item)]:
-            if is_labelled(spec) or isinstance(spec, list | tuple):
-                raise ValueError(
-                    f"{config_path}.{label}: the model has no output {label!r}, and a label takes one metric. "
-                    "Name the outputs with output_names, or return a mapping."
-                )
-            if spec is not None:
-                yield None if label is None else str(label), spec
+def _warn_of_restart(name: str, reason: str) -> None:
+    message = f"metrics: {name!r} {reason}, so its value for this epoch covers only the batches that remain."
+    warnings.warn(message, stacklevel=2)
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     """Split a result that is a vector, a tuple or a mapping into `<name>_<i>` or `<name>_<key>`."""
     if isinstance(value, tuple) and any(isinstance(item, list) or torch.as_tensor(item).ndim for item in value):
         raise ValueError(f"metrics: {name!r} gives a curve, which can't be logged as numbers. Use its area, like auc.")
-    if isinstance(value, Mapping):
-        items = list(value.items())
-    elif isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim):
-        items = list(enumerate(value))
+    if isinstance(value, Mapping | list | tuple) or (isinstance(value, Tensor) and value.ndim):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _scalars(f"{name}_{key}", item)
     else:
         yield name, to_result_dtype(torch.as_tensor(value))
-        return
-    for key, item in items:
-        yield from _scalars(f"{name}_{key}", item)

@@ -6,27 +6,28 @@ import warnings
 from collections.abc import Sized
 from typing import Any, cast
 
+from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_extras.outputs.structure import SplitBatch, flatten
 
 
-def repeat_at(loaders: Any, index: int) -> tuple[int, int] | None:
-    """Return the index and size of the batch whose last sample is a repeat, if this rank's loader has one."""
+def padded_size(trainer: Trainer, dataloader_idx: int, batch_idx: int) -> int:
+    """Return the size of this evaluation batch if its last sample is a repeat, or else 0."""
+    if trainer.world_size == 1:
+        return 0
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     leaves: list[Any] = []
     flatten(list(loaders.values()) if isinstance(loaders, dict) else loaders, leaves)
-    loader = leaves[index] if index < len(leaves) else None
-    if not isinstance(loader, DataLoader):
-        return None
-    batches = loader.batch_sampler
+    loader = leaves[dataloader_idx] if dataloader_idx < len(leaves) else None
+    batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
     sampler, size = getattr(batches, "sampler", None), getattr(batches, "batch_size", None)
     if not isinstance(sampler, DistributedSampler) or not isinstance(size, int) or len(sampler) != sampler.num_samples:
-        return None
+        return 0
     # The sampler gives rank r the samples r, r + ranks and so on, and starts over when the dataset runs out.
     last = len(sampler) - 1
-    if sampler.rank + last * sampler.num_replicas < len(cast(Sized, sampler.dataset)):
-        return None
-    return last // size, last % size + 1
+    is_repeat = sampler.rank + last * sampler.num_replicas >= len(cast(Sized, sampler.dataset))
+    return last % size + 1 if is_repeat and batch_idx == last // size else 0
 
 
 def without_repeat(batch: SplitBatch, size: int) -> SplitBatch:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 from torch import Tensor, nn
 
-from lightning_extras.losses.tracker import LossTracker
-from lightning_extras.mixins._books import set_template, template
-from lightning_extras.mixins._epoch_log import EpochLogging, active_log, batch_size_of, compiler_disabled
+from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.tracker import ExtraLosses, LossTracker
+from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
-from lightning_extras.outputs.structure import specs_in
+from lightning_extras.mixins._stage_metrics import stage_in_step
+from lightning_extras.outputs.structure import PerOutput, Specs, Weights, specs_in
 
 
 class LossMixin(EpochLogging):
@@ -22,23 +23,25 @@ class LossMixin(EpochLogging):
         super().__init_subclass__(**kwargs)
         check_order(cls, LossMixin)
 
-    def set_loss(self, config: Any, *, weights: Any = None, output_names: Sequence[str] | None = None) -> None:
-        """Choose the losses.
+    def set_loss(
+        self, config: Specs, *, weights: PerOutput[float] = None, output_names: Sequence[str] | None = None
+    ) -> None:
+        """Choose the losses. A call in the middle of an epoch applies to the batches that follow, and keeps the sums.
 
         Args:
             config: One loss for every output, or a list or mapping of them that follows the outputs.
             weights: The factor of each output's loss in the total, in the same forms.
             output_names: Names for outputs that are a tensor, a list or a tuple.
         """
-        tracker = LossTracker(config, weights, output_names, weights_path="weights")
+        settings = LossSettings.read(config, weights, output_names, "weights")
         owned = {id(parameter) for parameter in cast(nn.Module, self).parameters()}
-        for config_path, loss in specs_in(tracker.built, "loss"):
+        for config_path, loss in specs_in(settings.built, "loss"):
             if any(id(parameter) not in owned for parameter in loss.parameters()):
                 raise ValueError(
                     f"{config_path}: this loss has parameters, which would be neither trained nor saved. Make it an "
                     "attribute first: `self.criterion = ...`, then `self.set_loss(self.criterion)`."
                 )
-        set_template(self, "losses", tracker)
+        self._lx_losses = settings
 
     @compiler_disabled
     def compute_loss(
@@ -46,9 +49,9 @@ class LossMixin(EpochLogging):
         outputs: Any,
         targets: Any,
         *,
-        sample_weight: Any = None,
-        mask: Any = None,
-        regularization_losses: Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None = None,
+        sample_weight: Weights = None,
+        mask: Weights = None,
+        regularization_losses: ExtraLosses = None,
         batch_size: int | None = None,
     ) -> Tensor | None:
         """Return the batch's loss, or None if no output has a target. In a step, add it to the epoch's.
@@ -61,18 +64,18 @@ class LossMixin(EpochLogging):
             regularization_losses: Terms to add. Those of a mapping are logged by name.
             batch_size: The weight of those terms in the epoch's means. The default is the length of the targets.
         """
-        log = active_log(self)
-        tracker: LossTracker = template(self, "losses") if log is None else log.tracker(self, "losses")
         extras = regularization_losses
-        if extras is None and tracker.is_empty:
+        if extras is None and self._lx_losses.is_empty:
             raise ValueError(f"{type(self).__name__}: no loss is set. Call self.set_loss(...) in __init__.")
-        rows = tracker.split_batch(outputs, targets, sample_weight, mask)
+        stage = stage_in_step(self)
+        tracker = LossTracker(self._lx_losses) if stage is None else stage.trackers(self).losses
+        batch = tracker.split_batch(outputs, targets, sample_weight, mask)
         samples = batch_size or batch_size_of(targets if isinstance(targets, Tensor) else (targets, outputs))
-        if log is None:
-            return tracker.total(rows, extras, samples, track=False)
-        if log.padded:
-            tracker.total(without_repeat(rows, log.padded), extras if log.padded > 1 else None, samples - 1)
-        total = tracker.total(rows, extras, samples, track=not log.padded)
+        if stage is None:
+            return tracker.total(batch, extras, samples, track=False)
+        if size := stage.padded_size:  # the sums leave the repeated sample out, but the returned loss includes it
+            tracker.total(without_repeat(batch, size), extras if size > 1 else None, samples - 1)
+        total = tracker.total(batch, extras, samples, track=not size)
         if total is not None:
-            log.show("loss", total.detach())
+            stage.step_values["train_loss_step"] = total.detach()
         return total

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_extras.metrics.tracker import MetricTracker
-from lightning_extras.mixins._books import set_template, template
-from lightning_extras.mixins._epoch_log import EpochLogging, active_log, compiler_disabled
+from lightning_extras.metrics.settings import MetricSettings
+from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
+from lightning_extras.mixins._stage_metrics import NO_METRICS, stage_in_step
+from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 
 
 class MetricsMixin(EpochLogging):
@@ -21,42 +22,40 @@ class MetricsMixin(EpochLogging):
 
     def set_metrics(
         self,
-        config: Any,
+        config: Specs,
         *,
-        weighted: Any = None,
+        weighted: Specs = None,
         output_names: Sequence[str] | None = None,
-        from_logits: Any = None,
-        ignore_index: Any = None,
-        class_dim: Any = None,
+        from_logits: PerOutput[bool] = None,
+        ignore_index: PerOutput[int] = None,
+        class_dim: PerOutput[int] = None,
     ) -> None:
         """Choose the metrics. Each stage and loader gets its own copy of them.
 
-        The last four arguments default to what the loss says. The last three are one value, or one for each output.
+        The last four arguments default to the loss's. The last three are one value, or one for each output. After a
+        call in the middle of an epoch, a metric with the same name and spec as before keeps its sums.
 
         Args:
-            config: A metric or a flat list of them for every output, or nested lists or a mapping that follow the
-                outputs.
+            config: Metrics to compute. `["accuracy"]` applies to every output, and `{"size": ["mae"]}` selects by
+                output name. A list of lists has one list for each output.
             weighted: The same, for metrics that take the sample weights.
             output_names: Names for outputs that are a tensor, a list or a tuple.
             from_logits: Whether the outputs are logits.
             ignore_index: The label whose positions count in no metric.
             class_dim: The class axis, where the shapes leave a doubt.
         """
-        format_options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
-        set_template(self, "metrics", MetricTracker(config, weighted, output_names, format_options))
+        options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
+        self._lx_metrics = MetricSettings.read(config, weighted, output_names, **options)
 
     @compiler_disabled
-    def update_metrics(self, outputs: Any, targets: Any, *, sample_weight: Any = None, mask: Any = None) -> None:
+    def update_metrics(
+        self, outputs: Any, targets: Any, *, sample_weight: Weights = None, mask: Weights = None
+    ) -> None:
         """Add a batch to the epoch's metrics. Outside of a training, validation or test step it does nothing."""
-        source: MetricTracker | None = template(self, "metrics")
-        if source is None:
+        if self._lx_metrics is NO_METRICS:
             raise ValueError(f"{type(self).__name__}: no metrics are set. Call self.set_metrics(...) in __init__.")
-        if source.is_empty or (log := active_log(self)) is None:
+        if self._lx_metrics.is_empty or (stage := stage_in_step(self)) is None:
             return
-        losses = template(self, "losses")
-        source.output_names = source.output_names or losses.output_names
-        tracker: MetricTracker = log.tracker(self, "metrics")
-        rows = tracker.split_batch(outputs, targets, sample_weight, mask)
-        if not tracker.has_formats:
-            tracker.inherit_format(losses.formats(outputs))
-        tracker.update(without_repeat(rows, log.padded) if log.padded else rows)
+        tracker = stage.trackers(self).metrics
+        batch = tracker.split_batch(outputs, targets, sample_weight, mask)
+        tracker.update(without_repeat(batch, stage.padded_size) if stage.padded_size else batch)

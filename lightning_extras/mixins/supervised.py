@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
-from lightning_extras.mixins._books import template
 from lightning_extras.mixins._epoch_log import batch_size_of, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
+from lightning_extras.mixins._stage_metrics import NO_METRICS
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
@@ -49,11 +48,11 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         return self._lx_step(batch, needs_loss=True)
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
-        """The same, for validation."""
+        """Add the batch to the epoch's validation loss and metrics, and return its loss."""
         return self._lx_step(batch, needs_loss=False)
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
-        """The same, for testing."""
+        """Add the batch to the epoch's test loss and metrics, and return its loss."""
         return self._lx_step(batch, needs_loss=False)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
@@ -84,14 +83,14 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         self, batch: Any, outputs: Any, targets: Any, weight: Any, mask: Any, extras: Any, needs_loss: bool
     ) -> Tensor | None:
         loss = None
-        if torch.is_tensor(extras) or extras:
+        if isinstance(extras, Tensor) or extras:
             size = batch_size_of(batch)
             loss = self.compute_loss(
                 outputs, targets, sample_weight=weight, mask=mask, regularization_losses=extras, batch_size=size
             )
-        elif needs_loss or not template(self, "losses").is_empty:
+        elif needs_loss or not self._lx_losses.is_empty:
             loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask)
-        if template(self, "metrics") is not None:
+        if self._lx_metrics is not NO_METRICS:
             self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)
         return loss
 

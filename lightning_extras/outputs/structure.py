@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.specs import is_labelled
 from lightning_extras.config.types import SpecBase
+from lightning_extras.outputs.shapes import TensorLike
 
 # The form of a nest, in builtins that a checkpoint can hold: None for a leaf, a list for a sequence, a dict for a
 # mapping, and a tuple of (field, form) for a named tuple or dataclass.
@@ -20,6 +21,8 @@ T = TypeVar("T")
 PerOutput = T | Sequence[Any] | Mapping[str, Any] | None
 # One loss or metric: a name, a mapping with `name`, a spec class, or a class, function or module.
 Spec = str | Mapping[str, Any] | SpecBase | Callable[..., Any]
+Specs = PerOutput[Spec]
+Weights = PerOutput[TensorLike]  # sample weights or masks
 
 
 class OutputBatch(NamedTuple):
@@ -59,14 +62,18 @@ def flatten(nest: Any, leaves: list[Any]) -> Form:
     return None
 
 
+def form_of(nest: Any) -> Form:
+    """Return the form of a nest."""
+    return flatten(nest, [])
+
+
 def batch_size_of(batch: Any) -> int:
     """Return the length of the first tensor in a batch that has one, or else 1."""
+    if isinstance(batch, Tensor) and batch.ndim:
+        return batch.shape[0] or 1
     leaves: list[Any] = []
     flatten(batch, leaves)
-    for leaf in leaves:
-        if isinstance(leaf, Tensor) and leaf.ndim:
-            return leaf.shape[0] or 1
-    return 1
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1) or 1
 
 
 def specs_in(config: Any, config_path: str) -> list[tuple[str, Any]]:

@@ -42,8 +42,8 @@ def to_result_dtype(value: Tensor) -> Tensor:
 class Means:
     """Running means by name, each kept as a numerator and a denominator."""
 
-    def __init__(self) -> None:
-        self.pairs: dict[Any, Pair] = {}
+    def __init__(self, state: Mapping[Any, Pair] | None = None) -> None:
+        self.pairs = dict(state or {})
 
     def add(self, name: Hashable, total: Tensor, count: Count) -> None:
         self.pairs[name] = accumulate(self.pairs.get(name), total, count)
@@ -53,14 +53,6 @@ class Means:
         pairs = merge_sums(gather(self.state_dict()))
         return {name: to_result_dtype(total / count) for name, (total, count) in pairs.items()}
 
-    def reset(self) -> None:
-        self.pairs = {}
-
-    def clone(self) -> Means:
-        return Means()
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[Any, Pair]:
+        """Return the sums on the CPU, in the form that the constructor takes."""
         return {name: (total.cpu(), count.cpu()) for name, (total, count) in self.pairs.items()}
-
-    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
-        self.pairs = dict(state)

@@ -1,0 +1,75 @@
+"""What `set_loss` or a `LossesContainer` was given, and how it is matched to a model's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_extras.config.specs import plain, read_spec
+from lightning_extras.config.values import number
+from lightning_extras.losses.base import Loss
+from lightning_extras.losses.build import make_loss
+from lightning_extras.outputs.structure import Form, OutputStructure, check_names, is_spec, map_specs, specs_in
+
+
+class Term(NamedTuple):
+    """One loss on one output. `name` is what it is logged as."""
+
+    output: int
+    loss: Loss
+    name: str
+    factor_in_output: float
+    factor_in_total: float
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """The checked losses and weights. They hold no running sums, so all stages share them."""
+
+    config: Any = None
+    weights: Any = None
+    output_names: list[str] | None = None
+    weights_path: str = "weights"  # the argument's name in error messages
+    built: Any = None  # `config` with a `Loss` in place of each spec
+    is_empty: bool = True
+    # A clone of the loss for each output, by name. With it, the first-batch checks run once and not once a stage.
+    _losses: dict[str, Loss] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, losses: Any, weights: Any, output_names: Sequence[str] | None, weights_path: str) -> LossSettings:
+        """Check the user's arguments and build the losses."""
+        config, weights = plain(losses, "loss"), plain(weights, weights_path)
+        built = map_specs(config, "loss", _build)
+        map_specs(weights, weights_path, number)
+        return cls(config, weights, check_names(output_names), weights_path, built, not specs_in(built, "loss"))
+
+    def match(self, form: Form) -> tuple[OutputStructure, list[Term]]:
+        """Return the structure of outputs that have this form, and the terms of their loss."""
+        structure = OutputStructure(form, self.output_names)
+        losses = structure.per_output(self.built, "loss", is_spec)
+        weights = structure.per_output(map_specs(self.weights, self.weights_path, number), self.weights_path, is_spec)
+        terms = []
+        for index, (output, built, weight) in enumerate(zip(structure.names, losses, weights, strict=True)):
+            if built is None:
+                continue
+            prefix, loss = structure.prefix(index), self._losses.setdefault(output, built.clone())
+            path, factor = f"loss.{output}" if prefix else "loss", loss.scale * (1.0 if weight is None else weight)
+            for label, scale, term in loss.terms():
+                term.format.config_path = f"{path}.terms.{label}" if label else path
+                name = f"{prefix}{label}_loss" if label else f"{prefix}loss"
+                terms.append(Term(index, term, name, scale, scale * factor))
+        names = [term.name for term in terms]
+        if len(set(names)) < len(names):
+            raise ValueError(f"loss: two of the names {names} are the same. Rename a term or an output.")
+        return structure, terms
+
+
+def _build(spec: Any, config_path: str) -> Loss:
+    with torch.inference_mode(False):  # its class weights must be usable in a later fit
+        loss = make_loss(read_spec("loss", spec, config_path))
+    if any(term.reduction == "none" for _, _, term in loss.terms()):
+        raise ValueError(f"{config_path}: its reduction is 'none', but training needs one number. Use 'mean' or 'sum'.")
+    return loss

@@ -1,0 +1,81 @@
+"""What `set_metrics` or a `MetricsContainer` was given, and which of it applies to each of a model's outputs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchmetrics import Metric, MetricCollection
+
+from lightning_extras.config.nests import map_leaves
+from lightning_extras.config.specs import is_labelled, plain
+from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.metrics.build import make_metric
+from lightning_extras.outputs.format import OPTIONS
+from lightning_extras.outputs.structure import check_names, map_specs, specs_in
+
+
+@dataclass(frozen=True)
+class MetricSettings:
+    """The checked metric specs. They hold no running sums, so all stages share them."""
+
+    configs: dict[str, Any]  # under "metrics" and "weighted_metrics"
+    output_names: list[str] | None
+    format_options: dict[str, Any]  # `from_logits` and the like, each one value or one for each output
+    objects: list[Metric]  # the metrics in `configs` that the user built
+    is_empty: bool
+
+    @classmethod
+    def read(cls, metrics: Any, weighted: Any, output_names: Sequence[str] | None, **options: Any) -> MetricSettings:
+        """Check the user's arguments. Each metric is built once, so that a bad option raises now."""
+        configs = {"metrics": plain(metrics, "metrics"), "weighted_metrics": plain(weighted, "weighted_metrics")}
+        options = {key: plain(value, key) for key, value in options.items()}
+        for key, value in options.items():
+            map_specs(value, key, OPTIONS[key])
+        specs = [item for path, config in configs.items() for item in specs_in(map_leaves(_as_dict, config), path)]
+        objects: list[Metric] = []
+        for path, spec in specs:
+            metric = make_metric(spec, path)
+            if path.startswith("weighted") and isinstance(metric, TorchmetricsAdapter):
+                raise metric.weights_error()
+            if isinstance(given := spec.get("name") if isinstance(spec, dict) else spec, Metric):
+                if any(given is other for other in objects):
+                    raise ValueError(f"{path}: this {metric.label} object is listed twice. Build one for each place.")
+                objects.append(given)
+        return cls(configs, check_names(output_names), options, objects, not specs)
+
+
+def _as_dict(leaf: Any) -> Any:
+    return dict(leaf.items()) if isinstance(leaf, MetricCollection) else leaf
+
+
+def labelled_specs(config: Any, config_path: str) -> Iterator[tuple[str | None, Any]]:
+    """Yield the label, or None, and the spec of each of one output's metrics."""
+    for item in config if isinstance(config, list | tuple) else [config]:
+        for label, spec in item.items() if is_labelled(item) or isinstance(item, MetricCollection) else [(None, item)]:
+            if is_labelled(spec) or isinstance(spec, list | tuple):
+                raise ValueError(
+                    f"{config_path}.{label}: the model has no output {label!r}, and a label takes one metric. "
+                    "Name the outputs with output_names, or return a mapping."
+                )
+            if spec is not None:
+                yield None if label is None else str(label), spec
+
+
+def clone_metrics(config: Any) -> Any:
+    """Return `config` with an empty copy of each metric object in it."""
+    return map_leaves(_clone, config)
+
+
+def _clone(leaf: Any) -> Any:
+    if not isinstance(leaf, Metric | MetricCollection):
+        return leaf
+    # The copy shares parameters: they belong to a network inside the metric, or to a loss that is being trained.
+    shared = {id(param): param for module in (leaf, *getattr(leaf, "terms", ())) for param in module.parameters()}
+    with torch.inference_mode(False):
+        clone = copy.deepcopy(leaf, shared)
+        clone.reset()
+    return clone

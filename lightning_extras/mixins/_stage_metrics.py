@@ -1,0 +1,117 @@
+"""The owner of a stage's running losses and metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_extras.distributed import gather
+from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.tracker import LossTracker
+from lightning_extras.metrics.settings import MetricSettings
+from lightning_extras.metrics.tracker import MetricTracker
+from lightning_extras.outputs.sums import Means
+
+NO_LOSSES, NO_METRICS = LossSettings(), MetricSettings.read(None, None, None)
+_IN_STEP: ContextVar[StageMetrics | None] = ContextVar("stage_metrics", default=None)
+
+
+class Trackers(NamedTuple):
+    """The running sums of one module. `means` has the values of `_log_mean`."""
+
+    losses: LossTracker
+    means: Means
+    metrics: MetricTracker
+
+
+class StageMetrics:
+    """Keeps the running losses and metrics of one stage and dataloader, for a `LightningModule` and its submodules.
+
+    The mixins reach it through `stage_in_step`, which returns it only while `run_step` runs.
+    """
+
+    def __init__(self, root: Any, stage: str, dataloader_idx: int | None = None) -> None:
+        self.root, self.stage, self.dataloader_idx = root, stage, dataloader_idx
+        self.padded_size = 0  # the size of this step's batch if its last sample only fills up the ranks, or else 0
+        self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, for the progress bar and the loggers
+        self._trackers: dict[str, Trackers] = {}  # by the module's path under `root`
+        self._paths = {id(root): ""}
+        self._restored: dict[str, Any] = {}  # saved states that no tracker has loaded yet
+
+    def run_step(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Call `step`, and accept values from the mixins until it returns."""
+        token = _IN_STEP.set(self)
+        try:
+            return step(*arguments, **keywords)
+        finally:
+            _IN_STEP.reset(token)
+
+    def trackers(self, module: object) -> Trackers:
+        """Return the module's trackers, configured with the settings that it has now."""
+        if id(module) not in self._paths:
+            self._paths = {id(module): ""} | {id(item): path for path, item in self.root.named_modules()}
+        path = self._paths[id(module)]
+        losses, metrics = getattr(module, "_lx_losses", NO_LOSSES), getattr(module, "_lx_metrics", NO_METRICS)
+        trackers = self._trackers.get(path) or self._create(path, losses, metrics)
+        if trackers.losses.settings is not losses or trackers.metrics.settings is not metrics:
+            trackers.losses.configure(losses)
+            trackers.metrics.configure(metrics, losses)
+        return trackers
+
+    def _create(self, path: str, losses: LossSettings, metrics: MetricSettings) -> Trackers:
+        """Create a module's trackers. A saved state is loaded only now, after the hooks that may change settings."""
+        means = Means(self._restored.pop(f"{path}:means", None))
+        trackers = self._trackers[path] = Trackers(
+            LossTracker(losses), means, MetricTracker(metrics, losses, clone=True)
+        )
+        if state := self._restored.pop(f"{path}:losses", None):
+            trackers.losses.load_state_dict(state)
+        trackers.metrics.load_state_dict(self._restored.pop(f"{path}:metrics", {}), self.root.device)
+        return trackers
+
+    def compute(self) -> dict[str, Tensor]:
+        """Return the values over all ranks. Every rank must call it."""
+        paths = [*self._trackers, *(key.rpartition(":")[0] for key in self._restored)]
+        values: dict[str, Tensor] = {}
+        for path in sorted({path for rank in gather(paths) for path in rank}):
+            if path not in self._trackers and path in (modules := dict(self.root.named_modules())):
+                self.trackers(modules[path])
+            losses, means, metrics = self._trackers.get(path) or self._create(path, NO_LOSSES, NO_METRICS)
+            for computed in (losses.sums.compute(), means.compute(), metrics.compute()):
+                if twice := computed.keys() & values.keys():
+                    name = f"{self.stage}_{min(twice)}"
+                    raise ValueError(f"Two values would be logged as {name!r}. Rename a metric or a term.")
+                values |= computed
+        return values
+
+    def reset(self) -> None:
+        """Forget the sums, but keep what the metrics learned from their first batch."""
+        self._restored = {}
+        for losses, means, metrics in self._trackers.values():
+            losses.sums.reset()
+            means.pairs.clear()
+            metrics.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's sums, under the keys `<module path>:<field of Trackers>`."""
+        state = dict(self._restored)
+        for path, trackers in self._trackers.items():
+            state |= {f"{path}:{kind}": tracker.state_dict() for kind, tracker in trackers._asdict().items()}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._trackers, self._restored = {}, dict(state)
+
+
+def stage_in_step(module: Any) -> StageMetrics | None:
+    """Return the stage whose step is running, if `module` is attached to that stage's Trainer."""
+    stage = _IN_STEP.get()
+    if stage is None or module is stage.root:
+        return stage
+    try:
+        return stage if module.trainer is stage.root.trainer else None
+    except (RuntimeError, AttributeError):  # it has no Trainer
+        return None
