@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
-from torchmetrics import Metric, classification
+from torchmetrics import Metric
+from torchmetrics.classification import BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix
 
 from lightning_extras._compat.names import has_name, require_names
 
@@ -39,14 +40,9 @@ def sync_only_if(metric: Metric, condition: Callable[[], bool]) -> None:
 
 def is_confusion_matrix(metric: Metric) -> bool:
     """Return whether the metric's `update` only adds to a confusion matrix that `add_to_confusion_matrix` can reach."""
-    kinds = (
-        classification.BinaryConfusionMatrix,
-        classification.MulticlassConfusionMatrix,
-        classification.MultilabelConfusionMatrix,
-    )
-    if not any(type(metric).update is kind.update for kind in kinds):
-        return False
-    return has_name(metric, "confmat") and has_name(metric, "compute_with_cache")
+    kinds = (BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix)
+    only_counts = any(type(metric).update is kind.update for kind in kinds)
+    return only_counts and has_name(metric, "confmat") and has_name(metric, "compute_with_cache")
 
 
 def add_to_confusion_matrix(metric: Any, count_cells: Callable[[int], Tensor]) -> None:

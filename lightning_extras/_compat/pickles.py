@@ -40,7 +40,6 @@ _CLASSES = {"Reading": "OutputFormat", "Foreign": "TorchmetricsAdapter", "Output
 _CLASSES |= {"Spec": "ResolvedSpec", "_Term": "Term", "_Entry": "Entry"}
 _ATTRIBUTES = {
     "setting": "config_path",
-    "weights_setting": "weights_path",
     "reading": "format",
     "strays": "saw_invalid_rows",
     "found": "inferred",
@@ -71,31 +70,30 @@ def _find(old_module: str, old_name: str) -> Any:
     def set_state(self: Any, state: dict[str, Any]) -> None:
         object.__setattr__(self, "__class__", found)
         state = {_ATTRIBUTES.get(key, key): value for key, value in state.items()}
-        if name in _TRACKERS:
-            _TRACKERS[name](self, state, members)
+        if name == "LossTracker":
+            _upgrade_loss_tracker(self, state, members["LossSettings"])
+        elif name == "MetricTracker":
+            _upgrade_metric_tracker(self, state, members["MetricSettings"])
         else:
             getattr(self, "__setstate__", vars(self).update)(state)
 
     return type(old_name, (found,), {"__setstate__": set_state, "__module__": f"lightning_extras.{old_module}"})
 
 
-def _upgrade_loss_tracker(tracker: Any, old: dict[str, Any], members: dict[str, Any]) -> None:
+def _upgrade_loss_tracker(tracker: Any, old: dict[str, Any], settings_class: type) -> None:
     """Split an old tracker, which held its settings itself, into settings and sums."""
     keys = ("config", "weights", "output_names", "_weights_setting", "built", "is_empty", "_losses")
-    tracker.__init__(members["LossSettings"](*(old[key] for key in keys)))
+    tracker.__init__(settings_class(*(old[key] for key in keys)))
     matched = {} if old["_outputs"] is None else {"form": old["_outputs"].form, "class_dims": {}}
     tracker.load_state_dict({"sums": old["_sums"].pairs, "samples": old["_samples"], **matched})
 
 
-def _upgrade_metric_tracker(tracker: Any, old: dict[str, Any], members: dict[str, Any]) -> None:
+def _upgrade_metric_tracker(tracker: Any, old: dict[str, Any], settings_class: type) -> None:
     """Split an old tracker, which held its settings itself, into settings and metrics."""
     keys = ("configs", "output_names", "told", "_given", "is_empty")
-    tracker.__init__(members["MetricSettings"](*(old[key] for key in keys)))
+    tracker.__init__(settings_class(*(old[key] for key in keys)))
     tracker.entries, tracker._used = old["entries"], old["_used"]
     tracker._structure, tracker._is_matched = old["_outputs"], True
-
-
-_TRACKERS = {"LossTracker": _upgrade_loss_tracker, "MetricTracker": _upgrade_metric_tracker}
 
 
 def upgrade_module(state: dict[str, Any]) -> dict[str, Any]:

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from lightning_extras.config import registry, specs
 from lightning_extras.config.specs import ResolvedSpec
-from lightning_extras.losses import classification as classes
-from lightning_extras.losses import distance as distances
-from lightning_extras.losses import structured
+from lightning_extras.losses import classification, distance, structured
 from lightning_extras.losses.adapters import TORCH_LOSSES, Function, adapt
 from lightning_extras.losses.base import Loss, as_class_weights
 from lightning_extras.outputs.naming import is_factory, name_of, snake_case
+from lightning_extras.outputs.shapes import TensorLike
 from lightning_extras.outputs.structure import Spec
 
 _KERAS_SPELLINGS = {"ignore_class": "ignore_index", "axis": "class_dim"}
@@ -53,7 +52,9 @@ class Sum(Loss):
             for inner, factor, term in loss.terms()
         ]
 
-    def forward(self, outputs: Tensor, targets: Tensor, sample_weight: Any = None, *, mask: Any = None) -> Tensor:
+    def forward(
+        self, outputs: Tensor, targets: Tensor, sample_weight: TensorLike = None, *, mask: TensorLike = None
+    ) -> Tensor:
         values: list[Tensor] = [loss(outputs, targets, sample_weight, mask=mask) for loss in self.losses]
         return sum(values[1:], values[0]) * self.scale
 
@@ -101,6 +102,7 @@ def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
     if not factory and isinstance(spec.target, nn.Module):
         return spec.target
     accepted = specs.accepted_options(spec.target, skip=0 if factory else 2)
+    # `scale` is always ours. A target that takes any keyword gets all of the other options.
     extra = {"scale"} if accepted is None else options.keys() - (accepted.keys() - {"scale"})
     own = {key: options.pop(key) for key in list(options) if key not in extra}
     if "from_logits" in own:  # the output's metrics need to know it too
@@ -130,33 +132,33 @@ def _terms(terms: Any, config_path: str) -> dict[str, Loss]:
     return {str(key): make_loss(specs.read_spec("loss", term, f"{config_path}.{key}")) for key, term in terms.items()}
 
 
-def _elementwise(formula: distances.Formula) -> registry.Factory:
-    return functools.partial(distances.Elementwise, formula)
+def _elementwise(formula: distance.Formula) -> registry.Factory:
+    return functools.partial(distance.Elementwise, formula)
 
 
 _KERAS: dict[str, registry.Factory] = {
-    "binary_crossentropy bce": classes.BinaryCrossentropy,
-    "bce_with_logits binary_crossentropy_with_logits": classes.BinaryCrossentropyWithLogits,
-    "binary_focal_crossentropy": classes.BinaryFocal,
-    "categorical_crossentropy sparse_categorical_crossentropy": classes.CategoricalCrossentropy,
-    "categorical_focal_crossentropy sparse_categorical_focal_crossentropy": classes.CategoricalFocal,
-    "categorical_generalized_cross_entropy": classes.GeneralizedCrossEntropy,
-    "categorical_hinge": classes.CategoricalHinge,
+    "binary_crossentropy bce": classification.BinaryCrossentropy,
+    "bce_with_logits binary_crossentropy_with_logits": classification.BinaryCrossentropyWithLogits,
+    "binary_focal_crossentropy": classification.BinaryFocal,
+    "categorical_crossentropy sparse_categorical_crossentropy": classification.CategoricalCrossentropy,
+    "categorical_focal_crossentropy sparse_categorical_focal_crossentropy": classification.CategoricalFocal,
+    "categorical_generalized_cross_entropy": classification.GeneralizedCrossEntropy,
+    "categorical_hinge": classification.CategoricalHinge,
     "circle": structured.Circle,
-    "cosine_similarity": distances.CosineSimilarity,
-    "cross_entropy ce": classes.CrossEntropy,
+    "cosine_similarity": distance.CosineSimilarity,
+    "cross_entropy ce": classification.CrossEntropy,
     "ctc": structured.CTC,
     "dice": structured.Dice,
-    "hinge": _elementwise(distances.hinge),
-    "huber": distances.huber,
-    "kl_divergence kld": classes.KLDivergence,
-    "log_cosh": _elementwise(distances.log_cosh),
-    "mean_absolute_error mae": _elementwise(distances.absolute_error),
-    "mean_absolute_percentage_error mape": _elementwise(distances.percentage_error),
-    "mean_squared_error mse": _elementwise(distances.squared_error),
-    "mean_squared_logarithmic_error msle": _elementwise(distances.squared_log_error),
-    "poisson": distances.Poisson,
-    "squared_hinge": _elementwise(distances.squared_hinge),
+    "hinge": _elementwise(distance.hinge),
+    "huber": distance.huber,
+    "kl_divergence kld": classification.KLDivergence,
+    "log_cosh": _elementwise(distance.log_cosh),
+    "mean_absolute_error mae": _elementwise(distance.absolute_error),
+    "mean_absolute_percentage_error mape": _elementwise(distance.percentage_error),
+    "mean_squared_error mse": _elementwise(distance.squared_error),
+    "mean_squared_logarithmic_error msle": _elementwise(distance.squared_log_error),
+    "poisson": distance.Poisson,
+    "squared_hinge": _elementwise(distance.squared_hinge),
     "sum": Sum,
     "tversky": structured.Tversky,
 }

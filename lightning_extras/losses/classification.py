@@ -27,6 +27,7 @@ class _MulticlassLoss(Loss):
         return UnreducedLoss(self.per_position(batch), batch.mask)
 
     def per_position(self, batch: ClassBatch) -> Tensor:
+        """Return the loss of each position."""
         raise NotImplementedError
 
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
@@ -72,7 +73,7 @@ def _smooth(target: Tensor, smoothing: float) -> Tensor:
     return target * (1 - smoothing) + smoothing / 2 if smoothing else target
 
 
-def _smoothing(value: float) -> float:
+def _read_smoothing(value: float) -> float:
     return number(value, "label_smoothing", minimum=0, maximum=1)
 
 
@@ -84,7 +85,7 @@ class CategoricalCrossentropy(_MulticlassLoss):
 
     def __init__(self, weight: TensorLike = None, label_smoothing: float = 0.0) -> None:
         super().__init__()
-        self.label_smoothing = _smoothing(label_smoothing)
+        self.label_smoothing = _read_smoothing(label_smoothing)
         self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
@@ -144,7 +145,7 @@ class CategoricalFocal(_MulticlassLoss):
 
     def __init__(self, alpha: TensorLike = 0.25, gamma: float = 2.0, label_smoothing: float = 0.0) -> None:
         super().__init__()
-        self.gamma, self.label_smoothing = number(gamma, "gamma", minimum=0), _smoothing(label_smoothing)
+        self.gamma, self.label_smoothing = number(gamma, "gamma", minimum=0), _read_smoothing(label_smoothing)
         self.register_buffer("alpha", as_class_weights(alpha, "alpha"), persistent=False)
 
     def per_position(self, batch: ClassBatch) -> Tensor:
@@ -198,7 +199,7 @@ class BinaryCrossentropy(Loss):
 
     def __init__(self, label_smoothing: float = 0.0, weight: TensorLike = None, pos_weight: TensorLike = None) -> None:
         super().__init__()
-        self.label_smoothing = _smoothing(label_smoothing)
+        self.label_smoothing = _read_smoothing(label_smoothing)
         self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
         self.register_buffer("pos_weight", as_class_weights(pos_weight, "pos_weight"), persistent=False)
 
@@ -243,7 +244,7 @@ class BinaryFocal(Loss):
         super().__init__()
         self.balanced = flag(apply_class_balancing, "apply_class_balancing")
         self.alpha, self.gamma = number(alpha, "alpha", minimum=0, maximum=1), number(gamma, "gamma", minimum=0)
-        self.label_smoothing = _smoothing(label_smoothing)
+        self.label_smoothing = _read_smoothing(label_smoothing)
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         batch = self.format.binary(outputs, targets, mask).fill_masked()

@@ -33,9 +33,8 @@ class Tversky(Loss):
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         if any(not -outputs.ndim <= axis < outputs.ndim for axis in self.axes):
-            raise ValueError(
-                f"{self.format.config_path}.axis: outputs of shape {tuple(outputs.shape)} lack {self.axes}."
-            )
+            path = f"{self.format.config_path}.axis"
+            raise ValueError(f"{path}: outputs of shape {tuple(outputs.shape)} lack {self.axes}.")
         axes = sorted({axis % outputs.ndim for axis in self.axes}) or list(range(max(outputs.ndim, 1)))
         # Samples that are summed over have no loss of their own, so their weights apply before the sum.
         weight_before, weight_after = (weight, None) if 0 in axes else (None, weight)

@@ -48,7 +48,7 @@ class LossSums:
 
     def compute(self) -> dict[str, Tensor]:
         """Return the epoch's values over all ranks. Each term is divided by its own denominator."""
-        closed = LossSums()
+        closed = LossSums()  # a copy, in which all of the terms' sums are weighted and moved to `earlier`
         closed.load_state_dict(self.state_dict())
         closed.set_factors({})
         ranks = gather(closed.state_dict())
@@ -61,6 +61,7 @@ class LossSums:
         for part, (total, count) in parts.items():
             name = part[0]
             if name != "loss" or count != 0:  # a term in which nothing counted is NaN, but leaves the total alone
+                # Of the samples that the value covers, this fraction had the term. It is 1 unless the losses changed.
                 fraction = max(samples[part], 1) / max(samples[name, "", ""], 1)
                 summands.setdefault(name, []).append(total / count * fraction)
         for key, (total, count) in extras.items():

@@ -12,7 +12,7 @@ from lightning_extras.losses.settings import LossSettings, Term
 from lightning_extras.losses.sums import NAMED, TOTAL, UNNAMED, LossSums
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.shapes import upcast
-from lightning_extras.outputs.structure import Form, OutputStructure, SplitBatch, form_of
+from lightning_extras.outputs.structure import Form, OutputStructure, SplitBatch, flatten
 
 ExtraLosses = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | None
 
@@ -42,8 +42,10 @@ class LossTracker:
             # A loss that is set again keeps its format, so that it doesn't check values and wait at every step.
             if (old := previous.get((name, loss.name))) is not None:
                 loss.format.inherit(OutputFormat("loss", class_dim=old.class_dim))
-                loss.format = old if old == loss.format else loss.format
-            for logged, factor in {f"{structure.prefix(output)}loss": in_output, name: 1.0, "loss": in_total}.items():
+                if loss.format == old:
+                    loss.format = old
+            # Where two of these names are the same, as with a single output, the later factor is the right one.
+            for logged, factor in ((f"{structure.prefix(output)}loss", in_output), (name, 1.0), ("loss", in_total)):
                 factors |= {(logged, "", ""): 1.0, (logged, name, loss.name): factor}
         self.sums.set_factors(factors)
         return structure
@@ -52,7 +54,7 @@ class LossTracker:
         """Pair each output that has a loss with its part of the batch."""
         if self.settings.is_empty:  # outputs that no loss reads may have any structure
             return {}
-        structure = self._structure or self._match(form_of(outputs))
+        structure = self._structure or self._match(flatten(outputs))
         return structure.split_batch(outputs, targets, weight, mask, self._used)
 
     def total(self, batch: SplitBatch, extras: ExtraLosses, samples: int, *, track: bool = True) -> Tensor | None:
@@ -82,6 +84,7 @@ class LossTracker:
         return {**self.sums.state_dict(), "form": self._structure.form, "class_dims": class_dims}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         if "form" in state and not self.settings.is_empty:
             self._match(state["form"])
             for term in self._terms:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric, classification
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassExactMatch, MulticlassStatScores
 from torchmetrics.text import Perplexity
 
 from lightning_extras._compat import metric_states
@@ -25,11 +26,7 @@ from lightning_extras.outputs.sums import to_result_dtype
 
 TASKS = ("multiclass", "binary", "multilabel")
 # These take the highest score, so it makes no difference to them whether scores are logits or probabilities.
-_USE_ARGMAX = (
-    classification.MulticlassStatScores,
-    classification.MulticlassConfusionMatrix,
-    classification.MulticlassExactMatch,
-)
+_USE_ARGMAX = (MulticlassStatScores, MulticlassConfusionMatrix, MulticlassExactMatch)
 # On an accelerator, batches are held back until there are this many, or they take this much memory.
 _MAX_HELD_BATCHES, _MAX_HELD_BYTES = 256, 64 << 20
 
@@ -69,8 +66,8 @@ class TorchmetricsAdapter(OutputMetric):
 
     def _check_options(self) -> None:
         """Build the metric for a made-up batch, so that a bad option fails now. One task at least must work."""
-        errors = []
-        for task in (self.family,) if self.family in TASKS else TASKS:
+        tasks, errors = [self.family] if self.family in TASKS else TASKS, []
+        for task in tasks:
             try:
                 self._construct(_task_arguments(task, 100))
                 return
@@ -196,7 +193,7 @@ class TorchmetricsAdapter(OutputMetric):
             self._build_once(_task_arguments(None, outputs.shape[1]))
         else:
             outputs, targets = inputs.drop_masked(self, self._class_inputs(batch))
-        if not targets.numel() or self.inner is None:
+        if self.inner is None or not targets.numel():
             return
         self._place(device)
         self.has_data = True

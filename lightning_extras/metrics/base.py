@@ -156,7 +156,7 @@ class SummedMetric(OutputMetric):
             (self.total, self.count), self.restored = state["sums"], True
 
     def local_state(self) -> Any:
-        return (self.total.cpu(), self.count.cpu())
+        return self.total.cpu(), self.count.cpu()
 
     def compute_from(self, states: Sequence[Any]) -> Tensor:
         self.check_one_hot()

@@ -14,15 +14,12 @@ from lightning_extras.config import registry
 from lightning_extras.config.errors import normalize
 from lightning_extras.config.specs import ResolvedSpec, check_options, plain, read_spec, unknown_option
 from lightning_extras.config.values import flag
-from lightning_extras.losses import classification as classification_losses
-from lightning_extras.losses import distance as distance_losses
 from lightning_extras.losses.adapters import TORCH_LOSSES
 from lightning_extras.losses.build import LOSSES, make_loss
-from lightning_extras.metrics import means
+from lightning_extras.losses.distance import Cosine
+from lightning_extras.metrics import confusion, means, r2
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric
-from lightning_extras.metrics.confusion import STATISTICS, Confusion
-from lightning_extras.metrics.r2 import R2Score
 from lightning_extras.outputs.format import OPTIONS
 from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unwrapped
 from lightning_extras.outputs.structure import Spec
@@ -76,10 +73,11 @@ def _kind_of(name: Any) -> str:
 
 
 def _from_loss(spec: ResolvedSpec) -> OutputMetric:
+    """Build the running mean of a loss or function."""
     if "reduction" in spec.options and spec.name in _BUILT_IN and spec.target is not nn.KLDivLoss:
         raise ValueError(f"{spec.config_path}: a metric is a mean, and has no reduction. Leave that option out.")
     loss = make_loss(spec)
-    sets_from_logits = spec.target in (classification_losses.BinaryCrossentropyWithLogits, LOSSES["sum"], *TORCH_LOSSES)
+    sets_from_logits = spec.target in (LOSSES["bce_with_logits"], LOSSES["sum"], *TORCH_LOSSES)
     if spec.name in _BUILT_IN and not sets_from_logits and "from_logits" not in spec.options:
         loss.format.from_logits = None  # inherit it from the output's loss, or else take probabilities as Keras does
     return means.RootMean(loss) if spec.target is _RMSE else means.LossMean(loss)
@@ -99,6 +97,7 @@ def _from_factory(spec: ResolvedSpec) -> OutputMetric:
 
 
 def _from_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
+    """Build a `Metric` class or take a `Metric` object, and wrap it unless it is one of ours."""
     target = unwrapped(spec.target)
     is_class = isinstance(target, type)
     kind = target if is_class else type(target)
@@ -142,14 +141,14 @@ _OURS: dict[str, registry.Factory] = {
     "binary_accuracy": means.BinaryAccuracy,
     "categorical_accuracy sparse_categorical_accuracy": means.CategoricalAccuracy,
     "top_k_categorical_accuracy sparse_top_k_categorical_accuracy top_k_accuracy": means.TopK,
-    "cosine_similarity": distance_losses.Cosine,
+    "cosine_similarity": Cosine,
     "log_cosh_error": LOSSES["log_cosh"],
     "root_mean_squared_error rmse": _RMSE,
-    "f1": functools.partial(Confusion, "f1_score"),
-    **{name: functools.partial(Confusion, name) for name in STATISTICS},
+    "f1": functools.partial(confusion.Confusion, "f1_score"),
+    **{name: functools.partial(confusion.Confusion, name) for name in confusion.STATISTICS},
     "auc": classification.AUROC,
     "iou mean_iou": classification.JaccardIndex,
-    "r2_score r2": R2Score,
+    "r2_score r2": r2.R2Score,
     "pearson_correlation": regression.PearsonCorrCoef,
     "concordance_correlation": regression.ConcordanceCorrCoef,
 }

@@ -15,7 +15,7 @@ from lightning_extras._compat.metric_states import r2_sums
 class R2Score(torchmetrics.R2Score):
     """torchmetrics' R2 with scikit-learn's formula. The original scores 1 if the squared errors sum to under 1e-4."""
 
-    @functools.wraps(torchmetrics.R2Score.__init__)  # the options are read from the signature
+    @functools.wraps(torchmetrics.R2Score.__init__)  # type: ignore[misc]  # options are read from the signature
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         r2_sums(self)  # raise now if they can't be read

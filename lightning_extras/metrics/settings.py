@@ -1,4 +1,4 @@
-"""What `set_metrics` or a `MetricsContainer` was given, and which of it applies to each of a model's outputs."""
+"""What `set_metrics` or a `MetricsContainer` was given."""
 
 from __future__ import annotations
 
@@ -49,13 +49,16 @@ class MetricSettings:
 
 
 def _as_dict(leaf: Any) -> Any:
+    """Return a `MetricCollection` as a mapping of labels to metrics."""
     return dict(leaf.items()) if isinstance(leaf, MetricCollection) else leaf
 
 
 def labelled_specs(config: Any, config_path: str) -> Iterator[tuple[str | None, Any]]:
     """Yield the label, or None, and the spec of each of one output's metrics."""
-    for item in config if isinstance(config, list | tuple) else [config]:
-        for label, spec in item.items() if is_labelled(item) or isinstance(item, MetricCollection) else [(None, item)]:
+    items = config if isinstance(config, list | tuple) else [config]
+    for item in map(_as_dict, items):
+        labelled = item if is_labelled(item) else {None: item}
+        for label, spec in labelled.items():
             if is_labelled(spec) or isinstance(spec, list | tuple):
                 raise ValueError(
                     f"{config_path}.{label}: the model has no output {label!r}, and a label takes one metric. "

@@ -19,7 +19,7 @@ from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
 from lightning_extras.outputs.format import OutputFormat
-from lightning_extras.outputs.structure import Form, Node, OutputStructure, SplitBatch, form_of, is_spec
+from lightning_extras.outputs.structure import Form, Node, OutputStructure, SplitBatch, flatten, is_spec
 from lightning_extras.outputs.sums import to_result_dtype
 
 
@@ -109,10 +109,11 @@ class MetricTracker:
 
     def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
         """Pair each output that has a metric with its part of the batch."""
-        structure = self._structure if self._is_matched and self._structure else self._match(form_of(outputs))
+        structure = self._structure if self._is_matched and self._structure else self._match(flatten(outputs))
         return structure.split_batch(outputs, targets, weight, mask, self._used)
 
     def update(self, batch: SplitBatch) -> None:
+        """Add the batch to each metric whose output it has."""
         for entry in self.entries:
             if entry.output in batch:
                 outputs, targets, weight, mask = batch[entry.output]
@@ -149,6 +150,7 @@ class MetricTracker:
         return {"form": self._structure.form, "output_names": output_names, "metrics": metrics}
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
+        """Restore the metrics that are in `state`, and warn of the others."""
         if not state or self.settings.is_empty:
             return
         self._match(state["form"])
@@ -177,7 +179,8 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, tuple) and any(isinstance(item, list) or torch.as_tensor(item).ndim for item in value):
         raise ValueError(f"metrics: {name!r} gives a curve, which can't be logged as numbers. Use its area, like auc.")
     if isinstance(value, Mapping | list | tuple) or (isinstance(value, Tensor) and value.ndim):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
             yield from _scalars(f"{name}_{key}", item)
     else:
         yield name, to_result_dtype(torch.as_tensor(value))

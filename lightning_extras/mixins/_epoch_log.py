@@ -126,7 +126,7 @@ class EpochLog(HiddenCallback):
             run.epoch = trainer.current_epoch
         run.current = run.training
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, _: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._run.current, values = None, self._run.training.step_values
         if values and not trainer.barebones:
             step_logging.log_step(trainer, values, batch_idx, directly=self._run.logs_directly)
@@ -144,16 +144,23 @@ class EpochLog(HiddenCallback):
     # Validation and test. Lightning passes `dataloader_idx` only if there are several, and then adds suffixes too.
 
     def on_validation_batch_start(
-        self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int | None = None
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
     ) -> None:
         run = self._run
         if dataloader_idx not in run.evaluation:
-            run.evaluation[dataloader_idx] = StageMetrics(module, "test" if trainer.testing else "val", dataloader_idx)
+            stage = "test" if trainer.testing else "val"
+            run.evaluation[dataloader_idx] = StageMetrics(pl_module, stage, dataloader_idx)
         run.current = run.evaluation[dataloader_idx]
         run.current.padded_size = padded_size(trainer, dataloader_idx or 0, batch_idx)
 
     def on_validation_batch_end(
-        self, trainer: Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
+        self,
+        trainer: Trainer,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int | None = None,
     ) -> None:
         self._run.current = None
         # `validate` and `test` give a value to one loader's results and column only if it is logged in its batches.

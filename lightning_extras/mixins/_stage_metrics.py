@@ -51,7 +51,7 @@ class StageMetrics:
 
     def trackers(self, module: object) -> Trackers:
         """Return the module's trackers, configured with the settings that it has now."""
-        if id(module) not in self._paths:
+        if id(module) not in self._paths:  # a module that is not under `root` shares root's path
             self._paths = {id(module): ""} | {id(item): path for path, item in self.root.named_modules()}
         path = self._paths[id(module)]
         losses, metrics = getattr(module, "_lx_losses", NO_LOSSES), getattr(module, "_lx_metrics", NO_METRICS)
@@ -77,6 +77,7 @@ class StageMetrics:
         paths = [*self._trackers, *(key.rpartition(":")[0] for key in self._restored)]
         values: dict[str, Tensor] = {}
         for path in sorted({path for rank in gather(paths) for path in rank}):
+            # Only another rank, or the run before a resume, may have had a batch for this module.
             if path not in self._trackers and path in (modules := dict(self.root.named_modules())):
                 self.trackers(modules[path])
             losses, means, metrics = self._trackers.get(path) or self._create(path, NO_LOSSES, NO_METRICS)
@@ -103,6 +104,7 @@ class StageMetrics:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the sums with saved ones. Each module's trackers load them when they are next needed."""
         self._trackers, self._restored = {}, dict(state)
 
 

@@ -17,7 +17,7 @@ from lightning_extras.outputs.structure import PerOutput, Specs, Weights, specs_
 
 
 class LossMixin(EpochLogging):
-    """Gives `set_loss` and `compute_loss`, and logs `train_loss`, `val_loss` and `test_loss` for each epoch."""
+    """Adds `set_loss` and `compute_loss`, and logs `train_loss`, `val_loss` and `test_loss` for each epoch."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -14,7 +14,7 @@ from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 
 
 class MetricsMixin(EpochLogging):
-    """Gives `set_metrics` and `update_metrics`, and logs `train_<name>`, `val_<name>` and `test_<name>` each epoch."""
+    """Adds `set_metrics` and `update_metrics`, and logs `train_<name>`, `val_<name>` and `test_<name>` each epoch."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

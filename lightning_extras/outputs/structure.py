@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
@@ -18,7 +18,7 @@ from lightning_extras.outputs.shapes import TensorLike
 Form = Any
 T = TypeVar("T")
 # One value for every output, or a list or mapping of values that follows the outputs.
-PerOutput = T | Sequence[Any] | Mapping[str, Any] | None
+PerOutput: TypeAlias = T | Sequence[Any] | Mapping[str, Any] | None
 # One loss or metric: a name, a mapping with `name`, a spec class, or a class, function or module.
 Spec = str | Mapping[str, Any] | SpecBase | Callable[..., Any]
 Specs = PerOutput[Spec]
@@ -42,6 +42,7 @@ SplitBatch = dict[int, OutputBatch]  # by the index of the output
 
 
 def _fields(nest: Any) -> dict[str, Any] | None:
+    """Return the fields of a named tuple or dataclass, or None for anything else."""
     if isinstance(nest, tuple) and hasattr(nest, "_fields"):
         return dict(zip(nest._fields, nest, strict=True))
     if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
@@ -49,8 +50,8 @@ def _fields(nest: Any) -> dict[str, Any] | None:
     return None
 
 
-def flatten(nest: Any, leaves: list[Any]) -> Form:
-    """Append the leaves of `nest` to `leaves`, those of a mapping in the order of its sorted keys. Return its form."""
+def flatten(nest: Any, leaves: list[Any] | None = None) -> Form:
+    """Return the form of `nest`, and append its leaves to `leaves`. A mapping's are in the order of its sorted keys."""
     if not isinstance(nest, Tensor):
         if isinstance(nest, Mapping):
             return {str(key): flatten(nest[key], leaves) for key in sorted(nest, key=str)}
@@ -58,13 +59,9 @@ def flatten(nest: Any, leaves: list[Any]) -> Form:
             return tuple((key, flatten(item, leaves)) for key, item in fields.items())
         if isinstance(nest, list | tuple):
             return [flatten(item, leaves) for item in nest]
-    leaves.append(nest)
+    if leaves is not None:
+        leaves.append(nest)
     return None
-
-
-def form_of(nest: Any) -> Form:
-    """Return the form of a nest."""
-    return flatten(nest, [])
 
 
 def batch_size_of(batch: Any) -> int:
@@ -233,8 +230,9 @@ def _is_dense(value: Any) -> bool:
 
 
 def _is_data(value: Any, _: Node) -> bool:
-    is_container = isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
-    return not is_container
+    if isinstance(value, Tensor):
+        return True
+    return not (isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value))
 
 
 def is_spec(value: Any, _: Node) -> bool:
