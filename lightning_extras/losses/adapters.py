@@ -20,21 +20,17 @@ def adapt(function: Any) -> Loss:
     """Return `function` as a `Loss`. A subclass of a torch loss may compute anything, so it is taken as it is."""
     kind = type(function)
     loss: Loss
-    if kind is nn.CrossEntropyLoss:
-        loss = CategoricalCrossentropy(function.weight, function.label_smoothing)
-    elif kind is nn.NLLLoss:
-        loss = NegativeLogLikelihood(function.weight)
+    if kind is nn.CrossEntropyLoss or kind is nn.NLLLoss:
+        loss_class = NegativeLogLikelihood if kind is nn.NLLLoss else CategoricalCrossentropy
+        loss = loss_class(function.weight, getattr(function, "label_smoothing", 0.0))
+        loss.format.class_dim, loss.reduction = 1, function.reduction
     elif kind in _WRAPPERS:
         unreduced = copy.deepcopy(function)
         unreduced.reduction = "none"
         loss = _WRAPPERS[kind](unreduced)
-        loss.averages_last_axis = False
+        loss.averages_last_axis, loss.reduction = False, function.reduction
     else:
         loss = Function(function)
-    if isinstance(loss, CategoricalCrossentropy):
-        loss.format.class_dim = 1
-    if kind in _WRAPPERS or isinstance(loss, CategoricalCrossentropy):
-        loss.reduction = function.reduction
     if isinstance(function, nn.BCELoss | nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss):
         loss.format.configure({"from_logits": not isinstance(function, nn.BCELoss), "multilabel": True})
     elif isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):

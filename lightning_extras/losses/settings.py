@@ -56,7 +56,8 @@ class LossSettings:
             if built is None:
                 continue
             prefix, loss = structure.prefix(index), self._losses.setdefault(output, built.clone())
-            path, factor = f"loss.{output}" if prefix else "loss", loss.scale * (1.0 if weight is None else weight)
+            path = f"loss.{output}" if prefix else "loss"
+            factor = loss.scale if weight is None else loss.scale * weight
             for label, scale, term in loss.terms():
                 term.format.config_path = f"{path}.terms.{label}" if label else path
                 name = f"{prefix}{label}_loss" if label else f"{prefix}loss"

@@ -66,7 +66,8 @@ class TorchmetricsAdapter(OutputMetric):
 
     def _check_options(self) -> None:
         """Build the metric for a made-up batch, so that a bad option fails now. One task at least must work."""
-        tasks, errors = [self.family] if self.family in TASKS else TASKS, []
+        tasks = [self.family] if self.family in TASKS else TASKS
+        errors = []
         for task in tasks:
             try:
                 self._construct(_task_arguments(task, 100))
@@ -285,7 +286,7 @@ def _family(kind: type) -> str | None:
 
 
 def _task_arguments(task: str | None, size: int) -> dict[str, Any]:
-    """Return the arguments by which torchmetrics' classes are told the task and the number of columns."""
+    """Return the arguments that give a torchmetrics class its task and its number of columns."""
     names = {"binary": [], "multilabel": ["num_labels"]}.get(task or "", ["num_classes", "num_outputs"])
     return {"task": task, **dict.fromkeys(names, size)}
 

@@ -75,7 +75,7 @@ class Confusion(SummedMetric):
         return counts, torch.ones_like(counts[0])
 
     def _multiclass_counts(self, batch: ClassBatch, factors: Tensor) -> tuple[Tensor, Tensor]:
-        classes, true = 2 if batch.kind == "binary" else batch.scores.shape[-1], batch.labels()
+        classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
         if batch.kind == "binary":
             predicted = self.exceeds(batch, self.threshold)
         elif self.threshold == 0.5:
@@ -84,7 +84,7 @@ class Confusion(SummedMetric):
             predicted = self.exceeds(batch, self.threshold)[..., 1]
         else:
             raise self.format.error("threshold has no effect where the highest of many scores wins.")
-        true = true if batch.mask is None else true.where(batch.mask, 0)
+        true = batch.labels() if batch.mask is None else batch.labels().where(batch.mask, 0)
         predicted, true, factors = predicted.long().ravel(), true.ravel(), factors.ravel()
         zeros = factors.new_zeros(classes)  # index_add, since bincount waits for the device
         hits = zeros.index_add(0, true, factors * (predicted == true))

@@ -16,7 +16,7 @@ from lightning_extras._compat import epoch_log, pickles, step_logging
 from lightning_extras.distributed import alone, gather
 from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback
 from lightning_extras.mixins._padding import padded_size
-from lightning_extras.mixins._stage_metrics import NO_LOSSES, NO_METRICS, StageMetrics, stage_in_step
+from lightning_extras.mixins._stage_metrics import NO_LOSSES, NO_METRICS, StageMetrics, run_step, stage_in_step
 from lightning_extras.outputs.shapes import upcast
 from lightning_extras.outputs.structure import batch_size_of as batch_size_of
 
@@ -63,13 +63,12 @@ class _RunState:
     logs_directly: bool = False
     patches: ExitStack = field(default_factory=ExitStack)
 
-    def run_step(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        if self.current is None:  # the Tuner removes the callbacks for its trial runs
-            return step(*arguments, **keywords)
-        return self.current.run_step(step, *arguments, **keywords)
+    def run_step(self, *arguments: Any, **keywords: Any) -> Any:
+        """Run a step for the current stage. The Tuner's trial runs have none, since it removes the callbacks."""
+        return run_step(self.current, *arguments, **keywords)
 
     def run_requeue_handler(self, handler: Callable[..., Any], *arguments: Any) -> None:
-        """Lightning's SLURM handler saves wherever the signal finds each rank, so it must not wait for the others."""
+        """Let Lightning's SLURM handler save without the other ranks, which the signal may reach at another point."""
         self.saves_alone = True
         try:
             handler(*arguments)

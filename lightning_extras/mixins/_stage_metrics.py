@@ -30,7 +30,7 @@ class Trackers(NamedTuple):
 class StageMetrics:
     """Keeps the running losses and metrics of one stage and dataloader, for a `LightningModule` and its submodules.
 
-    The mixins reach it through `stage_in_step`, which returns it only while `run_step` runs.
+    The mixins reach it through `stage_in_step`, which returns it only while `run_step` runs a step for it.
     """
 
     def __init__(self, root: Any, stage: str, dataloader_idx: int | None = None) -> None:
@@ -40,14 +40,6 @@ class StageMetrics:
         self._trackers: dict[str, Trackers] = {}  # by the module's path under `root`
         self._paths = {id(root): ""}
         self._restored: dict[str, Any] = {}  # saved states that no tracker has loaded yet
-
-    def run_step(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """Call `step`, and accept values from the mixins until it returns."""
-        token = _IN_STEP.set(self)
-        try:
-            return step(*arguments, **keywords)
-        finally:
-            _IN_STEP.reset(token)
 
     def trackers(self, module: object) -> Trackers:
         """Return the module's trackers, configured with the settings that it has now."""
@@ -106,6 +98,15 @@ class StageMetrics:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the sums with saved ones. Each module's trackers load them when they are next needed."""
         self._trackers, self._restored = {}, dict(state)
+
+
+def run_step(stage: StageMetrics | None, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call `step`, and let the mixins add to `stage` until it returns."""
+    token = _IN_STEP.set(stage)
+    try:
+        return step(*arguments, **keywords)
+    finally:
+        _IN_STEP.reset(token)
 
 
 def stage_in_step(module: Any) -> StageMetrics | None:

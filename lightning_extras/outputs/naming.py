@@ -29,8 +29,8 @@ def name_of(spec: ResolvedSpec) -> str:
     target = unwrapped(spec.target)
     if isinstance(target, type) and spec.name in (None, target.__name__):
         return snake_case(target.__name__)
-    own = [spec.name, getattr(target, "name", None), getattr(target, "__name__", None)]
-    return next((name.strip("<>") for name in own if isinstance(name, str)), snake_case(type(target).__name__))
+    names = [spec.name, getattr(target, "name", None), getattr(target, "__name__", None)]
+    return next((name.strip("<>") for name in names if isinstance(name, str)), snake_case(type(target).__name__))
 
 
 def is_factory(spec: ResolvedSpec) -> bool:
