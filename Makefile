@@ -1,6 +1,8 @@
 # `make demo` and `make test` need only Python 3.10 or later: they create .venv themselves.
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles each module at its first import, and must be allowed to keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick gpu lint
 
@@ -26,9 +28,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# torch goes first, so that no other package picks its version.
+# torch goes first, so that no other package picks its version. Compiling all that is installed would take minutes.
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[$*]"
 	touch $@

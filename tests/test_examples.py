@@ -14,6 +14,7 @@ from tests.support.event_files import histograms, scalars
 
 CONFIG = f"--config={ROOT / 'examples/digits.yaml'}"
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("no_arguments"),
     pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning"),
 ]

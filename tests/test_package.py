@@ -132,6 +132,7 @@ for epochs in (1, 2):
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_and_resumes_with_only_the_declared_dependencies_and_its_import_changes_nothing():
     run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", ROOT)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from lightning_extras._compat.names import require_names
+from lightning_extras._compat.names import is_instance_of, require_names
 from lightning_extras._compat.patching import intercept
 
 STEPS = ("training_step", "validation_step", "test_step")
@@ -49,7 +49,7 @@ def wrap_steps(strategy: object, around: Callable[..., Any], patches: ExitStack)
 def wrap_requeue_handler(strategy: object, around: Callable[..., Any]) -> None:
     """Run Lightning's handler of SLURM's requeue signal as `around(handler, ...)`. Lightning removes it after a run."""
     environment: Any = getattr(strategy, "cluster_environment", None)
-    if not any(base.__name__ == "SLURMEnvironment" for base in type(environment).__mro__):  # of either package
+    if not is_instance_of(environment, "SLURMEnvironment"):
         return
     require_names("saving the running sums on SLURM", "lightning", environment, ["auto_requeue", "requeue_signal"])
     number = environment.requeue_signal if environment.auto_requeue else None

@@ -18,7 +18,6 @@ from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback
 from lightning_extras.mixins._padding import padded_size
 from lightning_extras.mixins._stage_metrics import NO_LOSSES, NO_METRICS, StageMetrics, run_step, stage_in_step
 from lightning_extras.outputs.shapes import upcast
-from lightning_extras.outputs.structure import batch_size_of as batch_size_of
 
 CHECKPOINT_KEY = "lightning_extras_epoch_log"
 FORMAT = 1

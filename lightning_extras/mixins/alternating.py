@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.values import flag
-from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of
+from lightning_extras.mixins._epoch_log import EpochLogging
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.optim.inspection import needs_closure, scaler_of
 from lightning_extras.optim.phases import AlternatingOptimizer, Phases
 from lightning_extras.optim.to_lightning import for_automatic_optimization
+from lightning_extras.outputs.structure import batch_size_of
 
 
 class AlternatingMixin(OptimizerMixin, EpochLogging):

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from lightning_extras.losses.settings import LossSettings
 from lightning_extras.losses.tracker import ExtraLosses, LossTracker
-from lightning_extras.mixins._epoch_log import EpochLogging, batch_size_of, compiler_disabled
+from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
 from lightning_extras.mixins._stage_metrics import stage_in_step
-from lightning_extras.outputs.structure import PerOutput, Specs, Weights, specs_in
+from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_size_of, specs_in
 
 
 class LossMixin(EpochLogging):

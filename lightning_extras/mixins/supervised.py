@@ -7,13 +7,14 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from lightning_extras.mixins._epoch_log import batch_size_of, compiler_disabled
+from lightning_extras.mixins._epoch_log import compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._stage_metrics import NO_METRICS
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
 from lightning_extras.mixins.optimizer import OptimizerMixin
+from lightning_extras.outputs.structure import batch_size_of
 
 
 class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin):

@@ -29,6 +29,7 @@ from tests.support.resuming import (
 )
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks"),
 ]

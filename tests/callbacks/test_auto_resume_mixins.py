@@ -8,6 +8,8 @@ from torch.optim import lr_scheduler
 import lightning_extras as lx
 from tests.support.resuming import Alternating, Plain, Supervised, assert_exact, assert_same, fit, outcome
 
+pytestmark = pytest.mark.slow
+
 SCHEDULES = [
     *(
         {"name": name, "warmup": "20%"}

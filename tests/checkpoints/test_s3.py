@@ -11,7 +11,7 @@ import lightning_extras as lx
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
 from tests.support.resuming import assert_same, fit, outcome
 
-pytestmark = pytest.mark.filterwarnings("ignore:datetime.datetime.utcnow")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:datetime.datetime.utcnow")]
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import torchmetrics
 
 import lightning_extras as lx
 from lightning_extras.config import registry
+from lightning_extras.config.nests import tensors_in
 from lightning_extras.metrics import adapters
 from tests.support.accelerator import DEVICE, install, no_waits, on_cpu
 
@@ -110,33 +111,36 @@ def run_metric(name, batches, device, masked):
     return on_cpu(metric.compute())
 
 
+def cases_on_the_cpu(name, run, examples):
+    """Return the first two kinds of batch that the name has a finite value for: one without a mask, and one with."""
+    cases = []
+    for batches in examples:
+        masked = len(cases) == 1
+        with contextlib.suppress(Exception):  # each library refuses a batch in its own way
+            expected = run(name, batches, "cpu", masked)
+            if all(tensor.isfinite().all() for tensor in tensors_in(expected)):
+                cases.append((batches, masked, expected))
+        if len(cases) == 2:
+            break
+    return cases
+
+
 def compare(kind, run, like):
     """Return the names that took none of the batches on the CPU."""
-    device, untried, failed = install(like), [], {}
     warnings.simplefilter("ignore")
-    examples = {title: [make() for _ in range(3)] for title, make in BATCHES.items()}
-    for name in distinct_names(kind):
-        if like == "cuda" and name.endswith(SPARSE):
-            continue
-        taken = 0
-        for title, batches in examples.items():
-            masked = taken == 1
-            try:
-                expected = run(name, batches, "cpu", masked)
-            except Exception:  # noqa: BLE001  # each library refuses a batch in its own way
-                continue
+    examples = [[make() for _ in range(3)] for make in BATCHES.values()]
+    names = [name for name in distinct_names(kind) if not (like == "cuda" and name.endswith(SPARSE))]
+    cases = {name: cases_on_the_cpu(name, run, examples) for name in names}
+    device, failures = install(like), []
+    for name in names:
+        for batches, masked, expected in cases[name]:
             try:
                 actual = run(name, batches, device, masked)
-                torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, equal_nan=True, check_dtype=False)
+                torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_dtype=False)
             except Exception as error:  # noqa: BLE001  # all are reported together
-                failed[name] = f"{name} on {title}: {error!r:.300}"
-            taken += 1
-            if taken == 2:
-                break
-        if not taken:
-            untried.append(name)
-    assert not failed, "\n".join(failed.values())
-    return untried
+                failures.append(f"{name} on {tuple(batches[0][0].shape)}: {error!r:.300}")
+    assert not failures, "\n".join(failures)
+    return [name for name in names if not cases[name]]
 
 
 @on_cuda_and_mps
@@ -146,7 +150,7 @@ def test_every_loss(like):
 
 @on_cuda_and_mps
 def test_every_metric(like):
-    assert set(compare("metric", run_metric, like)) <= OTHER_INPUTS
+    assert set(compare("metric", run_metric, like)) - OTHER_INPUTS == set()
 
 
 @pytest.mark.parametrize("title", ["labels", "padded labels", "yes or no", "several labels", "maps"])

@@ -176,6 +176,8 @@ def in_object_collective():
 
 
 def dispatch(operator, args, kwargs):
+    if operator is aten._conj.default:  # a lazy conjugate would lose its flag inside the wrapper
+        operator = aten._conj_physical.default
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     here = [tensor for tensor in tensors if isinstance(tensor, DeviceTensor)]
     if operator.namespace == "c10d":
@@ -211,7 +213,7 @@ def check_devices(operator, args, tensors, here):
         allowed = isinstance(args[0], DeviceTensor)
     else:
         name = operator.overloadpacket.__name__.rstrip("_")
-        elementwise = torch.Tag.pointwise in operator.tags or name in ("fill", "masked_fill", "where")
+        elementwise = torch.Tag.pointwise in operator.tags or name in ("allclose", "fill", "masked_fill", "where")
         numbers = all(tensor.ndim == 0 for tensor in tensors if not isinstance(tensor, DeviceTensor))
         allowed = elementwise and numbers and (isinstance(args[0], DeviceTensor) or not operator._schema.is_mutable)
     if not allowed:
