@@ -15,6 +15,7 @@ SGD = (
     "{name: sgd, lr: 2, momentum: 0.9, options: {dampening: 0.1, maximize: true}, scheduler: {name: cosine, warmup: 3}}"
 )
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("no_arguments"),
     pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning"),
 ]

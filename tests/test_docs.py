@@ -110,6 +110,7 @@ def check_yaml(text, module=Net):
 
 @through_the_cli
 @pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "yaml")], ids=lambda text: text[:30])
+@pytest.mark.slow
 def test_the_yaml_builds_a_run(text, no_arguments):
     check_yaml(text)
 
@@ -130,6 +131,7 @@ def test_the_yaml_builds_a_run(text, no_arguments):
     ],
     ids=["too few weights", "no effect", "empty", "unchecked", "unmatched pattern"],
 )
+@pytest.mark.slow
 def test_a_wrong_block_fails(text, error, words, no_arguments):
     with pytest.raises(error, match=words):
         check_yaml(text)

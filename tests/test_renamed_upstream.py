@@ -45,6 +45,7 @@ def test_auto_resume_stops_at_set_up_and_the_rest_works(package, make_root, path
 
 
 @pytest.mark.parametrize("path", fit_loop.EXACT_NAMES)
+@pytest.mark.slow
 def test_without_exact_auto_resume_needs_fewer_names(path):
     with renamed(make_trainer(), path):
         fit("run", max_epochs=1, resume={"exact": False})

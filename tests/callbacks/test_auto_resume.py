@@ -134,6 +134,7 @@ def test_stock_lightning_and_plain_torch_open_the_files():
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 @pytest.mark.parametrize(("trigger", "name"), [({}, "epoch=0-step=6"), ({"every_n_train_steps": 4}, "epoch=1-step=8")])
+@pytest.mark.slow
 def test_it_goes_on_from_lightnings_own_files_and_leaves_them(trigger, name):
     fit(None, crash=9, callbacks=lambda: [ModelCheckpoint("run", **trigger)], enable_checkpointing=True)
     loader = shuffled()
@@ -153,6 +154,7 @@ def test_a_newer_format_raises():
         fit("run")
 
 
+@pytest.mark.slow
 def test_a_damaged_newest_file_falls_back_and_the_result_is_the_same():
     first = fit("run", crash=11)
     flip_a_bit("run/step_10_epoch_1.pt")
@@ -177,6 +179,7 @@ def test_a_folder_that_cannot_be_used_raises_before_training():
             fit(folder, crash=1)
 
 
+@pytest.mark.slow
 def test_pruning_takes_only_our_files_and_leftovers():
     Path("run/.step_90_epoch_1.pt.0123456789ab.partial").mkdir(parents=True)
     Path("run/.step_91_epoch_1.pt.0123456789ab.partial").touch()
@@ -207,6 +210,7 @@ def test_nothing_is_pruned_unless_the_new_file_reads_back_valid(monkeypatch):
 
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("every", [1, 1000])
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(background, every):
     first = fit("run", crash=5)
     before = names("run")
@@ -227,6 +231,7 @@ def test_a_background_failure_is_raised_at_the_next_step():
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_steps": 8}], ids=str)
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_has_its_weights_and_values(limit, caplog):
     first = fit("run", **limit)
     times = [path.stat().st_mtime_ns for path in sorted(Path("run").iterdir())]
@@ -242,6 +247,7 @@ def test_a_finished_run_says_so_and_has_its_weights_and_values(limit, caplog):
     assert times == [path.stat().st_mtime_ns for path in sorted(Path("run").iterdir())]
 
 
+@pytest.mark.slow
 def test_weights_that_are_set_at_the_end_of_training_are_what_a_rerun_gets():
     options = {"callbacks": lambda: [WeightAveraging()]}
     straight = fit("straight", **options)
@@ -251,6 +257,7 @@ def test_weights_that_are_set_at_the_end_of_training_are_what_a_rerun_gets():
 
 
 @pytest.mark.parametrize("options", [{}, {"val_check_interval": 4}, {"min_epochs": 5}], ids=str)
+@pytest.mark.slow
 def test_a_stopped_run_stays_stopped(options):
     options = {"callbacks": lambda: [EarlyStopping("val_loss", min_delta=10, patience=2)], **options}
     straight = assert_exact(crashes=(8, 7), max_epochs=9, **options)
@@ -258,6 +265,7 @@ def test_a_stopped_run_stays_stopped(options):
     assert fit("resumed", max_epochs=20, **options).global_step == straight.global_step
 
 
+@pytest.mark.slow
 def test_a_stopped_run_trains_on_from_a_named_checkpoint():
     class Stopping(Plain):
         def on_train_batch_end(self, *_):
@@ -267,6 +275,7 @@ def test_a_stopped_run_trains_on_from_a_named_checkpoint():
     assert fit("run", ckpt_path=lx.latest_checkpoint("run")).global_step == 18
 
 
+@pytest.mark.slow
 def test_a_stopped_run_obeys_a_raised_min_epochs():
     options = {"callbacks": lambda: [EarlyStopping("val_loss", min_delta=10, patience=1)], "max_steps": 99}
     parts = [fit("run", min_epochs=epochs, **options) for epochs in (1, 4)]
@@ -287,6 +296,7 @@ def test_a_tuner_in_the_middle_of_training_is_refused():
     assert names("run") == []
 
 
+@pytest.mark.slow
 def test_raising_max_time_continues():
     class Slow(Plain):
         def on_train_batch_start(self, *_):
@@ -297,6 +307,7 @@ def test_raising_max_time_continues():
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists and is not empty")
+@pytest.mark.slow
 def test_beside_model_checkpoint_in_one_folder():
     def run(folder, crash=None):
         best = ModelCheckpoint(folder, filename="best-{step}", monitor="val_loss", save_last=True)
@@ -309,6 +320,7 @@ def test_beside_model_checkpoint_in_one_folder():
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 def test_an_explicit_ckpt_path_wins_and_is_not_pruned():
     straight = fit("run", resume={"every": 4, "keep": None})
     with pytest.warns(UserWarning, match="holds step_18_epoch_3.pt"):
@@ -338,6 +350,7 @@ def sgd(scheduler=None, **options):
         (Plain, "optimizers was ['SGD'] and is ['AdamW']"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_optimizer_raises_and_shows_the_difference(model, difference):
     fit("run", model=sgd(lr_scheduler.StepLR), crash=9)
     with pytest.raises(ValueError, match="optimizer config has changed") as raised:
@@ -353,6 +366,7 @@ def test_with_an_explicit_ckpt_path_a_changed_optimizer_only_warns():
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+@pytest.mark.slow
 def test_lr_find_is_left_alone_and_its_rate_is_no_change():
     def run(seed, callbacks, folder=None):
         L.seed_everything(seed, verbose=False)
@@ -374,6 +388,7 @@ def test_lr_find_is_left_alone_and_its_rate_is_no_change():
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+@pytest.mark.slow
 def test_a_learning_rate_finder_callback_does_not_lose_the_run():
     assert_exact(crashes=(9, 5), callbacks=lambda: [LearningRateFinder(num_training_steps=16)], limit_val_batches=0)
 
@@ -397,6 +412,7 @@ def test_other_stages_and_fast_dev_run_neither_load_nor_save():
     assert trainer.global_step == 2 and trainer.ckpt_path is None and names("run") == before
 
 
+@pytest.mark.slow
 def test_one_trainer_can_fit_again_and_is_left_as_it_was():
     L.seed_everything(0, verbose=False)
     model, trainer = Plain(), make_trainer(max_epochs=1, callbacks=[lx.AutoResume("run")])
@@ -413,6 +429,7 @@ class Bringing(Plain):
         return lx.AutoResume("run")
 
 
+@pytest.mark.slow
 def test_it_can_come_from_configure_callbacks():
     fit(None, model=Bringing, crash=9)
     assert_same(weights(fit(None, model=Bringing)), weights(fit("straight")))
@@ -446,6 +463,7 @@ class Configured(Plain):
 
 
 @pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
+@pytest.mark.slow
 def test_from_yaml_through_the_stock_cli(monkeypatch):
     Path("config.yaml").write_text("""
 trainer:
@@ -470,6 +488,7 @@ def sigterm():
 
 @posix_only
 @pytest.mark.parametrize(("batch", "accumulate", "step"), [(3, 1, 3), (6, 1, 6), (7, 4, 3), (18, 1, 18)])
+@pytest.mark.slow
 def test_sigterm_saves_at_the_next_step_and_exits_143(batch, accumulate, step):
     heard, options = [], {"resume": {"every": 1000}, "accumulate_grad_batches": accumulate}
     before = signal.signal(signal.SIGTERM, users := lambda *_: heard.append(True))

@@ -40,6 +40,7 @@ def test_it_names_the_module_and_the_step(direction, options, step):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # from torch.compile itself
+@pytest.mark.slow
 def test_it_names_a_module_inside_a_compiled_model():
     model = plant(Configured("sgd"), "backward")
     model.net = torch.compile(model.net, backend="eager")

@@ -63,6 +63,7 @@ def test_every_flipped_bit_and_every_truncation_is_noticed():
             assert checksum.find_damage(io.BytesIO(flipped))
 
 
+@pytest.mark.slow
 def test_a_flipped_file_without_a_checksum_is_refused_or_loads_right():
     torch.save(content(), "a.ckpt")
     data, rng, refused = Path("a.ckpt").read_bytes(), random.Random(0), 0

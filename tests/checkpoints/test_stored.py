@@ -376,6 +376,7 @@ def test_stored_hyperparameters_build_the_same_module():
     assert loaded.optimizer_plan() == RUNS["format_1_mixins"].model().optimizer_plan()
 
 
+@pytest.mark.slow
 def test_a_stored_run_with_shuffling_and_augmentation_resumes():
     """`format_1.pt` is what `fit("run", crash=9)` wrote. It alone depends on random streams."""
     Path("run").mkdir()

@@ -61,6 +61,7 @@ def test_a_dotted_path_never_imports_and_must_be_of_the_kind(tmp_path, monkeypat
         lx.initialize(make_net(), "torch.nn.init.eye_")
 
 
+@pytest.mark.slow
 def test_a_spec_past_the_limits_is_refused():
     endless = {"name": "adam"}
     endless["options"] = endless
@@ -103,6 +104,7 @@ def test_the_run_length_is_what_the_trainer_then_runs(options, accumulate):
 
 
 @pytest.mark.parametrize("wrap", [lambda net: torch.compile(net, backend="eager"), nn.DataParallel])
+@pytest.mark.slow
 def test_wrappers_change_no_name(wrap):
     net = make_net()
     assert parameter_names(wrap(net)) == {param: [name] for name, param in net.named_parameters()}

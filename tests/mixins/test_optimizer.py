@@ -204,6 +204,7 @@ FINETUNED = {
 
 
 @pytest.mark.parametrize("make", FINETUNED.values(), ids=FINETUNED)
+@pytest.mark.slow
 def test_finetuning_trains_the_unfrozen_layer_and_resumes(make):
     saver = callbacks.ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
     fit(whole := make(), max_epochs=4, callbacks=[Unfreeze(), saver], enable_checkpointing=True)

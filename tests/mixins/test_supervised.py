@@ -161,6 +161,7 @@ def test_an_ordinary_step_never_waits_for_the_device(weighted):
     assert waits.seen > 100 and waits.found == []
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_with_mapping_batches_and_its_own_loss():
     from transformers import BertConfig, BertForTokenClassification
 
@@ -335,6 +336,7 @@ def test_a_loss_with_parameters_must_be_an_attribute():
     assert twin.criterion.temperature != 1 and model.criterion.temperature == 1
 
 
+@pytest.mark.slow
 def test_steps_run_without_a_trainer_and_the_module_survives_copies_and_compilation():
     model, (x, y) = Net(), data(20)
     assert_close(model.training_step((x, y), 0), F.cross_entropy(model(x), y))
@@ -404,6 +406,7 @@ def test_mistakes_name_their_fix():
         make_trainer().validate(Clash(), loader(x, y))
 
 
+@pytest.mark.slow
 def test_the_multi_task_example_learns_all_three_tasks():
     main = runpy.run_path(str(ROOT / "examples" / "multitask.py"))["main"]
     found = main(max_epochs=12, accelerator="cpu", enable_progress_bar=False)

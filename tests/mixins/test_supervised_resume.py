@@ -83,6 +83,7 @@ def test_a_resumed_epoch_has_bit_equal_values(batch):
 
 
 @pytest.mark.parametrize("options", [{}, {"val_check_interval": 2, "num_sanity_val_steps": 1}])
+@pytest.mark.slow
 def test_auto_resume_ends_with_bit_equal_epoch_values(options):
     class Crash(L.Callback):
         def on_before_backward(self, trainer, module, loss):

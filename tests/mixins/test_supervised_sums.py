@@ -164,6 +164,7 @@ def test_another_loss_counts_for_its_own_batches_and_the_metrics_follow_its_form
 @pytest.mark.filterwarnings("ignore:metrics. 'late' is not in the checkpoint")  # if it is added at the resumed step
 @pytest.mark.parametrize("kind", [Annealed, Switching])
 @pytest.mark.parametrize("step", [1, 2, 3])
+@pytest.mark.slow
 def test_a_resume_between_changes_gives_bit_equal_values(kind, step):
     class Stop(L.Callback):
         def on_before_backward(self, trainer, module, loss):

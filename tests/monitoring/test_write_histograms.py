@@ -87,6 +87,7 @@ def test_a_reduction_reads_no_value_back_from_the_device(max_samples):
 
 
 @pytest.mark.parametrize("max_samples", [65536, None])
+@pytest.mark.slow
 def test_no_allocation_grows_with_the_tensor(max_samples):
     tensor = torch.randn(64, 64, 32, 32).to(memory_format=torch.channels_last)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
