@@ -9,6 +9,8 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -79,6 +81,14 @@ def call_before_children_are_joined(call: Callable[[], None]) -> None:
     multiprocessing.util.Finalize(None, call, exitpriority=0)
 
 
-def main_thread_frame() -> FrameType:
-    """Return the frame that the main thread is running."""
-    return sys._current_frames()[threading.main_thread().ident or 0]
+def make_terminate_kill(process: Any) -> None:
+    """Have the process's `terminate()`, which its loader calls if it doesn't stop, send SIGKILL."""
+    process.terminate = functools.partial(type(process).kill, weakref.proxy(process))
+
+
+def current_fetch() -> FrameType | None:
+    """Return the frame in which the main thread is asking a `DataLoader` for a batch, if it is."""
+    for frame, _ in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
+        if frame.f_code.co_name == "__next__" and frame.f_globals["__name__"] == DataLoader.__module__:
+            return frame
+    return None

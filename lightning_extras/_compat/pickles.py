@@ -35,6 +35,7 @@ _MODULES = {
     "config.durations": "timing.durations",
     "config.ranks": "distributed",
     "config.specs": "config.specs",
+    "optim.schedule": "optim.schedule_setup",
 }
 _CLASSES = {"Reading": "OutputFormat", "Foreign": "TorchmetricsAdapter", "Outputs": "OutputStructure"}
 _CLASSES |= {"Spec": "ResolvedSpec", "_Term": "Term", "_Entry": "Entry"}

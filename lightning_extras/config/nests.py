@@ -17,8 +17,10 @@ def tensors_in(nest: Any) -> Iterator[Tensor]:
     """
     if isinstance(nest, Tensor):
         yield nest
-    elif isinstance(nest, Mapping | list | tuple):
-        for item in nest.values() if isinstance(nest, Mapping) else nest:
+    elif isinstance(nest, Mapping):
+        yield from tensors_in(list(nest.values()))
+    elif isinstance(nest, list | tuple):
+        for item in nest:
             yield from tensors_in(item)
 
 

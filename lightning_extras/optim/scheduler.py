@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_extras.optim.curves import CURVES
 from lightning_extras.optim.group_values import Group, ScheduledGroups, rates, set_values
-from lightning_extras.optim.schedule import ScheduleSetup, count_lengths
+from lightning_extras.optim.schedule_setup import ScheduleSetup, count_lengths
 from lightning_extras.optim.torch_schedulers import Metric, TorchSchedulerAdapter
 from lightning_extras.timing.run_length import RunLength, UpdateBudget
 

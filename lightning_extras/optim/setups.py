@@ -15,7 +15,7 @@ from lightning_extras.config.patterns import read_patterns
 from lightning_extras.config.specs import ResolvedSpec, describe
 from lightning_extras.config.types import OptimizerSpec
 from lightning_extras.config.values import number, read_numbers
-from lightning_extras.optim.schedule import ScheduleSetup, read_schedule
+from lightning_extras.optim.schedule_setup import ScheduleSetup, read_schedule
 from lightning_extras.optim.scheduler import Schedule
 
 AnyOptimizerConfig = str | OptimizerSpec | Mapping[str, Any] | Callable[..., Optimizer] | Optimizer

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from lightning_extras.optim.group_values import rates
-from lightning_extras.optim.schedule import ScheduleSetup
+from lightning_extras.optim.schedule_setup import ScheduleSetup
 
 Metric = float | Tensor | None
 

@@ -231,7 +231,8 @@ class ResumableLoader:
         key = (self._seed, epoch, pass_number)
         with self._isolated_rng:
             source = self._start(key, skip)
-        for index in itertools.count(skip if self._indexed or self._stateful else 0):
+        first = skip if self._indexed or self._stateful else 0  # any other loader replays the skipped batches
+        for index in itertools.count(first):
             with self._isolated_rng:
                 if not self._indexed:
                     seed_all(derive_seed(*key, "fetch", index))

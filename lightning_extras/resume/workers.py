@@ -15,24 +15,16 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from types import FrameType
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from lightning_extras._compat.dataloaders import (
-    around_process_dataloader,
-    around_worker_start,
-    call_before_children_are_joined,
-    main_thread_frame,
-    own_helper_processes,
-)
+from lightning_extras._compat import dataloaders
 from lightning_extras.checkpoints import forking
 
 STUCK_SECONDS = 60.0  # after a SIGTERM, how long the run waits for one batch
@@ -49,7 +41,7 @@ def protected_from_sigterm(loader: DataLoader[Any]) -> Iterator[None]:
         return
     start_method = (loader.multiprocessing_context or multiprocessing).get_start_method()
     earlier = set(multiprocessing.active_children())
-    with own_helper_processes(start_method):
+    with dataloaders.own_helper_processes(start_method):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
             yield
@@ -57,7 +49,7 @@ def protected_from_sigterm(loader: DataLoader[Any]) -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for worker in set(multiprocessing.active_children()) - earlier:
                 _protected.add(worker)
-                worker.terminate = functools.partial(BaseProcess.kill, weakref.proxy(worker))  # type: ignore[method-assign]
+                dataloaders.make_terminate_kill(worker)
             _kill_workers_at_exit(os.getpid())
 
 
@@ -82,10 +74,11 @@ def protecting_workers(trainer: Trainer, *, exact: bool) -> Iterator[None]:
             patched.add(loader)
             own_patches.callback(patched.remove, loader)
             isolate = exact and loader.persistent_workers and not trainer.training
-            own_patches.enter_context(around_worker_start(loader, functools.partial(start_workers, loader, isolate)))
+            around = functools.partial(start_workers, loader, isolate)
+            own_patches.enter_context(dataloaders.around_worker_start(loader, around))
         return loader
 
-    with patches[True], patches[False], around_process_dataloader(trainer, prepare):
+    with patches[True], patches[False], dataloaders.around_process_dataloader(trainer, prepare):
         yield
 
 
@@ -102,7 +95,7 @@ def _kill_workers_at_exit(pid: int) -> None:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would report the kill as a crash
             worker.kill()
 
-    call_before_children_are_joined(kill)
+    dataloaders.call_before_children_are_joined(kill)
 
 
 def kill_workers_when_stuck(until: threading.Event) -> None:
@@ -111,7 +104,7 @@ def kill_workers_when_stuck(until: threading.Event) -> None:
     def watch() -> None:
         fetch, since = None, 0.0
         while not until.wait(STUCK_SECONDS / 60):
-            if (current := _current_fetch()) is None or current is not fetch:
+            if (current := dataloaders.current_fetch()) is None or current is not fetch:
                 fetch, since = current, time.monotonic()
             elif time.monotonic() - since > STUCK_SECONDS and _living_workers():
                 with forking.forks_held_back():
@@ -122,11 +115,3 @@ def kill_workers_when_stuck(until: threading.Event) -> None:
 
     forking.watch_forks()
     threading.Thread(target=watch, name="stuck worker watchdog", daemon=True).start()
-
-
-def _current_fetch() -> FrameType | None:
-    """Return the frame in which the main thread is asking a `DataLoader` for a batch, if it is."""
-    for frame, _ in traceback.walk_stack(main_thread_frame()):
-        if frame.f_code.co_name == "__next__" and frame.f_globals["__name__"] == DataLoader.__module__:
-            return frame
-    return None
