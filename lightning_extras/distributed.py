@@ -68,8 +68,9 @@ class Poll:
     """
 
     def __init__(self, *, shared: bool) -> None:
+        self._shared = shared
         self._store: Any = None
-        if shared and has_peers():
+        if shared and has_peers() and torch.distributed.get_backend() != "mpi":  # MPI has no store
             self._store = torch.distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
             self._key = gather(f"lightning_extras/{uuid.uuid4().hex}")[0]
         self._step = 0
@@ -78,7 +79,7 @@ class Poll:
     def any_rank(self, wanted: bool) -> bool:
         """Return True on all ranks at once if any has `wanted` it: at this step, or later if another rank is ahead."""
         if self._store is None:
-            return wanted
+            return any(gather(wanted)) if self._shared else wanted
         self._step += 1
         while True:
             decided, stop = json.loads(self._seen) if self._seen else (0, False)

@@ -49,3 +49,11 @@ def test_a_rank_runs_ahead_and_one_that_is_behind_books_its_next_step():
     gather(None)
     assert not poll.any_rank(False)
     gather(None)
+
+
+@pytest.mark.two_ranks
+def test_a_backend_without_a_store_agrees_through_a_collective():
+    distributed.init_process_group("gloo", rank=rank(), world_size=2)
+    distributed.get_backend = lambda *_: "mpi"
+    poll = Poll(shared=True)
+    assert [poll.any_rank(False), poll.any_rank(rank() == 1)] == [False, True] and poll._store is None
