@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.strategies import Strategy, XLAStrategy
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies.xla import XLAStrategy
 
 from lightning_extras.checkpoints import storage
 from lightning_extras.checkpoints.background import SaveQueue

@@ -263,7 +263,8 @@ class ResumableLoader:
         base_key = key[:1] if self.loader.persistent_workers else key
         self._source.generator.manual_seed(derive_seed(*base_key) >> 64)
         with protected_from_sigterm(self._source):
-            return iter(self._source)
+            batches: Iterator[Any] = iter(self._source)
+        return batches
 
     def _map_indices(self, sampler: Iterable[Any], key: tuple[int, int, int], skip: int) -> Iterator[Any]:
         """Yield the indices of each batch from `skip` on, each with the seed for loading it."""
