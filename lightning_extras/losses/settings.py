@@ -55,7 +55,9 @@ class LossSettings:
         for index, (output, built, weight) in enumerate(zip(structure.names, losses, weights, strict=True)):
             if built is None:
                 continue
-            prefix, loss = structure.prefix(index), self._losses.setdefault(output, built.clone())
+            if output not in self._losses:
+                self._losses[output] = built.clone()
+            prefix, loss = structure.prefix(index), self._losses[output]
             path = f"loss.{output}" if prefix else "loss"
             factor = loss.scale if weight is None else loss.scale * weight
             for label, scale, term in loss.terms():

@@ -149,7 +149,7 @@ class TorchmetricsAdapter(OutputMetric):
         if outputs.is_cpu or self.factory is None or not self.has_data or self.batch_values is not None:
             self._flush()
             self._update_now(batch)
-            if self._can_count():
+            if not outputs.is_cpu and self._can_count():
                 self._place(outputs.device)
         elif outputs.is_floating_point() and self._can_count():
             self._count(batch)

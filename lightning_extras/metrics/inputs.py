@@ -76,8 +76,8 @@ def plain_inputs(output_format: OutputFormat, batch: OutputBatch, *, as_sequence
     outputs, targets, _, mask = batch
     if is_column_of(outputs.shape, targets.shape):
         outputs, targets = align(outputs, targets, output_format.config_path)
-    mask = output_format.mask_ignored(targets, mask)
-    if mask is not None and not broadcast_to(mask, targets.shape).all():
+    mask = _mask_if_it_drops_any(output_format, targets, mask)
+    if mask is not None:
         outputs, targets = output_format.drop_masked(outputs, targets, mask)
         if as_sequence:
             outputs, targets = outputs[None], targets[None]
@@ -90,10 +90,16 @@ def plain_inputs(output_format: OutputFormat, batch: OutputBatch, *, as_sequence
 def regression_inputs(output_format: OutputFormat, batch: OutputBatch, *, in_float64: bool) -> tuple[Tensor, Tensor]:
     """Return the outputs and targets without masked positions, as floats of the shape `(N,)` or `(N, outputs)`."""
     outputs, targets = align(batch.outputs, batch.targets, output_format.config_path)
-    mask = output_format.mask_ignored(targets, batch.mask)
-    if mask is not None and not broadcast_to(mask, targets.shape).all():
+    mask = _mask_if_it_drops_any(output_format, targets, batch.mask)
+    if mask is not None:
         outputs, targets = output_format.drop_masked(outputs, targets, mask)
     if outputs.ndim > 1:
         outputs, targets = outputs.flatten(0, -2).squeeze(1), targets.flatten(0, -2).squeeze(1)
     dtype = torch.float64 if in_float64 else upcast(outputs).dtype
     return outputs.to(dtype), targets.to(dtype)
+
+
+def _mask_if_it_drops_any(output_format: OutputFormat, targets: Tensor, mask: Tensor | None) -> Tensor | None:
+    """Return the mask of the positions that count, or None if all do, so that the batch can keep its shape."""
+    mask = output_format.mask_ignored(targets, mask)
+    return None if mask is None or broadcast_to(mask, targets.shape).all() else mask

@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
 
+from lightning_extras._compat.metric_states import set_states
 from lightning_extras._compat.monitors import without_callbacks_and_logging
 from lightning_extras.monitoring.tracing import Tracer
 from lightning_extras.resume import random_state
@@ -72,8 +73,7 @@ def _state_preserved(module: LightningModule) -> Iterator[None]:
         yield
     finally:
         for metric, state in metrics:
-            for name, value in state.items():
-                setattr(metric, name, value)
+            set_states(metric, state)
         with torch.no_grad():
             for buffer, value in buffers.items():
                 buffer.copy_(value)
