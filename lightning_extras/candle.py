@@ -1,7 +1,5 @@
 """The functions of CANDLE's `pytorch_utils`, so that its users change one import."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

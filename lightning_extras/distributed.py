@@ -1,7 +1,5 @@
 """Share values and decisions among the ranks of a run."""
 
-from __future__ import annotations
-
 import json
 import uuid
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Small helpers for labels, splits and single predictions."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from dataclasses import dataclass

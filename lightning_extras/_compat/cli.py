@@ -1,7 +1,5 @@
 """What the config annotations need to know of jsonargparse's internals. If that changes, errors lose only a hint."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

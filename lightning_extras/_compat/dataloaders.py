@@ -1,7 +1,5 @@
 """The private names of torch's `DataLoader` and of `multiprocessing` that `AutoResume` needs."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

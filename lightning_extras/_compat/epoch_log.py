@@ -1,7 +1,5 @@
 """The patches with which the mixins' callback joins a Trainer, sees its steps, and notices a SLURM requeue."""
 
-from __future__ import annotations
-
 import functools
 import signal
 import threading

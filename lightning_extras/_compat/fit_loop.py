@@ -1,7 +1,5 @@
 """The private names of Lightning's loops and connectors that `AutoResume` needs."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

@@ -1,7 +1,5 @@
 """The attributes and messages of torchmetrics that our metrics rely on beyond its documented methods."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any

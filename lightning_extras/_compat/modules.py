@@ -1,7 +1,5 @@
 """The private names and the patch that parameter patterns and initializers need of torch's modules."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

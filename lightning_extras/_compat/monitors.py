@@ -1,7 +1,5 @@
 """The private names and patches that `HealthMonitor` and `Histograms` need."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Check that a private name exists before a feature relies on it, and find upstream classes by name."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable
 from importlib import metadata

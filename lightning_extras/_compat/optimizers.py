@@ -1,7 +1,5 @@
 """The patches of torch's optimizers and schedulers, and what the optimizer code knows about Lightning's `lr_find`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Replace a method on one object for the length of a `with` block."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -4,8 +4,6 @@ A pickle names each class by its module, and each attribute by its name. These t
 today's. `tests/stored/pickled_objects.pt` holds a sample.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys

@@ -1,7 +1,5 @@
 """Log a step's values cheaply through Lightning's private names, or through `self.log` if one of them is gone."""
 
-from __future__ import annotations
-
 from lightning.pytorch import Trainer
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """`AutoResume`: kill the job whenever you like, run the same command, and get the same model."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The `HealthMonitor` callback."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from typing import Any

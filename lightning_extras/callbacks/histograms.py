@@ -1,7 +1,5 @@
 """The `Histograms` callback."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

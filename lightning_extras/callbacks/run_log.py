@@ -1,7 +1,5 @@
 """The `RunLog` callback."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 from typing import Any

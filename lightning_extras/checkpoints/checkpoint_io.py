@@ -1,7 +1,5 @@
 """The plugin that gives any checkpoint callback atomic, checksummed saves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The bytes of a checkpoint: `torch.save`'s zip file, with a SHA-256 of the whole as its comment."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import hashlib

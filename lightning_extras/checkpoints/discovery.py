@@ -1,7 +1,5 @@
 """Find checkpoints by the numbers in their names, and prune old ones."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings

@@ -5,8 +5,6 @@ writer held at that moment: an import's, a log handler's or a file system's. So 
 reached a point where it holds none, and the writer stays there until the fork is done.
 """
 
-from __future__ import annotations
-
 import concurrent.futures.thread  # noqa: F401  # its handlers for `fork` must be registered before ours
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Atomic, durable files on a disk or behind an fsspec URL."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import posixpath

@@ -1,7 +1,5 @@
 """Write a Trainer's checkpoint safely: as one file from rank 0, or as a folder of shards from every rank."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """Compute on any device: find its widest float type, and count without waiting for it."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Walk a nest: any value inside mappings, lists and tuples."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Shell globs on parameter names."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The names of optimizers, schedulers, losses, metrics, initializers and activations."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

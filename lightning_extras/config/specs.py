@@ -1,7 +1,5 @@
 """Read a spec: a name, a mapping with `name`, or a class, callable or instance."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Checks of single values, which name the setting when they fail."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

@@ -1,7 +1,5 @@
 """Activations by name."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any

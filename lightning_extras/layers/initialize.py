@@ -1,7 +1,5 @@
 """Apply an initializer to a tensor, or to the layers of a module."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The initializers by name. Each fills a tensor in torch's `(out, in, ...)` layout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Adapters that let torch's losses, and any module or function, take sample weights and masks."""
 
-from __future__ import annotations
-
 import copy
 import numbers
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Losses by name."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from dataclasses import replace

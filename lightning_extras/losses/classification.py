@@ -1,7 +1,5 @@
 """The cross-entropies, and the other losses that score classes position by position."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F

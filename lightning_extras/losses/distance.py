@@ -1,7 +1,5 @@
 """Keras' losses that compare an output with a target of the same shape."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

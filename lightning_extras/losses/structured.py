@@ -1,7 +1,5 @@
 """Keras' losses that look at many positions at once: overlap, sequence alignment and pairs of samples."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The running sums of an epoch's losses, which outlast a change of the losses or their weights."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Compute a batch's total loss over all outputs, and add it to the epoch's sums."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

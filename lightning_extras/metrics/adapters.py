@@ -1,7 +1,5 @@
 """The adapter that lets a torchmetrics metric take our batches, with masks, logits and ignored labels."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The base classes of all metrics, which add an output format and state that can be saved and merged over ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Precision, recall, F1 and the four confusion counts, with scikit-learn's values."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

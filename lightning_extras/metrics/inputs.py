@@ -1,7 +1,5 @@
 """Convert a batch to the inputs that each family of torchmetrics' metrics expects."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

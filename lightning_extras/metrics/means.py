@@ -1,7 +1,5 @@
 """Metrics that are means over positions: the accuracies, and any loss or function."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import torch

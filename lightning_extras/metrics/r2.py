@@ -1,7 +1,5 @@
 """The coefficient of determination, also for very small targets."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Update the metrics of all outputs with each batch, and compute the epoch's values."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """The hidden callback that logs and saves each stage's sums, and the base of the mixins that add to them."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack

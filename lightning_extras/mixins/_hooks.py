@@ -1,7 +1,5 @@
 """Let a mixin take part in a run through a hidden callback. A hook of its own would be overridden by the user's."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer

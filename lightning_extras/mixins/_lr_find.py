@@ -1,7 +1,5 @@
 """Let Lightning's `lr_find` keep the groups' rates in proportion. By itself it gives all groups the same rate."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """What `OptimizerMixin` does in a fit: it checks the Trainer's settings, and adds a callback."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

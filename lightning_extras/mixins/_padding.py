@@ -1,7 +1,5 @@
 """Find the sample that `DistributedSampler` repeats so that all ranks have equally many."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sized
 from typing import Any, cast

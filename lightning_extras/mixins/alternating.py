@@ -1,7 +1,5 @@
 """`AlternatingMixin`: optimizers that take turns, each on a loss of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 

@@ -1,7 +1,5 @@
 """`InitializerMixin`: initializers from a config."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Losses by name for a `LightningModule`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, cast
 

@@ -1,7 +1,5 @@
 """Metrics by name for a `LightningModule`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`OptimizerMixin`: `configure_optimizers` from a config."""
 
-from __future__ import annotations
-
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule

@@ -1,7 +1,5 @@
 """The training, validation, test and predict steps of a supervised model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, cast
 

@@ -3,8 +3,6 @@
 TensorBoard's writer checksums every byte in pure Python, so each bar costs more than a thousand values do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Read the real gradients of a Trainer's step: accumulated, unscaled and unclipped."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from typing import Generic, TypeVar
 

@@ -1,7 +1,5 @@
 """A run's `log.txt`."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -1,7 +1,5 @@
 """Check every step for NaN and infinity, and drop a faulty update."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

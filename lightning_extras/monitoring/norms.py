@@ -1,7 +1,5 @@
 """Gradient norms, and how far an update moves the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

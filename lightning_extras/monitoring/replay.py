@@ -1,7 +1,5 @@
 """Run a faulty step's batches again under the tracer, so that healthy steps need no tracing."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Iterator, Mapping

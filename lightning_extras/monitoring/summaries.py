@@ -5,8 +5,6 @@ float, whose top bits are its bin. So bins are under 1% as wide as their distanc
 weights near 1 and gradients near 1e-9 alike, across 29 powers of two below the farthest outlier.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A description of the machine."""
 
-from __future__ import annotations
-
 import platform
 from importlib import metadata
 from pathlib import Path

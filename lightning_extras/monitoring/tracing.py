@@ -1,7 +1,5 @@
 """Find the module in which NaN or infinity first appears."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

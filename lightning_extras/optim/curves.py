@@ -4,8 +4,6 @@ The package's own are pure functions. Each returns the factor on the rate after 
 the warm-up. `total_steps` is the number of steps from there to the end, and any scheduler with that argument gets it.
 """
 
-from __future__ import annotations
-
 import math
 
 from torch.optim import lr_scheduler

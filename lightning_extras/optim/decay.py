@@ -1,7 +1,5 @@
 """A staircase decay of the learning rate, by epoch."""
 
-from __future__ import annotations
-
 from lightning_extras.config.values import integer
 
 

@@ -4,8 +4,6 @@ The kernels check little: they crash on sparse gradients, and on the CPU they pa
 are laid out differently. So each group is checked before each step, and one that fails stays unfused from then on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any

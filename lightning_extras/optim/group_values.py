@@ -4,8 +4,6 @@ A group's rate is its scheduled rate times `StepDecay`'s factor. Users and callb
 time too. That can be noticed only by comparing the rate with the one last written here, and theirs then counts.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """Which optimizer, and which of its groups, each parameter belongs to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial

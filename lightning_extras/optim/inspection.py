@@ -1,7 +1,5 @@
 """Questions about an optimizer, or about the Trainer that runs it."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Building torch optimizers from specs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 

@@ -1,7 +1,5 @@
 """An optimizer with its scheduler."""
 
-from __future__ import annotations
-
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau

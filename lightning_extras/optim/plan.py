@@ -1,7 +1,5 @@
 """The printable table of what each optimizer will train."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from torch import nn

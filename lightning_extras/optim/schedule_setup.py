@@ -1,7 +1,5 @@
 """Reading a scheduler spec, and converting its durations to counts."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

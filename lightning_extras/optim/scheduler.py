@@ -1,7 +1,5 @@
 """`Schedule`: the scheduler that a scheduler spec becomes."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading and checking optimizer specs, which needs no model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Check that a saved state fits, before any of it is loaded."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

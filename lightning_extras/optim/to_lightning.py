@@ -1,7 +1,5 @@
 """Turn optimizers with their schedulers into what `configure_optimizers` returns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Checks on values. They wait for the device, so they run on a first batch only."""
 
-from __future__ import annotations
-
 import warnings
 
 from torch import Tensor

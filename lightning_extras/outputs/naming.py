@@ -1,7 +1,5 @@
 """The names under which losses and metrics are listed and logged."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re

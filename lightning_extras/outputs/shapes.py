@@ -1,7 +1,5 @@
 """How targets, weights and masks line up with outputs. Everything here goes by shape alone."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """Running sums, kept on the device in its widest float type and added up over ranks at the end."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 

@@ -4,8 +4,6 @@ A save is made where nothing is half done: before an epoch's first hook, or befo
 runs there. By `on_train_batch_start`, transfer hooks and other callbacks may have drawn random numbers.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 from collections.abc import Callable

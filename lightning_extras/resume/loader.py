@@ -1,7 +1,5 @@
 """A train loader that can start anywhere in any epoch, and gives the same batches there as it would have on the way."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Have the training loop fetch from a `ResumableLoader` in place of each train loader."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator

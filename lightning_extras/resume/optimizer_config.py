@@ -1,7 +1,5 @@
 """Notice a changed optimizer config, which loading the optimizer's state would undo in silence."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, Literal, TypedDict
 

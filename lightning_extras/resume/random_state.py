@@ -1,7 +1,5 @@
 """Save, restore and seed the global random generators of Python, NumPy and torch."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 from typing import Any

@@ -1,7 +1,5 @@
 """Restore what Lightning doesn't, so that the training loop stands exactly where the saved run stood."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 

@@ -1,7 +1,5 @@
 """Turn a SIGTERM to any rank into an exit of all ranks at the same step."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

@@ -1,7 +1,5 @@
 """The start of a fit: choose a checkpoint, read it, and check that the optimizers still match it."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What `AutoResume` adds to Lightning's checkpoint. `docs/checkpoints.md` describes each key."""
 
-from __future__ import annotations
-
 from typing import Any, TypedDict, TypeVar
 
 from lightning.pytorch import Trainer

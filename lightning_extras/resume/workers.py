@@ -4,8 +4,6 @@ A worker starts with SIGTERM blocked, which it inherits from the thread that sta
 with SIGTERM, such as its loader or the interpreter's exit, sends SIGKILL instead. That ends a stuck worker too.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

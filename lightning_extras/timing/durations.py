@@ -1,7 +1,5 @@
 """Durations such as `500`, `"2 epochs"`, `"5%"` and `"10min"`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

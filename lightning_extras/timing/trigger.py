@@ -1,7 +1,5 @@
 """Decide when something that happens "every N" is due."""
 
-from __future__ import annotations
-
 import time
 
 from lightning.pytorch import Trainer
