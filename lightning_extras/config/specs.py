@@ -1,8 +1,10 @@
-"""Read a spec: a name, a mapping with `name`, or a class, callable or instance."""
+"""Read a spec (a name, a mapping with `name`, or a class, callable or instance), and say what it is called."""
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +32,18 @@ class ResolvedSpec:
     target: Any
     fields: dict[str, Any]
     options: dict[str, Any]
+
+    def error(self, message: str) -> ValueError:
+        """Return an error that starts with the spec's config path."""
+        return ValueError(f"{self.config_path}: {message}")
+
+    @contextmanager
+    def reporting(self, *kinds: type[Exception], prefix: str = "") -> Iterator[None]:
+        """Turn an error of these kinds into the spec's own, with `prefix` before its message."""
+        try:
+            yield
+        except kinds as error:
+            raise self.error(f"{prefix}{error}") from error
 
 
 def plain(config: Any, config_path: str) -> Any:
@@ -154,16 +168,55 @@ def check_options(
             raise ValueError(f"{spec.config_path}.{key}: {value!r} is text. Write true or false, without quotes.")
     for key, parameter in accepted.items():
         if parameter.default is parameter.empty and key not in spec.options and key not in supplied:
-            raise ValueError(f"{spec.config_path}: {describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
+            raise spec.error(f"{describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
 
 
 def unknown_option(spec: ResolvedSpec, key: str, known: Iterable[str], name: str) -> ValueError:
     """Return the error for an option that the spec's factory, which is called `name`, doesn't take."""
-    hint = suggest(key, known)
-    return ValueError(f"{spec.config_path}: {name} has no option {key!r} (given {spec.options[key]!r}). {hint}")
+    return spec.error(f"{name} has no option {key!r} (given {spec.options[key]!r}). {suggest(key, known)}")
 
 
 def describe(spec: ResolvedSpec) -> str:
     """Return the name by which messages and tables call the spec."""
-    target = spec.target.func if isinstance(spec.target, functools.partial) else spec.target
+    target = unwrapped(spec.target)
     return spec.name or getattr(target, "__name__", type(target).__name__)
+
+
+def snake_case(name: str) -> str:
+    """Return a class's name in the spelling of the registry.
+
+    >>> [snake_case(name) for name in ("SmoothL1Loss", "BCEWithLogitsLoss", "R2Score", "AUROC")]
+    ['smooth_l1_loss', 'bce_with_logits_loss', 'r2_score', 'auroc']
+    """
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower().lstrip("_")
+
+
+def unwrapped(target: Any) -> Any:
+    """Return the class or function inside any `functools.partial`."""
+    return unwrapped(target.func) if isinstance(target, functools.partial) else target
+
+
+def name_of(spec: ResolvedSpec) -> str:
+    """Return the name under which a loss or metric is logged.
+
+    That is the registry's name; or the object's `name`, its `__name__`, or its class's name in snake case.
+    """
+    target = unwrapped(spec.target)
+    if isinstance(target, type) and spec.name in (None, target.__name__):
+        return snake_case(target.__name__)
+    names = [spec.name, getattr(target, "name", None), getattr(target, "__name__", None)]
+    return next((name.strip("<>") for name in names if isinstance(name, str)), snake_case(type(target).__name__))
+
+
+def is_factory(spec: ResolvedSpec) -> bool:
+    """Return whether the spec's target builds a loss or metric, rather than being called with outputs and targets."""
+    if isinstance(unwrapped(spec.target), type):
+        return True
+    if spec.name is None or not inspect.isroutine(unwrapped(spec.target)):
+        return False
+    try:
+        parameters = inspect.signature(spec.target).parameters.values()
+    except ValueError:  # written in C, like many of torch's functions
+        return False
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return len([p for p in positional if p.default is p.empty and p.name not in spec.options]) < 2

@@ -111,7 +111,7 @@ def build_activation(spec: str | Mapping[str, Any] | Callable[..., Any] | None, 
     target = checked.target
     if isinstance(target, nn.Module):
         if checked.options:
-            raise ValueError(f"activation: the {describe(checked)} is built, so {checked.options} can't apply.")
+            raise checked.error(f"the {describe(checked)} is built, so {checked.options} can't apply.")
         return target
     if checked.name is None and not isinstance(getattr(target, "func", target), type):
         check_options(checked, skip=1)
@@ -119,5 +119,5 @@ def build_activation(spec: str | Mapping[str, Any] | Callable[..., Any] | None, 
     check_options(checked)
     module = target(**checked.options)
     if not isinstance(module, nn.Module):
-        raise ValueError(f"activation: {describe(checked)} returned {module!r}. It must return an nn.Module.")
+        raise checked.error(f"{describe(checked)} returned {module!r}. It must return an nn.Module.")
     return module

@@ -87,7 +87,7 @@ def initialize(
         elif "params" in checked.fields:
             raise ValueError(f"{checked.config_path}.params: a tensor has no parameters to match. Pass its module.")
         elif module_or_tensor.is_meta:
-            raise ValueError(f"{checked.config_path}: a tensor on the meta device has no values. Pass its module.")
+            raise checked.error("a tensor on the meta device has no values. Pass its module.")
         else:
             _fill(module_or_tensor, _Job(checked, "the tensor", checked.fields.get("seed")))
     return module_or_tensor
@@ -118,7 +118,7 @@ def _initialize_module(module: nn.Module, spec: ResolvedSpec) -> None:
     for param, chosen in _choose(module, spec, names, owners).items():
         label, (layer, attribute) = names[param][0], owners[param][0]
         if nn.parameter.is_lazy(param):
-            raise ValueError(f"{spec.config_path}: {label!r} has no shape yet. Run one batch first, then initialize.")
+            raise spec.error(f"{label!r} has no shape yet. Run one batch first, then initialize.")
         tables = [owner for owner, _ in owners[param] if isinstance(owner, _EMBEDDINGS)]
         seed = spec.fields.get("seed")
         jobs[param] = _Job(
@@ -157,8 +157,8 @@ def _choose(
     for pattern in patterns:
         matched = list(names) if pattern is None else select(names, pattern, config_path)
         if derived := [param for param in matched if roles[param] == "derived"]:
-            raise ValueError(
-                f"{spec.config_path}: the layer of {names[derived[0]][0]!r} computes its weight from other tensors. "
+            raise spec.error(
+                f"the layer of {names[derived[0]][0]!r} computes its weight from other tensors. "
                 "Initialize it before weight_norm, spectral_norm or another parametrization."
             )
         if any(roles[param] == "weight" for param in matched):
@@ -167,8 +167,8 @@ def _choose(
         elif pattern is not None:
             chosen |= dict.fromkeys(matched, spec)
         elif names and not type(module).__module__.startswith("torch.nn.modules."):
-            raise ValueError(
-                f"{spec.config_path}: {type(module).__name__} has no linear, convolution, embedding, attention or "
+            raise spec.error(
+                f"{type(module).__name__} has no linear, convolution, embedding, attention or "
                 f"recurrent layer. Name what to set, like params={next(iter(names.values()))[0]!r}."
             )
     return chosen
@@ -202,17 +202,13 @@ def _fill(tensor: Tensor, job: _Job) -> None:
     kept = {row: values[row].clone() for row in job.padding}
     drawn = values.T if transposed else values
     parts = drawn.chunk(job.parts) if job.parts > 1 else [drawn]
+    failure = f"{describe(spec)} can't fill {job.label}, of shape {tuple(tensor.shape)}: "
     with torch.random.fork_rng(devices=[], enabled=job.seed is not None), device:
         if job.seed is not None:
             torch.default_generator.manual_seed(job.seed)
         for part in parts:
-            try:
+            with spec.reporting(TypeError, ValueError, prefix=failure):
                 result = spec.target(part, **spec.options)
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"{spec.config_path}: {describe(spec)} can't fill {job.label}, of shape {tuple(tensor.shape)}: "
-                    f"{error}"
-                ) from error
             if isinstance(result, Tensor) and result is not part:  # a function such as `torch.randn_like`
                 part.copy_(result)
     for row, content in kept.items():

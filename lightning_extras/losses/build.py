@@ -8,11 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_extras.config import registry, specs
-from lightning_extras.config.specs import ResolvedSpec
+from lightning_extras.config.specs import ResolvedSpec, is_factory, name_of, snake_case
 from lightning_extras.losses import classification, distance, structured
 from lightning_extras.losses.adapters import TORCH_LOSSES, Function, adapt
 from lightning_extras.losses.base import Loss, as_class_weights
-from lightning_extras.outputs.naming import is_factory, name_of, snake_case
 from lightning_extras.outputs.shapes import TensorLike
 from lightning_extras.outputs.structure import Spec
 
@@ -74,8 +73,7 @@ def build_loss(spec: Spec, **options: Any) -> nn.Module:
 def make_loss(spec: ResolvedSpec) -> Loss:
     """Build the loss of a resolved spec."""
     if not callable(spec.target):
-        fix = "Give a name, a class, a function or a module."
-        raise ValueError(f"{spec.config_path}: {spec.target!r} can't be called. {fix}")
+        raise spec.error(f"{spec.target!r} can't be called. Give a name, a class, a function or a module.")
     options = dict(spec.options)
     if isinstance(spec.target, Loss):
         loss = spec.target.clone()
@@ -111,16 +109,14 @@ def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
     specs.check_options(replace(spec, options=own), skip=0 if factory else 2)
     if not factory:
         return functools.partial(spec.target, **own) if own else spec.target
-    try:
+    with spec.reporting(ValueError):
         if spec.target in TORCH_LOSSES:
             own |= {key: as_class_weights(own[key], key) for key in own.keys() & {"weight", "pos_weight"}}
             if own.get("reduction", "mean") not in ("mean", "sum", "none", "batchmean"):
                 options["reduction"] = own.pop("reduction")
         built = spec.target(**own)
-    except ValueError as error:
-        raise ValueError(f"{spec.config_path}: {error}") from error
     if not callable(built):
-        raise ValueError(f"{spec.config_path}: its factory returned {built!r}. Return a module or a function.")
+        raise spec.error(f"its factory returned {built!r}. Return a module or a function.")
     return built
 
 

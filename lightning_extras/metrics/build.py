@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from torchmetrics import Metric, audio, classification, clustering, image, nominal, regression, segmentation, text
 
-from lightning_extras.config import registry
+from lightning_extras.config import registry, specs
 from lightning_extras.config.errors import normalize
-from lightning_extras.config.specs import ResolvedSpec, check_options, plain, read_spec, unknown_option
+from lightning_extras.config.specs import ResolvedSpec, is_factory, name_of, snake_case, unwrapped
 from lightning_extras.config.values import flag
 from lightning_extras.losses.adapters import TORCH_LOSSES
 from lightning_extras.losses.build import LOSSES, make_loss
@@ -19,7 +19,6 @@ from lightning_extras.metrics import confusion, means, r2
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.outputs.format import OPTIONS
-from lightning_extras.outputs.naming import is_factory, name_of, snake_case, unwrapped
 from lightning_extras.outputs.structure import Spec
 
 # What `torchmetrics.Metric` itself takes, through its subclasses' **kwargs.
@@ -46,9 +45,9 @@ def build_metric(spec: Spec, **options: Any) -> Metric:
 
 def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> OutputMetric:
     """Build the metric of a spec. A metric that the user built is used, not copied."""
-    config = plain(config, config_path)
+    config = specs.plain(config, config_path)
     kind = _kind_of(config.get("name") if isinstance(config, dict) else config)
-    spec = read_spec(kind, config, config_path, overrides=overrides)
+    spec = specs.read_spec(kind, config, config_path, overrides=overrides)
     target = unwrapped(spec.target)
     name = target.label if isinstance(target, OutputMetric) else name_of(spec)
     if isinstance(target, Metric) or (isinstance(target, type) and issubclass(target, Metric)):
@@ -73,7 +72,7 @@ def _kind_of(name: Any) -> str:
 def _from_loss(spec: ResolvedSpec) -> OutputMetric:
     """Build the running mean of a loss or function."""
     if "reduction" in spec.options and spec.name in _BUILT_IN and spec.target is not nn.KLDivLoss:
-        raise ValueError(f"{spec.config_path}: a metric is a mean, and has no reduction. Leave that option out.")
+        raise spec.error("a metric is a mean, and has no reduction. Leave that option out.")
     loss = make_loss(spec)
     sets_from_logits = spec.target in (LOSSES["bce_with_logits"], LOSSES["sum"], *TORCH_LOSSES)
     if spec.name in _BUILT_IN and not sets_from_logits and "from_logits" not in spec.options:
@@ -89,7 +88,7 @@ def _keywords(factory: Any) -> dict[str, inspect.Parameter]:
 def _from_factory(spec: ResolvedSpec) -> OutputMetric:
     """Build a name that was registered with a factory, which may return a metric or a function."""
     own = {key: value for key, value in spec.options.items() if key in _keywords(spec.target) or key not in OPTIONS}
-    check_options(replace(spec, options=own), also=OPTIONS)
+    specs.check_options(replace(spec, options=own), also=OPTIONS)
     rest = {key: value for key, value in spec.options.items() if key not in own}
     return make_metric(spec.target(**own), spec.config_path, rest)
 
@@ -109,17 +108,15 @@ def _from_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
     for key, value in own.items():
         passed_on = is_class and not is_ours and (key in _BASE_OPTIONS or not is_upstream)
         if key not in keywords and not passed_on:
-            raise unknown_option(spec, key, [*keywords, *extra_options], name_of(spec))
+            raise specs.unknown_option(spec, key, [*keywords, *extra_options], name_of(spec))
         if key in keywords and isinstance(keywords[key].default, bool):
             flag(value, f"{spec.config_path}.{key}")
     metric: OutputMetric = target
-    try:
+    with spec.reporting(ValueError, prefix=f"{name}: "):
         if not is_ours:
             metric = TorchmetricsAdapter(spec.target, own)
         elif is_class:
             metric = spec.target(**own)
-    except ValueError as error:
-        raise ValueError(f"{spec.config_path}: {name}: {error}") from error
     metric.format.config_path = spec.config_path
     metric.format.configure(spec.options)
     metric.inherit_format(metric.format)  # a `LossMean` passes it on to its terms

@@ -56,9 +56,7 @@ def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dic
     left = [param for param in names if param not in owners]
     if rest is not None:
         if not left:
-            raise ValueError(
-                f"{setups[rest].spec.config_path}: no parameter is left for it. Remove it, or leave it some."
-            )
+            raise setups[rest].spec.error("no parameter is left for it. Remove it, or leave it some.")
         assigned[rest] = left
     elif untrained := [param for param in left if param.requires_grad]:
         raise ValueError(

@@ -95,8 +95,8 @@ def _from_plan(setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, tr
         return cast(Optimizer, spec.target)
     params = [param for planned in plan for param in planned.params]
     if spec.target is torch.optim.Muon and (others := [p for p in params if p.requires_grad and p.ndim != 2]):
-        raise ValueError(
-            f"{spec.config_path}: muon trains only matrices, not {name_some(others, names)}. "
+        raise spec.error(
+            f"muon trains only matrices, not {name_some(others, names)}. "
             "Give it `params`, and add an optimizer such as adamw for the rest."
         )
     groups = [{"params": _included(item.params, trainable_only), "name": item.name, **item.settings} for item in plan]
