@@ -2,14 +2,14 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
 from lightning_extras._compat.modules import WRAPPER_ATTRIBUTES
 from lightning_extras.config.errors import suggest
 
-Patterns = str | Sequence[str]
+Names = Mapping[nn.Parameter, list[str]]
 
 
 def clean_name(name: str) -> str:

@@ -78,27 +78,22 @@ _TORCH_NAMES = (
     "rrelu selu sigmoid silu soft_shrink softmax2d softplus softsign tanh tanh_shrink threshold"
 )
 _CLASSES = {name.lower(): getattr(nn, name) for name in nn.modules.activation.__all__}
-
-registry.define(
-    "activation",
-    nn.Module,
-    {
-        **{name: _CLASSES[name.replace("_", "")] for name in _TORCH_NAMES.split()},
-        # Without a `dim`, torch would run these over the batch of a 3-D input.
-        **{
-            name: functools.partial(_CLASSES[name.replace("_", "")], dim=-1)
-            for name in ("softmax", "log_softmax", "softmin")
-        },
-        **dict.fromkeys(("linear", "none", "identity"), _identity),
-        "swish": nn.SiLU,
-        "hard_silu": nn.Hardswish,
-        "exponential": Exponential,
-        "sparse_plus": SparsePlus,
-        "sparse_sigmoid": SparseSigmoid,
-        "sparsemax": Sparsemax,
-        "squareplus": Squareplus,
-    },
-)
+_ACTIVATIONS = {
+    **{name: _CLASSES[name.replace("_", "")] for name in _TORCH_NAMES.split()},
+    # Without a `dim`, torch would run these over the batch of a 3-D input.
+    "softmax": functools.partial(nn.Softmax, dim=-1),
+    "log_softmax": functools.partial(nn.LogSoftmax, dim=-1),
+    "softmin": functools.partial(nn.Softmin, dim=-1),
+    **dict.fromkeys(("linear", "none", "identity"), _identity),
+    "swish": nn.SiLU,
+    "hard_silu": nn.Hardswish,
+    "exponential": Exponential,
+    "sparse_plus": SparsePlus,
+    "sparse_sigmoid": SparseSigmoid,
+    "sparsemax": Sparsemax,
+    "squareplus": Squareplus,
+}
+registry.define("activation", nn.Module, _ACTIVATIONS)
 
 
 def build_activation(spec: str | Mapping[str, Any] | Callable[..., Any] | None, **options: Any) -> nn.Module:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_extras._compat.modules import replace_reset_parameters
 from lightning_extras.config.devices import device_with_float64
-from lightning_extras.config.patterns import parameter_names, read_patterns, select
+from lightning_extras.config.patterns import Names, parameter_names, read_patterns, select
 from lightning_extras.config.specs import ResolvedSpec, check_options, describe, is_labelled, plain, read_spec
 from lightning_extras.config.types import InitializerSpec
 from lightning_extras.config.values import integer, read_numbers
@@ -18,6 +18,7 @@ from lightning_extras.layers.initializers import uses_keras_fans
 
 Target = TypeVar("Target", bound=nn.Module | Tensor)
 
+_Owners = dict[Tensor, list[tuple[nn.Module, str]]]  # the layers that have each parameter, and their names for it
 _FIELDS = ("params", "bias", "seed")
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LAYERS = (
@@ -72,12 +73,9 @@ def initialize(
     config = plain(spec, "initializer")
     if config is None:
         return module_or_tensor
-    is_labelled_config = is_labelled(config) and config and not set(config) & {*_FIELDS, "options"}
-    configs = (
-        {f"initializer.{label}": item for label, item in config.items()}
-        if is_labelled_config
-        else {"initializer": config}
-    )
+    configs = {"initializer": config}
+    if is_labelled(config) and config and not set(config) & {*_FIELDS, "options"}:
+        configs = {f"initializer.{label}": item for label, item in config.items()}
     overrides: dict[str, Any] = {**options, "params": params, "seed": seed}
     if bias is not _DEFAULT_BIAS:
         overrides["bias"] = "keep" if bias is None else bias
@@ -110,7 +108,7 @@ def _bias_spec(spec: ResolvedSpec) -> ResolvedSpec | None:
 
 def _initialize_module(module: nn.Module, spec: ResolvedSpec) -> None:
     names = parameter_names(module)
-    owners: dict[Tensor, list[tuple[nn.Module, str]]] = {param: [] for param in names}
+    owners: _Owners = {param: [] for param in names}
     for layer in module.modules():
         for attribute, param in layer.named_parameters(recurse=False):
             owners[param].append((layer, attribute))
@@ -138,12 +136,7 @@ def _initialize_module(module: nn.Module, spec: ResolvedSpec) -> None:
             replace_reset_parameters(layer, _reset, layer, attribute, job)
 
 
-def _choose(
-    module: nn.Module,
-    spec: ResolvedSpec,
-    names: dict[nn.Parameter, list[str]],
-    owners: dict[Tensor, list[tuple[nn.Module, str]]],
-) -> dict[nn.Parameter, ResolvedSpec]:
+def _choose(module: nn.Module, spec: ResolvedSpec, names: Names, owners: _Owners) -> dict[nn.Parameter, ResolvedSpec]:
     """Return the parameters to set, each with its initializer."""
     bias = _bias_spec(spec)
     roles = {param: _role(*owners[param][0]) for param in names}

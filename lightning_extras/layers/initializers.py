@@ -102,29 +102,21 @@ def stft(
     tensor.copy_((kernel * weights / divisor)[:, None])
 
 
-registry.define(
-    "initializer",
-    None,
-    {
-        **{fill.__name__: fill for fill in (constant, uniform, normal, truncated_normal, variance_scaling, identity)},
-        "random_uniform": uniform,
-        "random_normal": normal,
-        "stft": stft,
-        **dict.fromkeys(("zeros", "zero"), nn.init.zeros_),
-        **dict.fromkeys(("ones", "one"), nn.init.ones_),
-        "orthogonal": nn.init.orthogonal_,
-        "identity_initializer": identity,
-        "orthogonal_initializer": nn.init.orthogonal_,
-        "stft_initializer": stft,
-        **{
-            f"{family}_{distribution}": _Preset(scale, mode, distribution)
-            for family, scale, mode in (("glorot", 1, "fan_avg"), ("he", 2, "fan_in"), ("lecun", 1, "fan_in"))
-            for distribution in ("normal", "uniform")
-        },
-        **{
-            f"{family}_{distribution}": getattr(nn.init, f"{family}_{distribution}_")
-            for family in ("kaiming", "xavier")
-            for distribution in ("normal", "uniform")
-        },
-    },
-)
+_INITIALIZERS: dict[str, registry.Factory] = {
+    "constant": constant,
+    **dict.fromkeys(("uniform", "random_uniform"), uniform),
+    **dict.fromkeys(("normal", "random_normal"), normal),
+    "truncated_normal": truncated_normal,
+    "variance_scaling": variance_scaling,
+    **dict.fromkeys(("identity", "identity_initializer"), identity),
+    **dict.fromkeys(("stft", "stft_initializer"), stft),
+    **dict.fromkeys(("zeros", "zero"), nn.init.zeros_),
+    **dict.fromkeys(("ones", "one"), nn.init.ones_),
+    **dict.fromkeys(("orthogonal", "orthogonal_initializer"), nn.init.orthogonal_),
+    **{f"glorot_{shape}": _Preset(1, "fan_avg", shape) for shape in ("normal", "uniform")},
+    **{f"he_{shape}": _Preset(2, "fan_in", shape) for shape in ("normal", "uniform")},
+    **{f"lecun_{shape}": _Preset(1, "fan_in", shape) for shape in ("normal", "uniform")},
+    **{f"kaiming_{shape}": getattr(nn.init, f"kaiming_{shape}_") for shape in ("normal", "uniform")},
+    **{f"xavier_{shape}": getattr(nn.init, f"xavier_{shape}_") for shape in ("normal", "uniform")},
+}
+registry.define("initializer", None, _INITIALIZERS)

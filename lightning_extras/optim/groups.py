@@ -10,12 +10,10 @@ from torch.optim import Optimizer
 
 from lightning_extras._compat.optimizers import split_added_groups
 from lightning_extras.config.errors import list_some
-from lightning_extras.config.patterns import select
+from lightning_extras.config.patterns import Names, select
 from lightning_extras.optim.group_values import Group
 from lightning_extras.optim.inspection import listed_params, parameters_of
 from lightning_extras.optim.setups import OptimizerSetup, is_built
-
-Names = Mapping[nn.Parameter, list[str]]
 
 
 @dataclass

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_extras.config.patterns import clean_name, parameter_names, select
+from lightning_extras.config.patterns import Names, clean_name, parameter_names, select
 from lightning_extras.config.specs import describe, is_labelled, plain
 from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.groups import Names, PlannedGroup, assign_parameters, expect_frozen, name_some, plan_groups
+from lightning_extras.optim.groups import PlannedGroup, assign_parameters, expect_frozen, name_some, plan_groups
 from lightning_extras.optim.inspection import listed_params
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.scheduler import Schedule
