@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -74,15 +74,13 @@ def build_pytorch_optimizer(
     """Return an optimizer with the settings in `kerasDefaults`. An `lr` of None is torch's default."""
     given = {**KERAS_DEFAULTS, **(kerasDefaults or {})}
     eps = {"eps": given["epsilon"]}
+    adam = {"betas": (given["beta_1"], given["beta_2"]), **eps}
     options = {
         "sgd": {"momentum": given["momentum_sgd"], "nesterov": given["nesterov_sgd"]},
         "rmsprop": {"alpha": given["rho"], **eps},
         "adadelta": {"rho": given["rho"], **eps},
         "adagrad": eps,
-        **{
-            name: {"betas": (given["beta_1"], given["beta_2"]), **eps}
-            for name in ("adam", "adamw", "adamax", "nadam", "radam", "sparseadam")
-        },
+        **dict.fromkeys(("adam", "adamw", "adamax", "nadam", "radam", "sparseadam"), adam),
     }.get(lookup("optimizer", optimizer, "optimizer")[0], {})
     return build_optimizer(model, optimizer, trainable_only=trainable_only, lr=lr, **options)
 
@@ -108,11 +106,9 @@ def pytorch_initialize(
 
 def pytorch_xent(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Return the cross-entropy of the logits `y_pred`. Note Keras' order of the arguments."""
-    loss: Tensor = build_loss("cross_entropy")(y_pred, y_true)
-    return loss
+    return cast(Tensor, build_loss("cross_entropy")(y_pred, y_true))
 
 
 def pytorch_mse(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Return the mean squared error."""
-    loss: Tensor = build_loss("mse")(y_pred, y_true)
-    return loss
+    return cast(Tensor, build_loss("mse")(y_pred, y_true))

@@ -58,16 +58,11 @@ class Prediction:
 
 def predict_one(model: nn.Module, sample: Any) -> Prediction:
     """Run one unbatched sample through the model, in eval mode and on its device, and restore the mode."""
-    first_tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
-    device = torch.device("cpu") if first_tensor is None else first_tensor.device
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    device = torch.device("cpu") if first is None else first.device
     batch = default_collate([sample])
-    if (
-        first_tensor is not None
-        and first_tensor.is_floating_point()
-        and isinstance(batch, Tensor)
-        and batch.is_floating_point()
-    ):
-        batch = batch.to(first_tensor.dtype)  # NumPy's default is float64
+    if first is not None and first.is_floating_point() and isinstance(batch, Tensor) and batch.is_floating_point():
+        batch = batch.to(first.dtype)  # NumPy's default is float64
     batch = move_data_to_device(batch, device)
     modes = {module: module.training for module in model.modules()}
     model.eval()

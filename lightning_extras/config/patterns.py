@@ -23,14 +23,12 @@ def clean_name(name: str) -> str:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Return the module inside `torch.compile`, DDP and other wrappers."""
-    while True:
-        children = dict(model.named_children())
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        elif wrapped := WRAPPER_ATTRIBUTES & children.keys():
-            model = children[min(wrapped)]
-        else:
-            return model
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    for name, child in model.named_children():
+        if name in WRAPPER_ATTRIBUTES:
+            return unwrap(child)
+    return model
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
