@@ -4,6 +4,7 @@ from lightning_extras._compat import pickles as _pickles
 from lightning_extras.callbacks.auto_resume import AutoResume
 from lightning_extras.callbacks.health_monitor import HealthMonitor
 from lightning_extras.callbacks.histograms import Histograms
+from lightning_extras.callbacks.resume_check import check_resume
 from lightning_extras.callbacks.run_log import RunLog
 from lightning_extras.callbacks.step_decay import StepDecay
 from lightning_extras.checkpoints.checkpoint_io import SafeCheckpointIO
@@ -68,6 +69,7 @@ __all__ = [
     "build_loss",
     "build_metric",
     "build_optimizer",
+    "check_resume",
     "find_latest_epoch",
     "find_latest_epoch_and_step",
     "find_latest_step",

@@ -90,3 +90,12 @@ def current_fetch() -> FrameType | None:
         if frame.f_code.co_name == "__next__" and frame.f_globals["__name__"] == DataLoader.__module__:
             return frame
     return None
+
+
+def sampler_inside(sampler: Any) -> Any:
+    """Return the user's sampler that Lightning's `DistributedSamplerWrapper` shares out, or None for anything else.
+
+    Without this name, a resume on other ranks warns that it can't keep the epoch's order.
+    """
+    is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper" and has_name(sampler, "dataset._sampler")
+    return sampler.dataset._sampler if is_wrapper else None

@@ -25,21 +25,27 @@ TRAINER_NAMES = (
     "_logger_connector._first_loop_iter",
     "_signal_connector._sigterm_notifier_fn",
     "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
     "fit_loop._last_train_dl_reload_epoch",
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop._results.update_metrics",
+    "fit_loop.epoch_loop._should_check_val_fx",
     "fit_loop.epoch_loop.advance",
     "fit_loop.epoch_loop.batch_progress.current.increment_by",
+    "fit_loop.epoch_loop.batch_progress.total.ready",
     "fit_loop.epoch_loop.reset",
     "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
+    "fit_loop.epoch_loop.val_loop.run",
     "fit_loop.epoch_progress.total.processed",
+    "fit_loop.on_advance_end",
     "fit_loop.on_advance_start",
     "fit_loop.on_iteration_done",
+    "fit_loop.on_run_end",
     "fit_loop.restarting",
     "fit_loop.run",
     "fit_loop.setup_data",
 )
-EXACT_NAMES = ("fit_loop._data_fetcher", "fit_loop._load_combined_loader_states")
+EXACT_NAMES = ("fit_loop._load_combined_loader_states",)
 METRIC_NAMES = ("_computed", "_update_count")
 
 
@@ -87,6 +93,32 @@ def before_epoch(trainer: Trainer, call: Callable[[], None]) -> AbstractContextM
 def before_batch(trainer: Trainer, call: Callable[[], None]) -> AbstractContextManager[None]:
     """Have `call` run ahead of a batch's fetch, its transfer hooks and every callback's `on_train_batch_start`."""
     return intercept(trainer.fit_loop.epoch_loop, "advance", functools.partial(_call_first, call))
+
+
+def before_epoch_end(trainer: Trainer, call: Callable[[], None]) -> AbstractContextManager[None]:
+    """Have `call` run ahead of every `on_train_epoch_end`, also in an epoch that a limit has cut short."""
+    return intercept(trainer.fit_loop, "on_advance_end", functools.partial(_call_first, call))
+
+
+def before_train_end(trainer: Trainer, call: Callable[[], None]) -> AbstractContextManager[None]:
+    """Have `call` run ahead of every `on_train_end`."""
+    return intercept(trainer.fit_loop, "on_run_end", functools.partial(_call_first, call))
+
+
+def around_validation(trainer: Trainer, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Intercept a validation in a fit. Its loaders start, and draw their seeds, ahead of any hook."""
+    return intercept(trainer.fit_loop.epoch_loop.val_loop, "run", around)
+
+
+def validates_only_to_stop(trainer: Trainer) -> bool:
+    """Return whether the validation that begins now is not due, and runs because `trainer.should_stop` is set."""
+    if not trainer.should_stop:
+        return False
+    loop: Any = trainer.fit_loop
+    trainer.should_stop = False
+    is_due = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+    trainer.should_stop = True
+    return not is_due
 
 
 def _call_first(call: Callable[[], None], original: Callable[..., Any], *arguments: Any) -> Any:
@@ -149,6 +181,11 @@ def is_tuning(trainer: Trainer) -> bool:
 def batches_done(trainer: Trainer) -> int:
     """Return the batches of this epoch that have been trained on."""
     return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def batches_started(trainer: Trainer) -> int:
+    """Return the batches of the whole run that have been fetched to be trained on."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
 
 
 def epoch_is_complete(trainer: Trainer) -> bool:

@@ -17,7 +17,11 @@ class _Interceptor:
         return self._call(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (getattr(type(self._owner), self._name), self._owner)
+        return functools.partial, (_call_original, self._owner, self._name)
+
+
+def _call_original(owner: object, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    return getattr(type(owner), name)(owner, *arguments, **keywords)
 
 
 @contextlib.contextmanager

@@ -1,21 +1,26 @@
 """`AutoResume`: kill the job whenever you like, run the same command, and get the same model."""
 
+import contextlib
+import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 
 from lightning_extras._compat import dataloaders, fit_loop
+from lightning_extras._compat.stock_callbacks import STEP_HOOKS, LoggerWatcher, around_load, without_idle_hooks
 from lightning_extras.checkpoints import storage
-from lightning_extras.config.values import flag, integer
-from lightning_extras.resume import state
+from lightning_extras.config.values import choice, flag, integer
 from lightning_extras.resume.controller import ResumeController
+from lightning_extras.resume.settings import ResumeSettings
+from lightning_extras.resume.startup import load_for_evaluation
+from lightning_extras.resume.stock_callbacks import callbacks_of
 from lightning_extras.timing.durations import TIMED, parse_duration
 
 
-class AutoResume(Callback):
+class AutoResume(LoggerWatcher, Callback):
     """Saves `step_<n>_epoch_<m>.pt`, and makes a plain `trainer.fit(model)` go on from the newest valid one.
 
     The end of the run is saved too. SIGTERM saves at the next step and exits with 143.
@@ -27,9 +32,14 @@ class AutoResume(Callback):
         exact: Take over the train loader's randomness, so that a resumed run ends bit-equal to an uninterrupted one.
             The shuffle then differs from a run without this callback, and still follows the seed.
         background: Write from a thread, out of one extra copy of the state in CPU memory.
+        on_change: What a changed optimizer config does at a resume: "raise", or "apply" its rates, other group values
+            and schedules from that step on.
+        keep_every: Also save at this interval, in the units of `every`, and never prune those files.
+        save_frozen: With False, frozen parameters are left out, and a resume checks the module's own against a digest.
     """
 
     _controller: ResumeController | None = None  # during a fit
+    _patches: contextlib.ExitStack | None = None  # during any stage
 
     def __init__(
         self,
@@ -39,6 +49,9 @@ class AutoResume(Callback):
         exact: bool = True,
         *,
         background: bool = True,
+        on_change: Literal["raise", "apply"] = "raise",
+        keep_every: int | str | None = None,
+        save_frozen: bool = True,
     ) -> None:
         if not isinstance(dirpath, str | os.PathLike) or not os.fspath(dirpath):
             raise ValueError(f"AutoResume: dirpath {dirpath!r} is not a folder. Give a path or URL, like 'runs/first'.")
@@ -48,42 +61,53 @@ class AutoResume(Callback):
         self.exact = flag(exact, "AutoResume: exact")
         self.background = flag(background, "AutoResume: background")
         self._every = parse_duration(every, "AutoResume: every", units=TIMED)
+        self.on_change = choice(on_change, "AutoResume: on_change", ("raise", "apply"))
+        self.keep_every = keep_every
+        self._keep_every = None
+        if keep_every is not None:
+            self._keep_every = parse_duration(keep_every, "AutoResume: keep_every", units=TIMED)
+        self.save_frozen = flag(save_frozen, "AutoResume: save_frozen")
         self._rate_was_tuned = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Enable saving and resuming for `fit`. Do nothing for validate, test, predict or the Tuner."""
+        """Enable saving and resuming for `fit`, but not for the Tuner. In other stages, only complete a `ckpt_path`."""
         self._close()
         if not isinstance(trainer, Trainer):
             raise TypeError(
                 "AutoResume: the Trainer is from `pytorch_lightning`, and this callback from `lightning.pytorch`; the "
                 "two imports don't mix. Import the Trainer and the module from `lightning`."
             )
-        if len(state.callbacks_of(trainer, AutoResume)) > 1:
+        if len(callbacks_of(trainer, AutoResume)) > 1:
             raise ValueError("AutoResume: the Trainer has several, but a run resumes from one folder. Keep one.")
-        self._rate_was_tuned |= bool(state.callbacks_of(trainer, LearningRateFinder))
-        if stage != "fit" or trainer.fast_dev_run or fit_loop.is_tuning(trainer):  # type: ignore[attr-defined]
+        self._rate_was_tuned |= bool(callbacks_of(trainer, LearningRateFinder))
+        self._patches = contextlib.ExitStack()
+        if stage != "fit":
+            self._patches.enter_context(around_load(trainer, functools.partial(load_for_evaluation, pl_module)))
+            return
+        if trainer.fast_dev_run or fit_loop.is_tuning(trainer):  # type: ignore[attr-defined]
             return
         fit_loop.check_names(trainer, exact=self.exact)
         dataloaders.check_names()
-        self._controller = ResumeController(
-            trainer,
-            storage.absolute(self.dirpath),
+        settings = ResumeSettings(
+            folder=storage.absolute(self.dirpath),
             every=self._every,
             keep=self.keep,
+            keep_every=self._keep_every,
             exact=self.exact,
             background=self.background,
+            applies_changes=self.on_change == "apply",
+            save_frozen=self.save_frozen,
             rate_was_tuned=self._rate_was_tuned,
+            versioned_logs=self._versioned_logs,
         )
+        self._controller = ResumeController(trainer, settings)
+        self._patches.callback(self._controller.close)
+        self._patches.enter_context(without_idle_hooks(self))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Compare the optimizers with the checkpoint's."""
         if self._controller is not None:
             self._controller.on_fit_start()
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        """Note that there will be something to save."""
-        if self._controller is not None:
-            self._controller.on_train_batch_start()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Continue the steps at which validation logs."""
@@ -99,9 +123,10 @@ class AutoResume(Callback):
         self._close()
 
     def _close(self) -> None:
-        if self._controller is not None:
-            self._controller.close()
-            self._controller = None
+        if self._patches is not None:
+            self._patches.close()
+        self._controller = self._patches = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_controller": None}
+        own = {name: value for name, value in vars(self).items() if value is not None or name not in STEP_HOOKS}
+        return {**own, "_controller": None, "_patches": None}

@@ -14,6 +14,7 @@ import torch
 from lightning_extras.checkpoints.forking import forks_allowed
 
 _MARK = b"lightning_extras sha256 "
+_MILESTONE = b"milestone "  # ahead of `_MARK`, in a file that is never pruned
 _DIGITS = 64
 _COMMENT = len(_MARK) + _DIGITS
 _CHUNK = 4 << 20
@@ -49,8 +50,8 @@ class _HashingFile:
     def flush(self) -> None:
         """Do nothing, since whoever opened the file flushes it."""
 
-    def write_checksum(self) -> None:
-        self._write(_COMMENT.to_bytes(2, "little") + _MARK)
+    def write_checksum(self, prefix: bytes) -> None:
+        self._write((len(prefix) + _COMMENT).to_bytes(2, "little") + prefix + _MARK)
         self._write(self._hash.hexdigest().encode())
 
     def _write(self, data: bytes | memoryview) -> None:
@@ -63,11 +64,11 @@ class _HashingFile:
                 self.error = error
 
 
-def dump(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+def dump(checkpoint: dict[str, Any], file: IO[bytes], milestone: bool = False) -> None:
     """Write `checkpoint` and its checksum in one pass, without a copy in memory."""
     hashing = _HashingFile(file)
     torch.save(checkpoint, cast(IO[bytes], hashing))
-    hashing.write_checksum()
+    hashing.write_checksum(_MILESTONE if milestone else b"")
     if hashing.error is not None:
         raise hashing.error
 
@@ -75,6 +76,17 @@ def dump(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
 def has_checksum(file: IO[bytes]) -> bool:
     """Return whether `dump` wrote this file, by its last bytes alone."""
     return _tail(file, _COMMENT).startswith(_MARK)
+
+
+def is_milestone(file: IO[bytes]) -> bool:
+    """Return whether `dump` wrote this file as a milestone."""
+    return _tail(file, len(_MILESTONE) + _COMMENT).startswith(_MILESTONE + _MARK)
+
+
+def has_training_state(file: IO[bytes]) -> bool:
+    """Return whether a valid file holds more than weights. It looks for Lightning's key, and unpickles nothing."""
+    with zipfile.ZipFile(file) as archive:
+        return any(b"lr_schedulers" in archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
 
 
 def find_damage(file: IO[bytes]) -> str | None:

@@ -40,6 +40,11 @@ def has_our_name(path: str) -> bool:
     return _OURS.fullmatch(os.path.basename(path)) is not None
 
 
+def has_lightnings_name(path: str) -> bool:
+    """Return whether a path ends in a name that `ModelCheckpoint` gives by default."""
+    return _LIGHTNINGS.fullmatch(os.path.basename(path)) is not None
+
+
 def _newest_first(names: Iterable[str]) -> list[CheckpointName]:
     checkpoints = []
     for name in names:
@@ -72,12 +77,14 @@ def find_latest_epoch(path: Location, step: int) -> int:
     return next((found.epoch for found in list_checkpoints(path) if found.ours and found.step == step), -1)
 
 
-def newest_valid(path: Location) -> CheckpointName | None:
-    """Return the newest checkpoint that is not damaged, as `latest_checkpoint` describes."""
+def newest_valid(path: Location, *, to_resume: bool = False) -> CheckpointName | None:
+    """Return the newest checkpoint that is not damaged. `to_resume` passes over those that hold only weights."""
     damaged: list[str] = []
     for found in list_checkpoints(path):
         if damage := storage.find_damage(storage.join(path, found.name)):
             damaged.append(f"{found.name} ({damage})")
+            continue
+        if to_resume and not storage.can_resume(storage.join(path, found.name)):
             continue
         if damaged:
             message = f"Damaged in {os.fspath(path)!r}: {list_some(damaged)}. Using {found.name} instead."
@@ -101,11 +108,12 @@ def latest_checkpoint(path: Location) -> str | None:
     return None if found is None else storage.join(path, found.name)
 
 
-def prune(folder: Location, written: str, keep: int | None, spare: str | None = None) -> None:
+def prune(folder: Location, written: str, keep: int | None, spare: str | None, milestones: set[str]) -> None:
     """Delete unfinished files, and all but `keep` of our checkpoints up to `written`, once that one is verified.
 
     Files newer than `written` are damaged or belong to another history, so they are neither counted nor deleted.
-    The same goes for the path `spare`.
+    The same goes for the path `spare`. Milestones count, but stay. `milestones` collects their paths, so that each is
+    opened only once.
     """
     names = storage.list_names(folder)
     storage.clear_leftovers(folder, names, _OURS.fullmatch)
@@ -113,7 +121,9 @@ def prune(folder: Location, written: str, keep: int | None, spare: str | None = 
         return
     (newest,) = _newest_first([written])
     older = [storage.join(folder, found.name) for found in _newest_first(names) if found.ours and found < newest]
-    surplus = [path for path in older if path != spare and storage.is_ours(path)][keep - 1 :]
+    surplus = [path for path in older if path != spare and (path in milestones or storage.is_ours(path))][keep - 1 :]
+    milestones.update([path for path in surplus if path not in milestones and storage.is_milestone(path)])
+    surplus = [path for path in surplus if path not in milestones]
     if surplus and (damage := storage.find_damage(storage.join(folder, written))):
         raise DamagedCheckpointError(
             f"{storage.join(folder, written)!r} was just written, but {damage}. Check the disk; older files were kept."

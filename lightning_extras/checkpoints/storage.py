@@ -20,6 +20,7 @@ Location = str | os.PathLike[str]
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.partial")
 # What Lightning writes last into the folder of a sharded checkpoint, and the index of its shards.
 _SHARDED_STATE, _SHARDED_INDEX = "meta.pt", ".metadata"
+SHARDED_MILESTONE = "milestone"  # an empty file in a sharded folder that is never pruned
 
 
 def _resolve(path: Location) -> tuple[AbstractFileSystem, str]:
@@ -55,6 +56,32 @@ def list_names(folder: Location) -> list[str]:
     return [posixpath.basename(entry.rstrip("/")) for entry in entries]
 
 
+def file_sizes(folder: Location) -> dict[str, int]:
+    """Return the size of each file in a folder, by its name. A missing folder is empty."""
+    filesystem, inner = _resolve(folder)
+    filesystem.invalidate_cache()
+    entries = filesystem.ls(inner, detail=True) if filesystem.isdir(inner) else []
+    return {posixpath.basename(entry["name"]): entry["size"] for entry in entries if entry["type"] == "file"}
+
+
+def exists(path: Location) -> bool:
+    """Return whether there is a file or folder at `path`."""
+    filesystem, inner = _resolve(path)
+    return bool(filesystem.exists(inner))
+
+
+def cut_off(path: Location, size: int, rest: Location) -> None:
+    """Shorten a file to `size` bytes, after writing the others to the file `rest`. For 0, the file is removed."""
+    filesystem, inner = _resolve(path)
+    filesystem.pipe_file(_resolve(rest)[1], filesystem.cat_file(inner, start=size))
+    if size == 0:
+        filesystem.rm_file(inner)
+    elif is_local(path):
+        os.truncate(inner, size)
+    else:
+        filesystem.pipe_file(inner, filesystem.cat_file(inner, end=size))
+
+
 def make_folder(folder: Location) -> None:
     """Create a folder and its parents."""
     filesystem, inner = _resolve(folder)
@@ -81,7 +108,7 @@ def clear_leftovers(folder: Location, names: list[str], is_target: Callable[[str
             remove(join(folder, name))
 
 
-def write(checkpoint: dict[str, Any], path: Location) -> None:
+def write(checkpoint: dict[str, Any], path: Location, milestone: bool = False) -> None:
     """Save a checkpoint with its checksum. Whatever happens, `path` holds the whole old file or the whole new one."""
     folder, name = posixpath.split(absolute(path))
     temporary = temporary_path(path)
@@ -90,7 +117,7 @@ def write(checkpoint: dict[str, Any], path: Location) -> None:
     clear_leftovers(folder, list_names(folder), name.__eq__)
     try:
         with filesystem.open(inner, "wb") as file:
-            checksum.dump(checkpoint, file)
+            checksum.dump(checkpoint, file, milestone)
         publish(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):  # the first failure is the one to report
@@ -159,3 +186,18 @@ def is_ours(path: Location) -> bool:
         return not _is_unfinished_folder(path)
     with open_state(path) as file:
         return checksum.has_checksum(file)
+
+
+def is_milestone(path: Location) -> bool:
+    """Return whether a checkpoint was saved for `keep_every`."""
+    filesystem, inner = _resolve(path)
+    if filesystem.isdir(inner):
+        return SHARDED_MILESTONE in list_names(path)
+    with open_state(path) as file:
+        return checksum.is_milestone(file)
+
+
+def can_resume(path: Location) -> bool:
+    """Return whether a valid checkpoint holds the state of a run, and not only weights."""
+    with open_state(path) as file:
+        return checksum.has_training_state(file)

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.xla import XLAStrategy
 
 from lightning_extras.checkpoints import storage
 from lightning_extras.checkpoints.background import SaveQueue
-from lightning_extras.checkpoints.checkpoint_io import SafeCheckpointIO
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
 from lightning_extras.distributed import run_on_rank_zero
 
@@ -22,11 +22,22 @@ class FileWriter:
     def __init__(self, strategy: Strategy, queue: SaveQueue) -> None:
         self._strategy, self._queue = strategy, queue
 
-    def save(self, checkpoint: dict[str, Any], path: str, then: Callable[[], None]) -> None:
+    def save(self, checkpoint: dict[str, Any], path: str, then: Callable[[], None], *, milestone: bool) -> None:
         """Save the checkpoint, and call `then` on rank 0 once it is complete. Every rank must call this."""
         if self._strategy.is_global_zero:
-            self._queue.save(checkpoint, partial(storage.write, path=path))
+            self._queue.save(checkpoint, partial(storage.write, path=path, milestone=milestone))
             self._queue.then(then)
+
+
+class _WholeFileIO(TorchCheckpointIO):
+    """Writes our kind of file for a strategy that gathers its shards into one."""
+
+    def __init__(self, milestone: bool) -> None:
+        super().__init__()
+        self._milestone = milestone
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        storage.write(checkpoint, path, self._milestone)
 
 
 class ShardWriter:
@@ -35,7 +46,7 @@ class ShardWriter:
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
 
-    def save(self, checkpoint: dict[str, Any], path: str, then: Callable[[], None]) -> None:
+    def save(self, checkpoint: dict[str, Any], path: str, then: Callable[[], None], *, milestone: bool) -> None:
         """Save the checkpoint, and call `then` on rank 0 once it is complete. Every rank must call this."""
         strategy = self._strategy
         temporary = strategy.broadcast(storage.temporary_path(path))
@@ -46,10 +57,12 @@ class ShardWriter:
                     f"AutoResume: {type(strategy).__name__} wrote {temporary!r}, but {damage}. "
                     "Use DDP, FSDP or ModelParallelStrategy, with a folder that every rank has mounted."
                 )
+            if milestone and Path(temporary).is_dir():
+                Path(temporary, storage.SHARDED_MILESTONE).touch()
             storage.publish(temporary, path)
             then()
 
-        with using_plugin(strategy, SafeCheckpointIO()):
+        with using_plugin(strategy, _WholeFileIO(milestone)):
             strategy.save_checkpoint(checkpoint, temporary)
         strategy.barrier()
         run_on_rank_zero(strategy, publish, "AutoResume")

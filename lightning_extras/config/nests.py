@@ -50,3 +50,20 @@ def to_builtins(nest: Any) -> Any:
     if nest is None or type(nest) in (bool, int, float, str):
         return nest
     return getattr(nest, "__name__", type(nest).__name__)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Return whether two nests hold equal values. Tensors must have one type and shape, and may be on any devices.
+
+    >>> is_same({"a": [Tensor([1.0])]}, {"a": [Tensor([1.0])]}), is_same([1], [1, 2])
+    (True, False)
+    """
+    if one is other:
+        return True
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.dtype == other.dtype and one.to_dense().equal(other.to_dense().to(one.device))
+    return type(one) is type(other) and (one == other) is True

@@ -73,6 +73,12 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     return table.entries[key]
 
 
+def first_alias(kind: str, name: str) -> str:
+    """Return the first listed name of the factory that `name` stands for."""
+    listed, factory = lookup(kind, name, kind)
+    return next((alias for alias, other in _TABLES[kind].entries.values() if other is factory), listed)
+
+
 def _entry_points(kind: str) -> metadata.EntryPoints:
     return metadata.entry_points(group=f"lightning_extras.{kind}")
 

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_extras._compat.names import is_instance_of
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.mixins._hooks import HiddenCallback
 from lightning_extras.optim import combined
@@ -74,6 +75,11 @@ class OptimizerCallback(HiddenCallback):
                 param.requires_grad_(True)
         self._left_out = left_out
         self.on_before_optimizer_step = self._check_left_out if left_out else None
+
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        averages = any(is_instance_of(item, "StochasticWeightAveraging") for item in callbacks)
+        if averages and not trainer.lr_scheduler_configs:
+            return  # a resumed SWA has taken the schedule away, and sets the rates itself
 
         run = RunLength.of(trainer)
         if not pl_module.automatic_optimization and len(self._pairs) > 1 and math.isfinite(run.max_steps):

@@ -15,6 +15,11 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
 
 
+def children_of(optimizer: Optimizer) -> list[Optimizer]:
+    """Return the optimizers inside a combined one, or any other optimizer itself."""
+    return list(getattr(optimizer, "children", [optimizer]))
+
+
 def listed_params(group: Mapping[str, Any]) -> list[Any]:
     """Return the `params` of a group that the user wrote, which may be one tensor or any iterable."""
     return [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])

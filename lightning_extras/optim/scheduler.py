@@ -1,6 +1,9 @@
 """`Schedule`: the scheduler that a scheduler spec becomes."""
 
 import copy
+import functools
+import math
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_extras.config.descriptions import describe_all, differences, show
 from lightning_extras.optim.curves import CURVES
 from lightning_extras.optim.group_values import Group, ScheduledGroups, rates, set_values
 from lightning_extras.optim.schedule_setup import ScheduleSetup, count_lengths
-from lightning_extras.optim.torch_schedulers import Metric, TorchSchedulerAdapter
+from lightning_extras.optim.torch_schedulers import Metric, TorchSchedulerAdapter, continue_plateau, options_of
 from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 _FORMAT = 1
@@ -31,6 +35,8 @@ class Schedule(LRScheduler):
         self._groups = ScheduledGroups(optimizer)
         self._budget: UpdateBudget | None = None  # None until `start`
         self._saved: dict[str, Any] | None = None  # a loaded position that waits for `start`
+        self._target: tuple[int, int, dict[str, Any] | None] | None = None  # the arguments of `start_at`
+        self._factory_options: dict[str, Any] = {}  # of the scheduler in force, if a function has built it
         self._adapter: TorchSchedulerAdapter | None = None  # None for a curve
         self._updates = self._steps_after_warmup = 0
         self._warmup = 0  # in updates
@@ -52,6 +58,10 @@ class Schedule(LRScheduler):
             found_groups, found_rates = [dict(group) for group in groups], rates(groups)
             self.base_lrs = saved["base_rates"] if saved else found_rates
             self._rewind(groups)
+            if self._target is not None:
+                self._go_to(groups, self._budget, *self._target)
+                self._target = None
+                return
             if saved:
                 self.last_epoch, self._updates = saved["last_epoch"], saved["updates"]
             if saved and saved["lengths"] == self._lengths:
@@ -59,6 +69,7 @@ class Schedule(LRScheduler):
                 self._steps_after_warmup = saved["inner_steps"]
                 if self._adapter:
                     self._adapter.scheduler.load_state_dict(saved["inner"])
+                    self._keep_factory_options(saved.get("options", self._factory_options))
                 for group, values in zip(groups, found_groups, strict=True):
                     group.update(values)
                 set_values(groups, "lr", found_rates)
@@ -66,6 +77,40 @@ class Schedule(LRScheduler):
                 self._advance(groups, saved["inner_steps"] if saved else 0)
                 if self._updates < self._warmup:
                     set_values(groups, "lr", self._warmup_rates())
+
+    def start_at(self, step: int, epoch: int, old_state: dict[str, Any] | None) -> None:
+        """Have `start` go to where this schedule would be after the Trainer's `step` steps and `epoch` epochs.
+
+        `old_state` is that of the schedule that this one replaces, or None. It has what the counts don't tell.
+        """
+        self._target = step, epoch, old_state["position"] if old_state else None
+
+    def _go_to(
+        self, groups: list[Group], budget: UpdateBudget, step: int, epoch: int, old: dict[str, Any] | None
+    ) -> None:
+        self._updates = int(replace(budget, run=replace(budget.run, max_steps=step, max_epochs=math.inf)).updates)
+        self.last_epoch = epoch if self.setup.on_epoch else self._updates
+        in_warmup = budget.epochs_within(self._warmup) if self.setup.on_epoch else self._warmup
+        if old and self._adapter and self.setup.monitor is not None:
+            self._steps_after_warmup = old["inner_steps"]
+            if old["inner_steps"]:
+                continue_plateau(self._adapter.scheduler, old["inner"], old["base_rates"])
+        elif math.isinf(in_warmup):  # the epochs of a stream can't be counted from its steps
+            self._advance(groups, old["inner_steps"] if old else 0)
+        else:
+            self._advance(groups, max(0, self.last_epoch - int(in_warmup)))
+        if self._updates < self._warmup:
+            set_values(groups, "lr", self._warmup_rates())
+
+    def _keep_factory_options(self, saved: dict[str, Any]) -> None:
+        """Warn if the user's function now builds a scheduler with other options. No config shows those."""
+        if changes := differences(saved, self._factory_options):
+            warnings.warn(
+                f"{self.setup.spec.config_path}: {show(changes)}, but the checkpoint's values stay in force. To change "
+                "them in a run, give the scheduler as a class with options, and use AutoResume(on_change='apply').",
+                stacklevel=2,
+            )
+        self._factory_options = saved
 
     def start_dry_run(self) -> None:
         """Start as in a very long run, for a check or a `fast_dev_run`, which is too short for the durations."""
@@ -86,6 +131,8 @@ class Schedule(LRScheduler):
                 self._advance(groups, 0)
             else:
                 self._adapter = TorchSchedulerAdapter.build(self.setup, self.optimizer, self._lengths)
+                if not isinstance(self.setup.spec.target, type | functools.partial):
+                    self._factory_options = describe_all(options_of(self._adapter.scheduler))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self.setup.spec.config_path}: {error}") from error
         self._rates_after_warmup = rates(groups)
@@ -140,6 +187,7 @@ class Schedule(LRScheduler):
             "last_epoch": self.last_epoch,
             "inner_steps": self._steps_after_warmup,
             "inner": self._adapter.scheduler.state_dict() if self._adapter else {},
+            "options": self._factory_options,
         }
         return {"lx_format": _FORMAT, "position": position}
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -60,6 +62,17 @@ def _count_update(schedule: Schedule, *_: Any) -> None:
     schedule.count_update()
 
 
+def schedulers_of(trainer: Trainer) -> list[tuple[LRSchedulerConfig, Any]]:
+    """Return each scheduler that has a state in the Trainer's checkpoints, out of its view, with its config."""
+    found = []
+    for config in trainer.lr_scheduler_configs:
+        if not isinstance(config.scheduler, SchedulerView):
+            found.append((config, config.scheduler))
+        elif config.scheduler.saves:
+            found.append((config, config.scheduler.scheduler))
+    return found
+
+
 class SchedulerView(LRScheduler):
     """Presents `scheduler` as one of `optimizer`, since Lightning refuses those of optimizers that it doesn't hold.
 
@@ -70,7 +83,7 @@ class SchedulerView(LRScheduler):
     def __init__(
         self, optimizer: Optimizer, scheduler: LRScheduler, on_step: Callable[..., None] | None, *, saves: bool
     ) -> None:
-        self.optimizer, self.scheduler, self._on_step, self._saves = optimizer, scheduler, on_step, saves
+        self.optimizer, self.scheduler, self._on_step, self.saves = optimizer, scheduler, on_step, saves
         if not hasattr(scheduler, "base_lrs"):  # torch's plateau and SequentialLR have none
             self.base_lrs = [group.get("initial_lr", group["lr"]) for group in scheduler.optimizer.param_groups]
 
@@ -87,8 +100,8 @@ class SchedulerView(LRScheduler):
         return rates(self.scheduler.optimizer.param_groups)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.scheduler.state_dict() if self._saves else {}
+        return self.scheduler.state_dict() if self.saves else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._saves:
+        if self.saves:
             self.scheduler.load_state_dict(state_dict)

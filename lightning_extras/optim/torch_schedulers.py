@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from lightning_extras.optim.group_values import rates
+from lightning_extras.optim.group_values import rates, set_values
 from lightning_extras.optim.schedule_setup import ScheduleSetup
 
 Metric = float | Tensor | None
+
+_NOT_OPTIONS = {"last_epoch", "base_lrs", "_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
 
 
 class TorchSchedulerAdapter:
@@ -55,3 +57,24 @@ class TorchSchedulerAdapter:
             with warnings.catch_warnings():  # a scaler may have skipped the first update, or it came before a resume
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 self.step(metric)
+
+
+def options_of(scheduler: Any) -> dict[str, Any]:
+    """Return the state of a scheduler that has not stepped, without its counters and its copies of the rates."""
+
+    def options(state: Any) -> Any:
+        if isinstance(state, dict):
+            return {key: options(value) for key, value in state.items() if key not in _NOT_OPTIONS}
+        return [options(item) for item in state] if isinstance(state, list) else state  # SequentialLR has a list
+
+    return dict(options(scheduler.state_dict()))
+
+
+def continue_plateau(scheduler: Any, old_state: dict[str, Any], old_base_rates: list[float]) -> None:
+    """Give a new plateau scheduler the history of an old one, and cut the rates by as much as that one has."""
+    for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch"):
+        setattr(scheduler, key, old_state[key])
+    old_rates = zip(old_state["_last_lr"], old_base_rates, scheduler.min_lrs, strict=False)
+    for group, (old_rate, old_base, floor) in zip(scheduler.optimizer.param_groups, old_rates, strict=False):
+        base, cut = float(group["lr"]), float(old_rate) / old_base if old_base else 1.0
+        set_values([group], "lr", [max(base * cut, min(base, floor))])

@@ -6,25 +6,25 @@ runs there. By `on_train_batch_start`, transfer hooks and other callbacks may ha
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.checkpoints import discovery, storage
-from lightning_extras.checkpoints.background import SaveQueue
-from lightning_extras.checkpoints.writers import choose_writer
+from lightning_extras._compat.stock_callbacks import around_setup_optimizers
 from lightning_extras.distributed import run_on_rank_zero
-from lightning_extras.resume import state
+from lightning_extras.resume import frozen, random_state, recipe, records, stock_callbacks
+from lightning_extras.resume.flags import Flags
 from lightning_extras.resume.loaders import ResumableLoaders
 from lightning_extras.resume.restore import LoopRestorer
+from lightning_extras.resume.saver import Saver, Sources
+from lightning_extras.resume.settings import ResumeSettings
 from lightning_extras.resume.sigterm import SigtermHandler
 from lightning_extras.resume.startup import Startup
 from lightning_extras.resume.workers import protecting_workers
-from lightning_extras.timing.durations import Duration
-from lightning_extras.timing.trigger import Trigger
 
 
 class Phase(enum.Enum):
@@ -40,32 +40,24 @@ class Phase(enum.Enum):
 class ResumeController:
     """Takes part in a fit from `setup` until `close`."""
 
-    _trigger: Trigger  # made for the first epoch, when the run's length is known
+    _sources: Sources  # made when Lightning starts its training loop
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        folder: str,
-        *,
-        every: Duration,
-        keep: int | None,
-        exact: bool,
-        background: bool,
-        rate_was_tuned: bool,
-    ) -> None:
-        self._trainer, self._folder, self._every, self._keep, self._exact = trainer, folder, every, keep, exact
-        self._queue = SaveQueue(background)
-        self._writer = choose_writer(trainer.strategy, folder, self._queue)
-        self._startup = Startup(trainer, folder, rate_was_tuned=rate_was_tuned)
+    def __init__(self, trainer: Trainer, settings: ResumeSettings) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._startup = Startup(trainer, settings)
+        self._saver = Saver(trainer, settings, self._startup)
+        self._journal = records.Journal(trainer, settings.folder)
         self._sigterm = SigtermHandler(trainer)
         self._restorer: LoopRestorer | None = None  # if the fit resumes from our state
-        self._loaders: ResumableLoaders | None = None  # if it is exact
         self._phase = Phase.LOADING
-        self._has_unsaved_steps = False
+        self._saved_batches = 0  # of the whole run, at its last save or its resume
+        self._swa_states: dict[str, Any] = {}  # from the checkpoint, until the first epoch
+        self._events_at_setup = records.event_sizes(trainer)
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(fit_loop.around_restore(trainer, self._startup.restore))
+        self._patches.enter_context(around_setup_optimizers(trainer, self._startup.changes.set_up_optimizers))
         self._patches.enter_context(self._sigterm.installed())
-        self._patches.enter_context(protecting_workers(trainer, exact=exact))
+        self._patches.enter_context(protecting_workers(trainer, exact=settings.exact))
 
     def close(self) -> None:
         """Leave the Trainer as it was."""
@@ -76,14 +68,15 @@ class ResumeController:
         self._startup.on_fit_start()
         self._patches.enter_context(fit_loop.around_fit_loop(self._trainer, self._train))
 
-    def on_train_batch_start(self) -> None:
-        """Note that there will be something to save."""
-        self._has_unsaved_steps = True
+    @property
+    def _has_unsaved_steps(self) -> bool:
+        return fit_loop.batches_started(self._trainer) != self._saved_batches
 
     def on_validation_start(self) -> None:
         """Continue the steps at which validation logs."""
-        if self._restorer is not None and not self._trainer.sanity_checking:
-            self._restorer.before_validation()
+        if self._phase is not Phase.LOADING:
+            fit_loop.validation_log_steps(self._trainer).update(self._sources.validation_log_steps)
+            self._sources.validation_log_steps = {}
 
     def _train(self, train: Callable[[], None]) -> None:
         """Run Lightning's training loop, `train`, with saves in it and after it."""
@@ -95,43 +88,92 @@ class ResumeController:
             )
         self._phase = Phase.STARTING
         with contextlib.ExitStack() as patches:
-            patches.callback(self._queue.close)
-            if self._startup.saved is not None:
-                self._restorer = LoopRestorer(trainer, self._startup, exact=self._exact)
-                patches.callback(self._restorer.close)
-            if self._exact:
-                seed = self._restorer.seed if self._restorer else None
-                if seed is None:
-                    seed = int(torch.randint(2**62, (), device="cpu"))
-                self._loaders = ResumableLoaders(trainer, seed)
-                patches.enter_context(self._loaders.installed())
-            if self._restorer is not None:
-                self._restorer.before_training()
+            patches.callback(self._saver.queue.close)
+            self._before_training(patches)
+            patches.enter_context(self._journal.installed(same_history=not self._startup.is_explicit))
             patches.enter_context(fit_loop.before_epoch(trainer, self._before_epoch))
             patches.enter_context(fit_loop.before_batch(trainer, self._before_batch))
+            patches.enter_context(fit_loop.around_validation(trainer, self._validate))
+            patches.enter_context(fit_loop.before_epoch_end(trainer, self._before_epoch_end))
+            patches.enter_context(fit_loop.before_train_end(trainer, self._before_train_end))
             train()
             # The last save follows every `on_train_end`, since some of those set the weights and a rerun gets none.
             if self._has_unsaved_steps:
-                hit_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-                in_epoch = hit_limit and not fit_loop.epoch_is_complete(trainer)
-                self._save(fit_loop.batches_done(trainer) if in_epoch else 0, finished=True)
-            self._wait_for_save()
+                self._journal.settle()
+                self._saver.save_the_end(self._sources, self._batches_of_unfinished_epoch())
+            self._saver.wait()
+            self._journal.close()
             if self._sigterm.has_reached_any_rank():
                 self._sigterm.exit()
 
+    def _before_training(self, patches: contextlib.ExitStack) -> None:
+        trainer, startup = self._trainer, self._startup
+        self._sources = Sources(Flags(trainer), recipe.describe_objectives(trainer))
+        if startup.saved is not None:
+            self._restorer = LoopRestorer(trainer, startup, exact=self._settings.exact)
+            self._sources.validation_log_steps = self._restorer.validation_log_steps
+            patches.callback(self._restorer.close)
+        if self._settings.exact:
+            seed = self._restorer.seed if self._restorer else None
+            if seed is None:
+                seed = int(torch.randint(2**62, (), device="cpu"))
+            self._sources.loaders = ResumableLoaders(trainer, seed)
+            patches.enter_context(self._sources.loaders.installed())
+        if self._restorer is not None:
+            self._restorer.before_training()
+        self._saved_batches = fit_loop.batches_started(trainer)
+        self._swa_states = stock_callbacks.swa_states(trainer, startup.checkpoint)
+        startup.checkpoint = {}
+        if startup.is_over:
+            self._restore_module()
+            records.rewind_events(trainer, self._events_at_setup)  # the loggers have the hyperparameters already
+        else:
+            stock_callbacks.warn_of_losses(trainer, self._settings.versioned_logs)
+
+    def _restore_module(self) -> None:
+        """Check the frozen weights that the checkpoint lacks, and set the module's flags."""
+        trainer, startup = self._trainer, self._startup
+        if startup.saved is not None and (digests := startup.saved["frozen"]):
+            verify = functools.partial(frozen.verify, digests, trainer.lightning_module, startup.path)
+            run_on_rank_zero(trainer.strategy, verify, "AutoResume")
+        self._sources.flags.start(self._restorer.flags if self._restorer else {})
+
+    def _before_first_epoch(self) -> None:
+        """Restore and note what the `on_train_start` hooks could have changed."""
+        trainer, startup, sources = self._trainer, self._startup, self._sources
+        self._saver.start()
+        self._restore_module()
+        if not self._settings.save_frozen and trainer.is_global_zero:
+            known = startup.saved["frozen"] if startup.saved else {}
+            sources.frozen = frozen.FrozenWeights(trainer.lightning_module, known, startup.as_built)
+        if startup.path is None:
+            self._journal.start_afresh()
+        elif startup.saved is not None and startup.is_same_run:
+            records.rewind_events(trainer, startup.saved["events"])
+        if self._restorer is not None:
+            if sources.loaders is not None:
+                sources.loaders.restore_parts(self._restorer.positions or [])
+            self._restorer.before_first_epoch()
+
     def _before_epoch(self) -> None:
+        sources = self._sources
         if self._phase is Phase.STARTING:
             self._phase = Phase.BEFORE_FIRST_BATCH
-            self._trigger = Trigger(self._every, self._trainer, "AutoResume: every", on_all_ranks=True)
-            if self._restorer is not None:
-                self._restorer.before_first_epoch()
+            self._before_first_epoch()
         else:
             self._phase = Phase.BETWEEN_EPOCHS
+            sources.flags.after_hooks()
             if self._restorer is not None:
                 self._restorer.close()
-        if self._loaders is not None:
-            self._loaders.pause()
+        if sources.loaders is not None:
+            sources.loaders.pause()
         self._save_if_due(0)
+        self._saver.forget_the_end()
+        if stock_callbacks.is_swa_statistics_epoch(self._trainer):
+            # Resumed here, SWA doesn't take up its saved scheduler and count, and would leave them out.
+            self._saver.note_the_end(sources, 0, self._swa_states if self._phase is Phase.BEFORE_FIRST_BATCH else {})
+        self._swa_states = {}
+        sources.flags.before_hooks()
 
     def _before_batch(self) -> None:
         if self._phase is Phase.IN_EPOCH:
@@ -139,38 +181,49 @@ class ResumeController:
             if batch % self._trainer.accumulate_grad_batches == 0:
                 self._save_if_due(batch)
             return
+        self._sources.flags.after_hooks()
         positions = None
         if self._phase is Phase.BEFORE_FIRST_BATCH and self._restorer is not None:
             self._restorer.before_first_batch()
             positions = self._restorer.positions
         self._phase = Phase.IN_EPOCH
-        if self._loaders is not None:
-            self._loaders.start_epoch(positions)
+        if self._sources.loaders is not None:
+            self._sources.loaders.start_epoch(positions)
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        """Run a validation. One that only precedes a stop, as for `max_time`, must not move the random state."""
+        if not fit_loop.validates_only_to_stop(self._trainer):
+            return validate()
+        device = self._trainer.strategy.root_device
+        before = random_state.capture(device)
+        results = validate()
+        random_state.restore(before, device)
+        return results
+
+    def _before_epoch_end(self) -> None:
+        if batch := self._batches_of_unfinished_epoch():
+            self._saver.note_the_end(self._sources, batch, {})
+        self._sources.flags.before_hooks()
+
+    def _before_train_end(self) -> None:
+        self._sources.flags.after_hooks()
+        if self._has_unsaved_steps:
+            self._saver.note_the_end(self._sources, 0, {})
+
+    def _batches_of_unfinished_epoch(self) -> int:
+        """Return the batches done in an epoch that a limit has cut short, or else 0."""
+        trainer = self._trainer
+        hit_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        return fit_loop.batches_done(trainer) if hit_limit and not fit_loop.epoch_is_complete(trainer) else 0
 
     def _save_if_due(self, batch: int) -> None:
-        self._queue.raise_failure()
-        is_due = self._trigger.fires(self._trainer.global_step, self._trainer.current_epoch)
+        self._saver.queue.raise_failure()
+        is_due, is_milestone = self._saver.poll()
         must_exit = self._sigterm.poll()
-        if self._has_unsaved_steps and (is_due or must_exit):
-            self._save(batch, finished=False)
-            self._trigger.restart()  # so that the time of the save doesn't count
+        if (is_due or must_exit or self._journal.wants_save) and self._has_unsaved_steps:
+            self._saver.save(self._sources, batch, milestone=is_milestone)
+            self._saved_batches, self._journal.wants_save = fit_loop.batches_started(self._trainer), False
         if must_exit:
-            self._wait_for_save()
+            self._saver.wait()
+            self._journal.close()
             self._sigterm.exit()
-
-    def _save(self, batch: int, *, finished: bool) -> None:
-        trainer, startup = self._trainer, self._startup
-        assert startup.optimizers is not None
-        log_steps = self._restorer.validation_log_steps if self._restorer else {}
-        checkpoint = fit_loop.dump_checkpoint(trainer)
-        checkpoint[state.KEY] = state.capture(
-            trainer, self._loaders, startup.optimizers, batch=batch, finished=finished, pending_log_steps=log_steps
-        )
-        name = discovery.file_name(trainer.global_step, trainer.current_epoch)
-        spare = storage.absolute(startup.path) if startup.path and startup.is_explicit else None
-        prune = partial(discovery.prune, self._folder, name, self._keep, spare)
-        self._writer.save(checkpoint, storage.join(self._folder, name), then=prune)
-        self._has_unsaved_steps = False
-
-    def _wait_for_save(self) -> None:
-        run_on_rank_zero(self._trainer.strategy, self._queue.wait, "AutoResume")

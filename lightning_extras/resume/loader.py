@@ -1,127 +1,72 @@
 """A train loader that can start anywhere in any epoch, and gives the same batches there as it would have on the way."""
 
-import copy
-import functools
-import inspect
+import contextlib
 import itertools
-import random
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-)
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_extras._compat.dataloaders import copy_loader
+from lightning_extras.resume import loader_kinds as kinds
+from lightning_extras.resume import sample_order, seeding
+from lightning_extras.resume.loader_parts import LoaderParts, can_be_stored, pack, unpack
 from lightning_extras.resume.random_state import IsolatedRNG, derive_seed, seed_all
+from lightning_extras.resume.sample_order import Cut, Order
+from lightning_extras.resume.seeding import PassKey
 from lightning_extras.resume.workers import protected_from_sigterm
 
 _END = object()
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-# These samplers draw no random numbers after their first index, so they need no seeding for each batch.
-_DRAW_AT_THE_START = (SequentialSampler, RandomSampler, DistributedSampler)
+_HEAD = 8
 
-# Where a loader stands: its pass in the epoch, the batches done in that pass, and a stateful loader's own state.
-Position = TypedDict("Position", {"pass": int, "batch": int, "state": Any})
-
-
-def _is_stateful(loader: object) -> bool:
-    """Return whether a loader keeps its own position, by Lightning's protocol."""
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-
-
-def _is_plain(loader: object) -> bool:
-    """Return whether a loader iterates as torch's does, so that a copy with another sampler behaves like it."""
-    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__ and not _is_stateful(loader)
-
-
-def _find_generators(*roots: object) -> list[Any]:
-    """Return the generators that these objects hold, themselves or through their samplers and datasets."""
-    found, seen, queue = [], set(), list(roots)
-    while queue:
-        if id(holder := queue.pop()) not in seen:
-            seen.add(id(holder))
-            for value in getattr(holder, "__dict__", {}).values():
-                if isinstance(value, _GENERATORS):
-                    found.append(value)
-                elif isinstance(value, Sampler | Dataset):
-                    queue.append(value)
-    return found
+# Where a loader stands. `docs/checkpoints.md` describes each key.
+Position = TypedDict(
+    "Position",
+    {
+        "pass": int,
+        "batch": int,
+        "state": Any,
+        "order": Order | None,
+        "cut": Cut | None,
+        "head": list[int],
+        "draws": int,
+        "parts": dict[str, Any],
+        "parts_at_start": dict[str, Any],
+        "sampler_seed": int | None,
+    },
+)
 
 
-def _loader_generators(loader: object) -> list[Any]:
-    return _find_generators(loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None))
+def new_position(batch: int = 0, state: Any = None) -> Position:
+    """Return a position in an epoch's first pass, of which nothing is known but this."""
+    return {
+        "pass": 0,
+        "batch": batch,
+        "state": state,
+        "order": None,
+        "cut": None,
+        "head": [],
+        "draws": 0,
+        "parts": {},
+        "parts_at_start": {},
+        "sampler_seed": None,
+    }
 
 
-def why_inexact(loader: Any) -> str | None:
-    """Return why a loader's randomness can't be repeated after a resume, or `None`."""
-    if not isinstance(loader, DataLoader):
-        return None
-    if loader.num_workers and not loader.in_order:
-        return "the loader has in_order=False"
-    if _is_stateful(loader):
-        return "a stateful loader's workers start from new random states" if loader.num_workers else None
-    stream = isinstance(loader.dataset, IterableDataset)
-    if loader.persistent_workers and not (_is_plain(loader) and (not stream or _starts_lazily(loader.dataset))):
-        return "this loader's persistent workers start from new random states"
-    if _find_generators(loader.dataset) or not all(
-        isinstance(one, torch.Generator) for one in _loader_generators(loader)
-    ):
-        return "the dataset or sampler holds a random generator of its own"
-    return None
+@dataclass
+class Context:
+    """What the train loaders of a run share."""
 
-
-def stream_workers(loader: object) -> int | None:
-    """Return the number of workers of a loader over an iterable dataset, where it shapes the batches, or else None."""
-    if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
-        return loader.num_workers
-    return None
-
-
-def _starts_lazily(dataset: Any) -> bool:
-    """Return whether a stream draws nothing before its first sample is asked for."""
-    return inspect.isgeneratorfunction(type(dataset).__iter__)
-
-
-class _SeededIndices:
-    """Indices that seed the worker that receives them, as it unpickles them. The dataset sees the plain indices."""
-
-    def __init__(self, apply_seed: Callable[[int, Any], Any], seed: int, indices: Any) -> None:
-        self._call = apply_seed, (seed, indices)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
-def _seed_batch(seed: int, indices: Any) -> Any:
-    seed_all(seed)
-    return indices
-
-
-@functools.cache
-def _worker_identity() -> tuple[int, int, int]:
-    """Return a first draw from each of this worker's generators, which shows how its `worker_init_fn` seeded them."""
-    return random.getrandbits(62), int(np.random.randint(2**31)), int(torch.randint(2**62, ()))
-
-
-def _seed_stream(seed: int, indices: Any) -> Any:
-    """Seed a persistent worker for an epoch. Workers that were seeded alike, to split one shuffle, stay alike."""
-    python, numpy, cpu = (derive_seed(seed, draw) % 2**32 for draw in _worker_identity())
-    random.seed(python)
-    np.random.seed(numpy)
-    torch.default_generator.manual_seed(cpu)
-    return indices
+    rank: int  # among the ranks that get different batches
+    world_size: int
+    # The first seed and state of each `torch.Generator` that is seeded for an epoch.
+    generators: dict[torch.Generator, tuple[int, torch.Tensor]] = field(default_factory=dict)
 
 
 class _PreparedSampler:
@@ -138,34 +83,42 @@ class ResumableLoader:
     """Wraps one train loader. It yields nothing until `start_epoch` is called.
 
     All randomness is derived from `seed`, the epoch, the pass (a short loader among several is cycled) and the batch.
-    To get back to a position, a plain `DataLoader` over a map-style dataset skips indices, a stateful loader loads its
-    state, and any other replays its batches.
-    `generators` keeps the first seed and state of each `torch.Generator` that is seeded for an epoch.
+    To get back to a position, a plain `DataLoader` over a map-style dataset skips indices, a stateful loader or stream
+    loads its state, and any other replays its batches.
     """
 
-    def __init__(
-        self, loader: Any, *, seed: int, rank: int, generators: dict[torch.Generator, tuple[int, torch.Tensor]]
-    ) -> None:
-        self.loader = loader
-        self._seed, self._rank, self._generators = seed, rank, generators
+    def __init__(self, loader: Any, seed: int, context: Context) -> None:
+        self.loader, self._seed, self._context = loader, seed, context
         self._isolated_rng = IsolatedRNG()
-        self._stateful = _is_stateful(loader)
-        plain = _is_plain(loader)
-        self._indexed = plain and not isinstance(loader.dataset, IterableDataset)
+        self._parts = LoaderParts(loader)
+        self._keeper = kinds.position_keeper(loader)
+        if self._keeper is not None and self._keeper is not loader and not can_be_stored(self._keeper):
+            self._keeper = None
+        plain = kinds.is_plain(loader)
+        self._indexed = plain and not kinds.is_stream(loader)
         self._sampler, self._source = _PreparedSampler(), loader
-        if self._indexed or (plain and loader.persistent_workers and _starts_lazily(loader.dataset)):
+        if self._indexed or (plain and loader.persistent_workers and kinds.starts_lazily(loader.dataset)):
             self._sampler_field = "sampler" if loader.batch_sampler is None else "batch_sampler"
             self._source = copy_loader(loader, **{self._sampler_field: self._sampler}, generator=torch.Generator())
-        # The last two positions, each with the epoch's count of batches. Lightning may have fetched one batch ahead.
-        self._recent: deque[tuple[int, Position]] = deque(maxlen=2)
+        # The last two batches: the epoch's count, the pass, the pass's count, and the keeper's state. Lightning may
+        # have fetched one batch ahead.
+        self._recent: deque[tuple[int, Position, int, Any]] = deque(maxlen=2)
         self.pause()
+
+    def restore_parts(self, position: Position) -> None:
+        """Give the samplers and datasets their saved states. It comes ahead of any hook that may change them."""
+        self._generators()  # a state may hold a generator's
+        if (sampler := self._distributed_sampler()) is not None and position["sampler_seed"] is not None:
+            sampler.seed = position["sampler_seed"]  # Lightning takes it from this process's seed
+        with self._isolated_rng:
+            self._parts.load_before_pass(position["parts_at_start"] if position["draws"] else position["parts"])
 
     def start_epoch(self, epoch: int, consumed: int, position: Position | None, *, fetches_ahead: bool) -> None:
         """Prepare an epoch of which `consumed` batches are done. `position` is what `position()` returned there."""
-        position = position or {"pass": 0, "batch": consumed, "state": None}
-        self._count, self._keeps_states = consumed, self._stateful and fetches_ahead
+        position = position or new_position(consumed)
+        self._count, self._keeps_states = consumed, self._keeper is not None and fetches_ahead
         self._recent.clear()
-        self._recent.append((consumed, position))
+        self._recent.append((consumed, position, position["batch"], position["state"]))
         self._passes = self._all_passes(epoch, position)
 
     def pause(self) -> None:
@@ -181,12 +134,19 @@ class ResumableLoader:
 
     def position(self, consumed: int) -> Position:
         """Return the position after `consumed` batches of this epoch, or between two epochs for 0."""
-        position: Position = {"pass": 0, "batch": 0, "state": None}
+        position = new_position()
         if consumed:
-            position = next(recent for count, recent in reversed(self._recent) if count <= consumed)
-        if self._stateful and position["state"] is None:
-            return {**position, "state": self.loader.state_dict()}
-        return position
+            _, in_pass, batch, state = next(recent for recent in reversed(self._recent) if recent[0] <= consumed)
+            position = in_pass.copy()
+            position["batch"], position["state"] = batch, state
+        if self._keeper is not None and position["state"] is None:
+            position["state"] = self._keeper_state()
+        sampler = self._distributed_sampler()
+        return {
+            **position,
+            "parts": self._parts.state_dict(),
+            "sampler_seed": None if sampler is None else sampler.seed,
+        }
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -201,86 +161,152 @@ class ResumableLoader:
     def __reduce__(self) -> tuple[Any, ...]:
         return list, ()  # a spawned worker may be sent the Trainer, but never iterates it
 
+    def _keeper_state(self) -> Any:
+        return pack(self._keeper.state_dict())
+
+    def _distributed_sampler(self) -> DistributedSampler[Any] | None:
+        for holder in (self.loader, getattr(self.loader, "batch_sampler", None)):
+            if isinstance(sampler := getattr(holder, "sampler", None), DistributedSampler):
+                return sampler
+        return None
+
+    def _generators(self) -> list[tuple[torch.Generator, int]]:
+        """Return the loader's generators, each with the seed that the user gave it."""
+        found = [] if self._keeper is self.loader else kinds.torch_generators(self.loader)
+        known = self._context.generators
+        return [(one, known.setdefault(one, (one.initial_seed(), one.get_state()))[0]) for one in found]
+
     def _all_passes(self, epoch: int, position: Position) -> Iterator[Iterator[Any]]:
         """Yield an iterator of batches for each pass over the loader in this epoch, from `position` on."""
-        pass_number, skip = position["pass"], position["batch"]
-        state = position["state"] if self._stateful else None
-        new_epoch = state is not None and self._count == 0
-        if state is not None:
+        pass_number = position["pass"]
+        has_state = self._keeper is not None and position["state"] is not None
+        new_epoch = has_state and self._count == 0 and position["cut"] is None
+        if has_state:
             with self._isolated_rng:
-                self.loader.load_state_dict(state)
+                self._keeper.load_state_dict(unpack(position["state"]))
                 if new_epoch:
                     iter(self.loader)  # use up the pass that the state is from, as the saved run did
         if pass_number:
             yield iter(())  # tells a cycling `CombinedLoader` that this loader has run out once
-        first = self._pass(epoch, pass_number, skip)
+        first = self._pass(epoch, position)
         if pass_number or new_epoch:  # an empty pass would now end the epoch
             if (batch := next(first, _END)) is _END:
                 if not new_epoch:
                     pass_number += 1
-                first = self._pass(epoch, pass_number, 0)
+                first = self._pass(epoch, {**new_position(), "pass": pass_number})
             else:
                 first = itertools.chain([batch], first)
         yield first
         for later in itertools.count(pass_number + 1):
-            yield self._pass(epoch, later, 0)
+            yield self._pass(epoch, {**new_position(), "pass": later})
 
-    def _pass(self, epoch: int, pass_number: int, skip: int) -> Iterator[Any]:
-        key = (self._seed, epoch, pass_number)
+    def _pass(self, epoch: int, saved: Position) -> Iterator[Any]:
+        """Yield the batches of one pass, from a position in it."""
+        key, skip = (self._seed, epoch, saved["pass"]), saved["batch"]
+        current: Position = {**saved, "draws": 0, "parts_at_start": self._parts.state_dict()}
+        is_replayed = not self._indexed and (self._keeper is None or saved["state"] is None)
         with self._isolated_rng:
-            source = self._start(key, skip)
-        first = skip if self._indexed or self._stateful else 0  # any other loader replays the skipped batches
-        for index in itertools.count(first):
+            if is_replayed and saved["cut"] is not None:
+                source, is_replayed = self._rebatched_stream(epoch, saved, saved["cut"]), False
+            else:
+                source = self._start(key, saved, current)
+        for index in itertools.count(0 if is_replayed else skip):
             with self._isolated_rng:
                 if not self._indexed:
+                    if index == saved["draws"] > 0:
+                        self._parts.load_in_pass(saved["parts"])
+                    current["draws"] = index + 1
                     seed_all(derive_seed(*key, "fetch", index))
                 batch = next(source, _END)
             if batch is _END:
                 return
             if index >= skip:
                 self._count += 1
-                state = copy.deepcopy(self.loader.state_dict()) if self._keeps_states else None
-                self._recent.append((self._count, {"pass": pass_number, "batch": index + 1, "state": state}))
+                state = self._keeper_state() if self._keeps_states else None
+                self._recent.append((self._count, current, index + 1, state))
                 yield batch
 
-    def _start(self, key: tuple[int, int, int], skip: int) -> Iterator[Any]:
+    def _start(self, key: PassKey, saved: Position, current: Position) -> Iterator[Any]:
         seed_all(derive_seed(*key, "start"))
-        generators = [] if self._stateful else _loader_generators(self.loader)
-        for generator in generators:
-            if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
-                current = generator.initial_seed(), generator.get_state()
-                first_seed, _ = self._generators.setdefault(generator, current)
-                generator.manual_seed(derive_seed(first_seed, *key[1:]) >> 64)
-        return iter(self.loader) if self._source is self.loader else self._start_copy(key, skip)
-
-    def _start_copy(self, key: tuple[int, int, int], skip: int) -> Iterator[Any]:
-        sampler = getattr(self.loader, self._sampler_field)
-        prepared = self._map_indices(sampler, key, skip) if self._indexed else self._stream_requests(sampler, key)
-        self._sampler.indices = prepared
-        # Persistent workers get their base seed once, in whichever epoch this process begins.
-        base_key = key[:1] if self.loader.persistent_workers else key
-        self._source.generator.manual_seed(derive_seed(*base_key) >> 64)
-        with protected_from_sigterm(self._source):
+        for generator, first_seed in self._generators():
+            generator.manual_seed(derive_seed(first_seed, *key[1:]) >> 64)
+        if self._source is not self.loader:
+            if self._indexed:
+                self._sampler.indices = self._seeded_indices(key, saved, current)
+            else:
+                sampler = getattr(self.loader, self._sampler_field)
+                self._sampler.indices = seeding.stream_requests(sampler, key, self.loader.num_workers)
+            # Persistent workers get their base seed once, in whichever epoch this process begins.
+            base_key = key[:1] if self.loader.persistent_workers else key
+            self._source.generator.manual_seed(derive_seed(*base_key) >> 64)
+        with protected_from_sigterm(self._source) if kinds.is_plain(self._source) else contextlib.nullcontext():
             batches: Iterator[Any] = iter(self._source)
         return batches
 
-    def _map_indices(self, sampler: Iterable[Any], key: tuple[int, int, int], skip: int) -> Iterator[Any]:
-        """Yield the indices of each batch from `skip` on, each with the seed for loading it."""
-        draws_as_it_goes = type(sampler) is not BatchSampler or type(sampler.sampler) not in _DRAW_AT_THE_START
-        seed_all(derive_seed(*key, "order", 0))
-        for index, indices in enumerate(sampler):
-            if index >= skip:
-                seed = derive_seed(*key, "batch", index, self._rank)
-                if self.loader.num_workers:
-                    yield _SeededIndices(_seed_batch, seed, indices)
-                else:
-                    yield _seed_batch(seed, indices)
-            if draws_as_it_goes:
-                seed_all(derive_seed(*key, "order", index + 1))
+    def _seeded_indices(self, key: PassKey, saved: Position, current: Position) -> Iterator[Any]:
+        """Yield the indices of each batch from the saved position on, each with the seed for loading it."""
+        batches = self._indices(key, saved, current)
+        done = saved["batch"] - (saved["cut"]["batch"] if saved["cut"] else 0)
+        # The sampler goes as far as it had gone, which is ahead of the loop if there are workers.
+        ahead = list(itertools.islice(batches, done, max(done, saved["draws"])))
+        if saved["draws"]:
+            self._parts.load_in_pass(saved["parts"])
+        for index, indices in enumerate(itertools.chain(ahead, batches), saved["batch"]):
+            seed = derive_seed(*key, "batch", index, self._context.rank)
+            if self.loader.num_workers:
+                yield seeding.SeededIndices(seeding.seed_batch, seed, indices)
+            else:
+                yield seeding.seed_batch(seed, indices)
 
-    def _stream_requests(self, sampler: Iterable[Any], key: tuple[int, int, int]) -> Iterator[Any]:
-        """Yield a stream's empty requests. The first one to each persistent worker seeds it for this pass."""
-        requests = iter(sampler)
-        for request in itertools.islice(requests, self.loader.num_workers):
-            yield _SeededIndices(_seed_stream, derive_seed(*key), request)
-        yield from requests
+    def _indices(self, key: PassKey, saved: Position, current: Position) -> Iterator[Any]:
+        """Yield the indices of each batch of a pass, or of what a cut has left of it, and count the draws."""
+        sampler, world_size = getattr(self.loader, self._sampler_field), self._context.world_size
+        if saved["cut"] is not None and (order := saved["order"]) is not None:
+            whole, stride = sample_order.rebuild(order, sampler, key), order["ranks"] or 1
+            first = list(itertools.islice(whole, _HEAD * stride))
+            _check_head(saved, first[order["rank"] :: stride])
+            rest = itertools.islice(itertools.chain(first, whole), saved["cut"]["samples"], None)
+            batches = sample_order.batches_of_rest(rest, order, sampler, world_size)
+        else:
+            if kinds.can_be_rebatched(self.loader):
+                current["order"] = sample_order.describe_order(sampler, world_size)
+            batches = seeding.draw_indices(sampler, key)
+        for indices in batches:
+            if current["draws"] == 0 and saved["cut"] is None and isinstance(indices, list):
+                current["head"] = [int(index) for index in indices[:_HEAD] if isinstance(index, Integral)]
+                _check_head(saved, current["head"])
+            current["draws"] += 1
+            yield indices
+        current["draws"] += 1  # the sampler's last lines have run
+
+    def _rebatched_stream(self, epoch: int, saved: Position, cut: Cut) -> Iterator[Any]:
+        """Yield a stream's batches after a cut. It is read in batches of its first size, which shapes its order."""
+        batches = self.loader.batch_sampler
+        old_batches = BatchSampler(batches.sampler, cut["old_batch_size"], batches.drop_last)
+        lists = copy_loader(self.loader, batch_sampler=old_batches, collate_fn=list, pin_memory=False)
+        with contextlib.closing(ResumableLoader(lists, self._seed, self._context)) as old:
+            start: Position = {**new_position(cut["old_batches"]), "pass": saved["pass"]}
+            old.start_epoch(epoch, 0, start, fetches_ahead=False)
+            samples = itertools.chain.from_iterable(old._pass(epoch, start))  # noqa: SLF001
+            rest = itertools.islice(
+                samples, cut["samples"] + (saved["batch"] - cut["batch"]) * batches.batch_size, None
+            )
+            for index, batch in enumerate(BatchSampler(rest, batches.batch_size, batches.drop_last), saved["batch"]):
+                seed_all(derive_seed(self._seed, epoch, saved["pass"], "collate", index))
+                yield self.loader.collate_fn(batch)
+
+
+def _check_head(saved: Position, head: list[Any]) -> None:
+    """Warn if a resumed pass begins with other indices than it did."""
+    if any(old != new for old, new in zip(saved["head"], head, strict=False)):
+        order = saved["order"]
+        done = f"{saved['batch']} batches"
+        if order is not None:
+            done = f"{saved['batch'] * order['batch_size'] * (order['ranks'] or 1)} samples"
+        if saved["cut"] is not None:
+            done = f"{saved['cut']['samples']} samples"
+        warnings.warn(
+            f"AutoResume: the sampler's order differs from the one that this epoch began with, so up to {done} may be "
+            "seen twice and as many skipped. Give the sampler a state_dict, or draw from the global generators.",
+            stacklevel=1,
+        )

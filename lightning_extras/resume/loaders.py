@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.resume.loader import Position, ResumableLoader
+from lightning_extras.resume.loader import Context, Position, ResumableLoader
 from lightning_extras.resume.random_state import derive_seed
 
 
@@ -19,7 +18,9 @@ class ResumableLoaders:
     def __init__(self, trainer: Trainer, seed: int) -> None:
         self._trainer, self.seed = trainer, seed
         self._loaders: list[ResumableLoader] = []
-        self._generators: dict[torch.Generator, tuple[int, torch.Tensor]] = {}
+        # This is not the global rank, since the ranks of one tensor-parallel group must be given the same batches.
+        shares = trainer.distributed_sampler_kwargs or {}
+        self._context = Context(shares.get("rank", 0), trainer.world_size)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -29,7 +30,7 @@ class ResumableLoaders:
                 yield
         finally:
             self._close()
-            for generator, (_, state) in self._generators.items():
+            for generator, (_, state) in self._context.generators.items():
                 generator.set_state(state)
 
     def _close(self) -> None:
@@ -38,13 +39,16 @@ class ResumableLoaders:
 
     def _wrap(self, loaders: list[Any]) -> list[ResumableLoader]:
         self._close()
-        # This is not the global rank, since the ranks of one tensor-parallel group must be given the same batches.
-        rank = (self._trainer.distributed_sampler_kwargs or {}).get("rank", 0)
         self._loaders = [
-            ResumableLoader(loader, seed=derive_seed(self.seed, index), rank=rank, generators=self._generators)
+            ResumableLoader(loader, derive_seed(self.seed, index), self._context)
             for index, loader in enumerate(loaders)
         ]
         return list(self._loaders)
+
+    def restore_parts(self, positions: list[Position]) -> None:
+        """Give the loaders' samplers and datasets their saved states."""
+        for loader, position in zip(self._loaders, positions, strict=False):
+            loader.restore_parts(position)
 
     def start_epoch(self, positions: list[Position] | None) -> None:
         """Start fetching at the loop's current batch: from saved `positions`, or else by counting batches."""

@@ -1,31 +1,49 @@
 """Notice a changed optimizer config, which loading the optimizer's state would undo in silence."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal, TypedDict
 
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_extras.config import descriptions
+from lightning_extras.config.descriptions import Changes, describe_all
 from lightning_extras.config.nests import map_leaves, to_builtins
+from lightning_extras.config.specs import ResolvedSpec, accepted_options
+from lightning_extras.optim.curves import CURVES
+from lightning_extras.optim.inspection import children_of
+from lightning_extras.optim.scheduler import Schedule
+from lightning_extras.optim.to_lightning import schedulers_of
+from lightning_extras.optim.torch_schedulers import options_of
 
-# A combined optimizer has no defaults of its own, so these are read from every group.
-_COMMON = ("lr", "weight_decay", "momentum", "betas", "eps")
 # These choose a kernel, often by the device, and don't change what is computed.
 _KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
+# Programs often work these options of torch's schedulers out from the run's length.
+_LENGTHS = {"T_max", "total_steps", "total_iters", "end_step", "milestones", "_milestones"}
 
 
 class OptimizerRecord(TypedDict):
-    """A run's optimizer settings, by dotted key. `tuned` says that `lr_find` may have changed the rates."""
+    """A run's optimizer settings, by dotted key.
+
+    `settings` has the config of `set_optimizer` if that is the `source`, and `built` describes the objects themselves.
+    `tuned` says that `lr_find` may have changed the rates. `limits` are the Trainer's `max_epochs` and `max_steps`.
+    """
 
     source: Literal["config", "objects"]
     settings: dict[str, Any]
+    built: dict[str, Any]
     tuned: bool
+    limits: list[int | None] | None
 
 
-def from_mixin(module: nn.Module, *, tuned: bool) -> OptimizerRecord | None:
-    """Describe the config that `set_optimizer` was given, or return None if it was not called."""
+def describe_config(module: nn.Module, *, tuned: bool) -> OptimizerRecord:
+    """Describe the config that `set_optimizer` was given, if it was called."""
     config = getattr(module, "_lx_optimizer_config", None)
-    return OptimizerRecord(source="config", settings=dict(_dotted(config)), tuned=tuned) if config else None
+    settings = dict(_dotted(config or {}))
+    return OptimizerRecord(
+        source="config" if config else "objects", settings=settings, built={}, tuned=tuned, limits=None
+    )
 
 
 def _dotted(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -36,37 +54,86 @@ def _dotted(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def from_trainer(trainer: Trainer, *, tuned: bool) -> OptimizerRecord:
-    """Describe the Trainer's optimizers, before they have stepped or loaded a state."""
+def describe_built(trainer: Trainer) -> dict[str, Any]:
+    """Describe the Trainer's optimizers and schedulers, before they have stepped or loaded a state."""
     schedulers = trainer.lr_scheduler_configs
-    settings: dict[str, Any] = {
+    built: dict[str, Any] = {
         "optimizers": [type(optimizer).__name__ for optimizer in trainer.optimizers],
+        "classes": [type(child).__name__ for optimizer in trainer.optimizers for child in children_of(optimizer)],
         "groups": [len(optimizer.param_groups) for optimizer in trainer.optimizers],
         "schedulers": [f"{type(config.scheduler).__name__} per {config.interval}" for config in schedulers],
     }
+    group_keys = set(_KERNEL_CHOICES)
     for i, optimizer in enumerate(trainer.optimizers):
+        options = {key for child in children_of(optimizer) for key in child.defaults} - set(_KERNEL_CHOICES)
+        options |= {"lr", "weight_decay", "momentum", "betas", "eps"}
+        group_keys |= options
         for j, group in enumerate(optimizer.param_groups):
             unscheduled = {**group, "lr": group.get("initial_lr", group.get("lr"))}
-            for key in (*_COMMON, *optimizer.defaults):
-                if key in group and key not in _KERNEL_CHOICES:
-                    # The stored format knows a function or a class only by its type.
-                    value = map_leaves(lambda leaf: type(leaf) if callable(leaf) else leaf, unscheduled[key])
-                    settings[f"optimizer{i}.group{j}.{key}"] = to_builtins(value)
-    return OptimizerRecord(source="objects", settings=settings, tuned=tuned)
+            for key in [key for key in group if key in options]:
+                # The stored format knows a function or a class only by its type.
+                value = map_leaves(lambda leaf: type(leaf) if callable(leaf) else leaf, unscheduled[key])
+                built[f"optimizer{i}.group{j}.{key}"] = to_builtins(value)
+            # A torch scheduler may have put its own rates into the group.
+            built |= describe_all(
+                {f"optimizer{i}.group{j}.{key}": group[key] for key in ("max_lr", "min_lr") if key in group}
+            )
+    for i, (_, scheduler) in enumerate(schedulers_of(trainer)):
+        if not isinstance(scheduler, Schedule):
+            built |= describe_all({f"scheduler{i}": options_of(scheduler)})
+        elif scheduler.setup.spec.name not in CURVES:  # a curve's options are plain, and all in the config
+            built |= describe_all({f"scheduler{i}": _arguments(scheduler.setup.spec)})
+    for label, setup in (getattr(trainer.lightning_module, "_lx_optimizer_setups", None) or {}).items():
+        arguments = {key: value for key, value in _arguments(setup.spec).items() if key not in group_keys}
+        built |= describe_all({label or "optimizer": arguments})
+    return built
 
 
-def differences(saved: OptimizerRecord, now: OptimizerRecord) -> list[str]:
-    """List what differs between two records. Rates don't count if either run was tuned.
+def _arguments(spec: ResolvedSpec) -> dict[str, Any]:
+    """Return what a spec's factory is called with, including a partial's keywords and the defaults beside them."""
+    if not isinstance(spec.target, functools.partial):
+        return spec.options
+    accepted = accepted_options(spec.target, skip=1) or {}
+    defaults = {key: one.default for key, one in accepted.items() if one.default is not one.empty}
+    return defaults | spec.target.keywords | spec.options
 
-    >>> saved = OptimizerRecord(source="config", settings={"a.lr": 0.1}, tuned=False)
-    >>> differences(saved, {**saved, "settings": {"a.lr": 0.2, "a.eps": 0.5}})
-    ['a.lr was 0.1 and is 0.2', 'a.eps was None and is 0.5']
-    """
-    if saved["source"] != now["source"]:
-        return []
-    old, new = saved["settings"], now["settings"]
+
+def differences(saved: OptimizerRecord, now: OptimizerRecord) -> Changes:
+    """Return what differs between two records. Rates don't count if either run was tuned."""
     # Another release of torch may give an optimizer other keys, but a key that a config gains or loses is a change.
-    keys = [key for key in {**old, **new} if now["source"] == "config" or (key in old and key in new)]
+    changes = descriptions.differences(saved["built"], now["built"], shared_keys_only=True)
+    if saved["source"] == now["source"] == "config":
+        changes = descriptions.differences(saved["settings"], now["settings"]) | changes
     if saved["tuned"] or now["tuned"]:
-        keys = [key for key in keys if not key.endswith(".lr")]
-    return [f"{key} was {old.get(key)!r} and is {new.get(key)!r}" for key in keys if old.get(key) != new.get(key)]
+        return {key: pair for key, pair in changes.items() if not f".{key}".endswith((".lr", "_lr"))}
+    return changes
+
+
+def show(changes: Changes, now: OptimizerRecord, saved: OptimizerRecord) -> str:
+    """Return the changes as text, in the config's words where it has them."""
+    in_config = {key: pair for key, pair in changes.items() if key in now["settings"] or key in saved["settings"]}
+    others = {key: pair for key, pair in changes.items() if key != "classes" or "optimizers" not in changes}
+    return descriptions.show(in_config or others)
+
+
+def follow_the_length(changes: Changes, saved: OptimizerRecord, now: OptimizerRecord) -> bool:
+    """Return whether all changes may come from another length of the run, and are in schedulers of the user's own."""
+    if now["source"] == "config" or not all(key.startswith("scheduler") and "." in key for key in changes):
+        return False
+    return saved["limits"] != now["limits"] or all(_LENGTHS.intersection(key.split(".")) for key in changes)
+
+
+def in_force(saved: OptimizerRecord, now: OptimizerRecord) -> OptimizerRecord:
+    """Return the record of a run that has loaded the saved states into optimizers with other settings.
+
+    A curve keeps no options in the state, so a new one runs, from the old rate and warm-up.
+    """
+    settings = dict(saved["settings"])
+    for name in [key for key in settings if f".{key}".endswith(".scheduler.name")]:
+        prefix = name.removesuffix("name")
+        if settings[name] in CURVES and now["settings"].get(name) in CURVES:
+            for key in [
+                key for key in settings | now["settings"] if key.startswith(prefix) and key != f"{prefix}warmup"
+            ]:
+                settings[key] = now["settings"].get(key)
+    return {**saved, "settings": settings}

@@ -1,15 +1,18 @@
 """Restore what Lightning doesn't, so that the training loop stands exactly where the saved run stood."""
 
 import contextlib
-import math
+from typing import Any
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, Timer
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_info, rank_zero_warn
+from torch import Tensor
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.resume import random_state, state
-from lightning_extras.resume.loader import Position, why_inexact
+from lightning_extras.config import descriptions
+from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.resume import layout, random_state, recipe, state, stock_callbacks
+from lightning_extras.resume.loader_kinds import why_inexact
 from lightning_extras.resume.startup import Startup
 
 
@@ -19,13 +22,13 @@ class LoopRestorer:
     Attributes:
         seed: The seed of the train loaders, or None if the saved run was not exact.
         positions: Where each train loader goes on.
-        validation_log_steps: The steps at which validation logs next, until a validation has taken them.
+        flags: The flags that the saved run had changed.
+        validation_log_steps: The steps at which validation logs next. They can be set only once it has begun.
     """
 
     def __init__(self, trainer: Trainer, startup: Startup, *, exact: bool) -> None:
         assert startup.saved is not None
-        self._trainer, self._saved, self._path, self._exact = trainer, startup.saved, startup.path, exact
-        self._stays_stopped = self._saved["stopped"] and not startup.is_explicit
+        self._trainer, self._startup, self._saved, self._exact = trainer, startup, startup.saved, exact
         self._in_epoch = self._saved["batch"] > 0
         ranks = self._saved["ranks"]
         # With another number of ranks, all take rank 0's loaders, but only rank 0 takes its sums and random state.
@@ -34,25 +37,27 @@ class LoopRestorer:
         self._reloads_loaders = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
         self._first_epoch_patches = contextlib.ExitStack()
         self._first_batch_patches = contextlib.ExitStack()
+        self._first_objectives = recipe.describe_objectives(trainer)
         self.seed = self._own["seed"]
         self.positions = self._own["loaders"]
+        self.flags = self._own["flags"] or {}
         self.validation_log_steps = {} if self._reloads_loaders else self._saved["validation_log_steps"]
 
     def before_training(self) -> None:
         """Restore the values and the position in the epoch, and tell the user if the run is over or not exact."""
-        trainer = self._trainer
-        trainer.should_stop |= self._stays_stopped
+        trainer, startup = self._trainer, self._startup
+        trainer.should_stop |= startup.stays_stopped
         self._restore_values()
-        if self._saved["finished"] and self._is_over():
-            advice = "Raise max_epochs, max_steps or max_time to train on, or use another dirpath to start afresh."
-            if self._stays_stopped:
-                advice = "It was stopped early; pass that file as ckpt_path to train on."
-            rank_zero_info(f"AutoResume: the run finished at step {trainer.global_step}, in {self._path!r}.\n{advice}")
+        if startup.is_over:
+            self._report_the_end()
             return
-        if self._saved["finished"] and self._in_epoch:
+        if self._saved["finished"] and self._in_epoch:  # only format 1 has no state from before the end
             fit_loop.reopen_epoch(trainer)
-        if reasons := self._adapt_to_new_layout() + self._other_reasons_to_be_inexact():
-            rank_zero_warn(f"AutoResume: going on from {self._path!r}, but not exactly: {'; '.join(reasons)}.")
+        if self._own["flags"] is None:
+            stock_callbacks.unfreeze_added_groups(trainer, startup.changes.optimizers["built"]["groups"])
+        self._restore_state_types(startup.checkpoint.get("optimizer_states", []))
+        startup.changes.apply()
+        self._report_changes()
         if not self._in_epoch:
             fit_loop.forget_restart(trainer)
             return
@@ -69,55 +74,79 @@ class LoopRestorer:
         for name, metric in state.metrics_of(trainer).items():
             if self._has_own_state and name in self._own["metrics"]:
                 fit_loop.load_metric_state(metric, move_data_to_device(self._own["metrics"][name], metric.device))
+        stock_callbacks.set_spike_windows(trainer, self._own["spike_windows"])
         for name, param in trainer.lightning_module.named_parameters():
             if name in self._saved["gradients"]:
                 param.grad = self._saved["gradients"][name].to(param)
 
-    def _is_over(self) -> bool:
-        trainer = self._trainer
-        whole_epochs = trainer.current_epoch - 1 if self._in_epoch else trainer.current_epoch
-        out_of_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= whole_epochs
-        may_stop = trainer.current_epoch >= (trainer.min_epochs or 0)
-        may_stop &= trainer.global_step >= (trainer.min_steps or 0)
-        return (trainer.should_stop and may_stop) or out_of_epochs or 0 <= trainer.max_steps <= trainer.global_step
+    def _restore_state_types(self, states: list[dict[str, Any]]) -> None:
+        """Undo torch's cast of each number in an optimizer's state to its parameter's type. NAdam's is float32, say."""
+        if self._trainer.strategy.restore_checkpoint_after_setup:
+            return
+        for optimizer, saved in zip(self._trainer.optimizers, states, strict=False):
+            keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
+            for param, key in zip(parameters_of(optimizer), keys, strict=False):
+                for name, value in saved.get("state", {}).get(key, {}).items():
+                    loaded = optimizer.state[param].get(name) if isinstance(value, Tensor) else None
+                    if isinstance(loaded, Tensor) and value.ndim == 0 < param.ndim and loaded.dtype != value.dtype:
+                        optimizer.state[param][name] = value.to(loaded.device)
 
-    def _adapt_to_new_layout(self) -> list[str]:
-        """Return how the data layout has changed. If it has, move to the same share of the epoch."""
+    def _report_the_end(self) -> None:
+        trainer, startup = self._trainer, self._startup
+        trainer.should_stop |= state.is_out_of_time(stock_callbacks.callbacks_of(trainer, Timer))
+        advice = "Raise max_epochs, max_steps or max_time to train on, or use another dirpath to start afresh."
+        if startup.stays_stopped:
+            advice = "It was stopped early; pass that file as ckpt_path to train on."
+        rank_zero_info(f"AutoResume: the run finished at step {trainer.global_step}, in {startup.path!r}.\n{advice}")
+        notes, key = list(startup.changes.notes), layout.DATASET_LENGTH
+        new = layout.data_layout(trainer)[key]
+        if (old := self._saved["layout"].get(key, new)) != new and not self._reloads_loaders:
+            notes.append(f"The {key} was {old} and is {new}.")
+        if notes:
+            rank_zero_warn(
+                f"AutoResume: the run in {startup.path!r} is finished, and trains no more. {' '.join(notes)}"
+            )
+
+    def _report_changes(self) -> None:
+        """Move to the place in a new data layout, and say in one warning all that has changed or is not exact."""
         trainer = self._trainer
-        old, new = self._saved["layout"], state.data_layout(trainer)
+        old, new = self._saved["layout"], layout.data_layout(trainer)
         if self._reloads_loaders and not self._in_epoch:  # the loaders may change by design
             old = {**new, "world size": old["world size"], "accumulation": old["accumulation"]}
-        changes = [f"the {key} was {old[key]} and is {new[key]}" for key in old if old[key] != new[key]]
-        if not changes:
-            return []
-        batch = self._saved["batch"]
-        if self._in_epoch:
-            before, now = old["batches in an epoch"], new["batches in an epoch"]
-            batch = batch * now // before if math.isfinite(before + now) else min(batch, now - 1)
-            batch = int(max(0, batch - batch % trainer.accumulate_grad_batches))
+        reasons = [f"the {key} was {old[key]} and is {new[key]}" for key in old if old[key] != new[key]]
+        notes = list(self._startup.changes.notes)
+        if self._in_epoch and (reasons or not self._exact or self.positions is None):
+            positions = self.positions if self._exact else None
+            batch, self.positions, note = layout.move_to_next_sample(trainer, old, new, self._saved["batch"], positions)
             fit_loop.set_batches_done(trainer, batch)
-        if self.positions is not None:
-            kept = self.positions if len(self.positions) == len(new["batch size"]) else []
-            self.positions = [Position({"pass": 0, "batch": batch, "state": saved["state"]}) for saved in kept]
-        return changes
+            notes.insert(0, note)
+        elif self.positions is not None and len(self.positions) != len(new["batch size"]):
+            self.positions = None
+        reasons += self._other_reasons_to_be_inexact()
+        if reasons or notes:
+            inexact = f", but not exactly: {'; '.join(reasons)}" if reasons else ""
+            rank_zero_warn(" ".join([f"AutoResume: going on from {self._startup.path!r}{inexact}.", *notes]))
 
     def _other_reasons_to_be_inexact(self) -> list[str]:
+        trainer, reasons = self._trainer, []
+        for swa in stock_callbacks.callbacks_of(trainer, StochasticWeightAveraging):
+            saved = self._startup.checkpoint["callbacks"].get(swa.state_key, {})
+            epochs = saved.get("latest_update_epoch", -1) + 1
+            if saved.get("n_averaged") and epochs - saved["n_averaged"] != swa.swa_start:
+                reasons.append(f"SWA began in epoch {epochs - saved['n_averaged']}, and would now in {swa.swa_start}")
         if not self._exact:
-            return ["with exact=False the epoch's loader starts again"] if self._in_epoch else []
-        reasons = ["it was saved with exact=False"] if self.seed is None else []
-        return reasons + sorted(set(filter(None, map(why_inexact, fit_loop.train_loaders(self._trainer)))))
+            return [*reasons, "with exact=False the epoch's loader starts again"] if self._in_epoch else reasons
+        if self.seed is None:
+            reasons.append("it was saved with exact=False")
+        return reasons + sorted(set(filter(None, map(why_inexact, fit_loop.train_loaders(trainer)))))
 
     def before_first_epoch(self) -> None:
         """Restore what an `on_train_start` hook could have disturbed. The saved run had those behind it."""
-        trainer = self._trainer
-        fit_loop.set_last_reload(trainer, self._saved["last_reload"])
-        if not self._in_epoch:
+        fit_loop.set_last_reload(self._trainer, self._saved["last_reload"])
+        if self._in_epoch:
+            stock_callbacks.continue_epoch(self._trainer)
+        else:
             self._restore_random_state()
-            return
-        # Lightning rightly skips the start of an epoch that is under way, but these two keep nothing in a checkpoint.
-        for callback in state.callbacks_of(trainer, Callback):
-            if isinstance(callback, GradientAccumulationScheduler | ProgressBar):
-                callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
     def before_first_batch(self) -> None:
         """Leave the loop as if it had never stopped."""
@@ -125,11 +154,12 @@ class LoopRestorer:
         if self._in_epoch:
             fit_loop.forget_restart(self._trainer)
             self._restore_random_state()
-
-    def before_validation(self) -> None:
-        """Restore the steps at which validation logs. Any earlier, Lightning would reset them with the loaders."""
-        fit_loop.validation_log_steps(self._trainer).update(self.validation_log_steps)
-        self.validation_log_steps = {}
+        in_force, now = self._saved["objectives"], recipe.describe_objectives(self._trainer)
+        if in_force is not None and now == self._first_objectives and (lost := descriptions.differences(in_force, now)):
+            rank_zero_warn(
+                f"AutoResume: the resume is not exact, since a hook had set another loss or metric: "
+                f"{descriptions.show(lost)}. Set it for the current epoch in on_train_start too."
+            )
 
     def _restore_random_state(self) -> None:
         if self._has_own_state:

@@ -1,21 +1,27 @@
-"""The start of a fit: choose a checkpoint, read it, and check that the optimizers still match it."""
+"""The start of a fit: choose a checkpoint, read it, and prepare it for Lightning to load."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 
 from lightning_extras._compat import fit_loop
 from lightning_extras.checkpoints import discovery, storage
 from lightning_extras.checkpoints.writers import using_plugin
 from lightning_extras.distributed import run_on_rank_zero
-from lightning_extras.resume import optimizer_config, state
-from lightning_extras.resume.optimizer_config import OptimizerRecord
+from lightning_extras.resume import ending, frozen, state, stock_callbacks
+from lightning_extras.resume.changes import ChangeCheck
+from lightning_extras.resume.settings import ResumeSettings
+from lightning_extras.resume.stock_callbacks import callbacks_of
 
 
 class Startup:
@@ -25,21 +31,34 @@ class Startup:
         path: The checkpoint that the fit resumes from, if any.
         is_explicit: Whether the user passed that checkpoint as `ckpt_path`.
         saved: Our state in that checkpoint, if it has any.
-        optimizers: The description of this run's optimizers, once it is known.
+        is_over: Whether its run is finished, and the Trainer's limits leave it so.
+        stays_stopped: Whether something other than a limit had ended that run, and still does.
+        as_built: The names of the weights that it leaves as the program builds them, or None for all.
+        checkpoint: The checkpoint itself, until training starts.
     """
 
-    def __init__(self, trainer: Trainer, folder: str, *, rate_was_tuned: bool) -> None:
-        self._trainer, self._folder, self._rate_was_tuned = trainer, folder, rate_was_tuned
+    def __init__(self, trainer: Trainer, settings: ResumeSettings) -> None:
+        self._trainer, self._settings, self._folder = trainer, settings, settings.folder
+        self.changes = ChangeCheck(trainer, settings)
         self.path: str | None = None
-        self.is_explicit = False
         self.saved: state.RunState | None = None
-        self.optimizers: OptimizerRecord | None = None
-        self._checkpoint: dict[str, Any] = {}
+        self.is_explicit = self.is_over = self.stays_stopped = False
+        self.as_built: set[str] | None = None
+        self.checkpoint: dict[str, Any] = {}
+        self._fit_has_started = False
+        # Their own `setup`, which follows ours, gives these a folder that changes with the logger's version.
+        self._without_folder = [one for one in callbacks_of(trainer, ModelCheckpoint) if one.dirpath is None]
+
+    @property
+    def is_same_run(self) -> bool:
+        """Whether the fit goes on from a file that was saved in this folder, and not from a branch or a copy."""
+        return self.saved is not None and not self.is_explicit and self.saved["folder"] == self._settings.folder_id
 
     def restore(
         self, restore: Callable[..., None], given: storage.Location | None, weights_only: bool | None = None
     ) -> None:
         """Call Lightning's `restore` with our choice of a checkpoint. `given` is Lightning's own choice."""
+        self.changes.describe_program()
         self.path, self.is_explicit = run_on_rank_zero(
             self._trainer.strategy, lambda: self._choose(given, weights_only), "AutoResume"
         )
@@ -49,30 +68,55 @@ class Startup:
     def _choose(self, given: storage.Location | None, weights_only: bool | None) -> tuple[str | None, bool]:
         storage.make_folder(self._folder)  # a folder that can't be written fails now, not after the first epoch
         path = None if given is None else str(given)
-        if path is not None and path != fit_loop.requeue_checkpoint(self._trainer):
+        is_requeue = path == fit_loop.requeue_checkpoint(self._trainer)
+        if path is not None and not is_requeue and not self._is_from_on_exception(path):
             if discovery.has_our_name(path):  # any other file may be meant for a plugin of the user's
                 storage.require_valid(path)
             return path, True
-        newest = discovery.newest_valid(self._folder)
-        if newest is None or (path is not None and _step_of(path, weights_only) > newest.step):
+        newest = discovery.newest_valid(self._folder, to_resume=True)
+        if newest is None or (path is not None and is_requeue and _step_of(path, weights_only) > newest.step):
             return path, False
         return storage.join(self._folder, newest.name), False
+
+    def _is_from_on_exception(self, path: str) -> bool:
+        """Return whether `OnExceptionCheckpoint` has made Lightning choose this file, its own or a `last.ckpt`."""
+        own = [callback.ckpt_path for callback in callbacks_of(self._trainer, OnExceptionCheckpoint)]
+        return path in own or (bool(own) and os.path.basename(path).startswith(ModelCheckpoint.CHECKPOINT_NAME_LAST))
 
     def _read(self, read: Callable[..., None], *arguments: Any, **options: Any) -> None:
         trainer = self._trainer
         # A file that we chose has been verified, and is read as it is, whichever plugin the user has.
         with contextlib.nullcontext() if self.is_explicit else using_plugin(trainer.strategy, TorchCheckpointIO()):
             read(*arguments, **options)
-        checkpoint = fit_loop.pending_checkpoint(trainer)
-        self.saved = state.read(checkpoint, self.path)
+        self.checkpoint = fit_loop.pending_checkpoint(trainer)
         if self.is_explicit:
-            self._warn_of_later_checkpoints(checkpoint.get("global_step", 0))
-        elif self.saved is None:
+            self._warn_of_later_checkpoints(self.checkpoint.get("global_step", 0))
+        if (saved := state.read(self.checkpoint, self.path)) is not None:
+            self.changes.refuse_early(saved, self.path, is_explicit=self.is_explicit)
+            self._prepare(saved)
+        elif not self.is_explicit:
             rank_zero_warn(f"AutoResume: going on from {self.path!r}, but not exactly: it has no random state.")
-        if self.optimizers is None:  # FSDP reads after `on_fit_start`, and any other strategy before it
-            self._checkpoint = checkpoint
-            self.optimizers = optimizer_config.from_mixin(trainer.lightning_module, tuned=self._rate_was_tuned)
-        self._compare_optimizers()
+        stock_callbacks.before_load(trainer)
+        if isinstance(trainer.precision_plugin, DoublePrecision):  # Lightning would load into single precision first
+            trainer.precision_plugin.convert_module(trainer.lightning_module)
+        if self.saved is not None:
+            frozen.fill_in(self.checkpoint, self.saved["frozen"], trainer.lightning_module)
+        if not self._settings.save_frozen:
+            self.as_built = frozen.unchanged_by(self.checkpoint, trainer.lightning_module)
+        if self._fit_has_started:  # FSDP reads after `on_fit_start`, and any other strategy before it
+            self._compare()
+
+    def _prepare(self, saved: state.RunState) -> None:
+        """Choose the state before or after the end of a finished run."""
+        self.stays_stopped = saved["stopped"] and not self.is_explicit
+        if saved["finished"]:
+            earlier = ending.before_the_end(self.checkpoint)
+            self.is_over = ending.is_over(self._trainer, earlier, stays_stopped=self.stays_stopped)
+            self.checkpoint = ending.after_the_end(self.checkpoint) if self.is_over else earlier
+            fit_loop.set_pending_checkpoint(self._trainer, self.checkpoint)
+        self.saved = self.checkpoint[state.KEY]
+        for callback in self._without_folder if self.is_same_run else []:
+            callback.dirpath = self.checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath", callback.dirpath)
 
     def _warn_of_later_checkpoints(self, step: int) -> None:
         found = discovery.list_checkpoints(self._folder) if self._trainer.is_global_zero else []
@@ -85,26 +129,25 @@ class Startup:
 
     def on_fit_start(self) -> None:
         """Finish the start-up, now that the optimizers exist and any `LearningRateFinder` has run."""
-        trainer, tuned = self._trainer, self._rate_was_tuned
-        if self._checkpoint:  # such a finder has made Lightning forget it, which would leave the run at step 0
-            fit_loop.set_pending_checkpoint(trainer, self._checkpoint)
-            self._checkpoint = {}
-        if self.optimizers is None:
-            declared = optimizer_config.from_mixin(trainer.lightning_module, tuned=tuned)
-            self.optimizers = declared or optimizer_config.from_trainer(trainer, tuned=tuned)
-            self._compare_optimizers()
+        self._fit_has_started = True
+        if self.checkpoint:  # such a finder has made Lightning forget it, which would leave the run at step 0
+            fit_loop.set_pending_checkpoint(self._trainer, self.checkpoint)
+            self._compare()
 
-    def _compare_optimizers(self) -> None:
-        if self.saved is None or self.optimizers is None:
-            return
-        changes = optimizer_config.differences(self.saved["optimizers"], self.optimizers)
-        message = f"AutoResume: the optimizer config has changed since {self.path!r}: {'; '.join(changes)}.\n"
-        if changes and self.is_explicit:
-            rank_zero_warn(f"{message}Lightning loads the old values.")
-        elif changes:
-            raise ValueError(
-                f"{message}Resuming would bring the old values back. Undo the change, or use another dirpath."
-            )
+    def _compare(self) -> None:
+        if self.saved is not None:
+            self.changes.compare(self.checkpoint, self.saved, self.path, is_explicit=self.is_explicit)
+
+
+def load_for_evaluation(module: nn.Module, load: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> Any:
+    """Call a strategy's `load` for validate, test or predict, and complete a checkpoint of ours."""
+    checkpoint = load(path, *arguments, **options)
+    if checkpoint.get(state.KEY, {}).get("version") != state.VERSION:
+        return checkpoint
+    checkpoint, digests = ending.after_the_end(checkpoint), checkpoint[state.KEY]["frozen"]
+    frozen.verify(digests, module, str(path))
+    frozen.fill_in(checkpoint, digests, module)
+    return checkpoint
 
 
 def _step_of(path: str, weights_only: bool | None) -> int:

@@ -148,9 +148,9 @@ def test_it_goes_on_from_lightnings_own_files_and_leaves_them(trigger, name):
 def test_a_newer_format_raises():
     fit("run", max_epochs=1, resume={"keep": 1})
     checkpoint = torch.load("run/step_6_epoch_1.pt")
-    checkpoint["lightning_extras"] = {"version": 2}
+    checkpoint["lightning_extras"] = {"version": 3}
     torch.save(checkpoint, "run/step_6_epoch_1.pt")
-    with pytest.raises(RuntimeError, match=r"format version 2.*up to 1. Upgrade"):
+    with pytest.raises(RuntimeError, match=r"format version 3.*up to 2. Upgrade"):
         fit("run")
 
 
@@ -202,7 +202,7 @@ def test_damaged_files_ahead_do_not_push_valid_ones_out():
 def test_nothing_is_pruned_unless_the_new_file_reads_back_valid(monkeypatch):
     fit("run", crash=3, resume={"keep": 1})
     dump = checksum.dump
-    monkeypatch.setattr(checksum, "dump", lambda one, file: (dump(one, file), file.seek(99), file.write(b"lost")))
+    monkeypatch.setattr(checksum, "dump", lambda one, file, _: (dump(one, file), file.seek(99), file.write(b"lost")))
     with pytest.raises(DamagedCheckpointError, match="was just written"):
         fit("run", resume={"keep": 1})
     assert torch.load("run/step_2_epoch_0.pt")["global_step"] == 2

@@ -367,7 +367,7 @@ def test_raising_max_steps_continues_the_epoch_that_it_cut_short():
 @pytest.mark.parametrize(
     ("change", "reason", "steps"),
     [
-        ({"train": lambda: shuffled(batch_size=2)}, "the batch size was [4] and is [2]", 4 + 4 + 11),
+        ({"train": lambda: shuffled(batch_size=2)}, "the batch size was [4] and is [2]", 4 + 3 + 11),
         ({"train": lambda: shuffled(batch_size=11)}, "the batch size was [4] and is [11]", 4 + 1 + 2),
         ({"accumulate_grad_batches": 3}, "the accumulation was 1 and is 3", 4 + 1 + 2),
         ({"resume": {"exact": False}}, "exact=False", 12),

@@ -177,7 +177,7 @@ def test_a_background_save_holds_the_state_of_the_moment(device):
 
 def test_background_saves_reuse_one_copy(monkeypatch):
     addresses, dump = [], checksum.dump
-    monkeypatch.setattr(checksum, "dump", lambda one, file: (addresses.append(one["weights"]), dump(one, file)))
+    monkeypatch.setattr(checksum, "dump", lambda one, file, _: (addresses.append(one["weights"]), dump(one, file)))
     plugin = lx.SafeCheckpointIO(background=True)
     for seed in range(3):
         plugin.save_checkpoint(content(seed), f"{seed}.ckpt")

@@ -1,0 +1,119 @@
+"""Describe settings as builtins that can be stored, and show what differs between two descriptions."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import os
+import reprlib
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_extras.config.errors import list_some
+
+Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by dotted key
+
+SCALARS = (bool, int, float, str, type(None))
+_MAX_LISTED = 16
+_MAX_DEPTH = 8
+
+
+def digest(tensor: Tensor) -> str:
+    """Return the SHA-256 of a dense tensor's values."""
+    values = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
+    return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()
+
+
+def describe_all(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return each value in a nest of settings under a dotted key. Long lists and tensors become a digest.
+
+    >>> describe_all({"loss": functools.partial(round, ndigits=2), "betas": (0.9, 0.99)})
+    {'loss': 'round', 'loss.ndigits': 2, 'betas': [0.9, 0.99]}
+    """
+    return dict(item for key, value in settings.items() for item in _describe(value, str(key), 0))
+
+
+def _describe(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, functools.partial):
+        yield from _describe(value.func, path, depth)
+        value = dict(enumerate(value.args)) | value.keywords
+    elif isinstance(value, Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    elif isinstance(value, list | tuple) and not all(type(item) in SCALARS for item in value):
+        value = dict(enumerate(value)) if len(value) <= _MAX_LISTED else f"{len(value)} items"
+    if isinstance(value, Mapping) and depth < _MAX_DEPTH:
+        for key, item in value.items():
+            yield from _describe(item, f"{path}.{key}", depth + 1)
+    else:
+        yield path, _describe_leaf(value)
+
+
+def _describe_leaf(value: Any) -> Any:
+    if type(value) in SCALARS:
+        return value if value == value else "nan"
+    if isinstance(value, enum.Enum | os.PathLike | torch.dtype | range):
+        return str(value)
+    if isinstance(value, nn.Parameter):
+        return "a parameter"  # its values are trained, and no setting
+    if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
+        is_short = value.numel() <= _MAX_LISTED and not value.is_complex()
+        return value.tolist() if is_short else f"{value.numel()} values ({digest(value)[:12]})"
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return _describe_leaf(torch.tensor(np.array(value)))
+    if isinstance(value, list | tuple):
+        listed = [_describe_leaf(item) for item in value]
+        hashed = hashlib.sha256(repr(listed).encode()).hexdigest()
+        return listed if len(listed) <= _MAX_LISTED else f"{len(listed)} values ({hashed[:12]})"
+    if isinstance(value, nn.Module):
+        return _describe_module(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _describe_module(module: nn.Module) -> dict[str, Any]:
+    """Describe a loss or a metric by its class, its plain attributes and its class weights."""
+    states = getattr(module, "metric_state", {})
+    described = {"class": type(module).__name__}
+    for name, value in vars(module).items():
+        if type(value) in SCALARS and not name.startswith("_") and name != "training" and name not in states:
+            described[name] = _describe_leaf(value)
+    for name in ("weight", "pos_weight"):
+        if hasattr(module, name):
+            described[name] = _describe_leaf(getattr(module, name))
+    return described
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], *, shared_keys_only: bool = False) -> Changes:
+    """Return what differs between two descriptions. A missing key counts as None, unless `shared_keys_only`.
+
+    That is for keys that another release of a library may add or drop, and always holds for an object's attributes.
+
+    >>> differences({"lr": 0.1, "loss": {"class": "A", "k": 1}}, {"eps": 2, "loss": {"class": "A", "k": 2, "j": 3}})
+    {'lr': (0.1, None), 'loss.k': (1, 2), 'eps': (None, 2)}
+    """
+    changes: Changes = {}
+    for key in {**old, **new}:
+        before, now = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(now, dict):
+            changes |= {f"{key}.{name}": pair for name, pair in differences(before, now, shared_keys_only=True).items()}
+        elif before != now and (not shared_keys_only or (key in old and key in new)):
+            changes[key] = before, now
+    return changes
+
+
+def show(changes: Changes) -> str:
+    """Return the first few changes as text.
+
+    >>> show({"lr": (0.1, 0.2)})
+    'lr was 0.1 and is 0.2'
+    """
+    short = reprlib.Repr()
+    short.maxstring, short.maxlist = 100, _MAX_LISTED
+    listed = [f"{key} was {short.repr(old)} and is {short.repr(new)}" for key, (old, new) in changes.items()]
+    return "; ".join(listed) if len(listed) <= 10 else list_some(listed, 10)

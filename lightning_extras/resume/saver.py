@@ -1,0 +1,175 @@
+"""Decide when a save is due, build its checkpoint, and have it written."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
+from torch import Tensor
+
+from lightning_extras._compat import fit_loop
+from lightning_extras.checkpoints import discovery, storage
+from lightning_extras.checkpoints.background import SaveQueue
+from lightning_extras.checkpoints.writers import ShardWriter, choose_writer
+from lightning_extras.distributed import gather, run_on_rank_zero
+from lightning_extras.resume import ending, random_state, recipe, records, state, stock_callbacks
+from lightning_extras.resume.flags import Flags
+from lightning_extras.resume.frozen import FrozenWeights
+from lightning_extras.resume.layout import data_layout
+from lightning_extras.resume.loaders import ResumableLoaders
+from lightning_extras.resume.settings import ResumeSettings
+from lightning_extras.resume.startup import Startup
+from lightning_extras.timing.durations import Duration
+from lightning_extras.timing.trigger import Trigger
+
+STREAM_INTERVAL = Duration(600, "seconds")  # for a run whose epoch may never end
+
+
+@dataclass
+class Sources:
+    """The owners of the state that a checkpoint gets from us.
+
+    `validation_log_steps` are the restored steps at which validation logs, until a validation has used them.
+    """
+
+    flags: Flags
+    first_objectives: recipe.Recipe
+    loaders: ResumableLoaders | None = None
+    frozen: FrozenWeights | None = None
+    validation_log_steps: dict[int, int] = field(default_factory=dict)
+
+
+class Saver:
+    """Saves one fit. Every rank must make the same calls. `batch` counts an epoch's batches, and is 0 between two."""
+
+    def __init__(self, trainer: Trainer, settings: ResumeSettings, startup: Startup) -> None:
+        self._trainer, self._settings, self._startup = trainer, settings, startup
+        self.queue = SaveQueue(settings.background)
+        self._writer = choose_writer(trainer.strategy, settings.folder, self.queue)
+        self._is_sharded = isinstance(self._writer, ShardWriter)
+        if self._is_sharded and not settings.save_frozen:
+            raise ValueError(
+                f"AutoResume: save_frozen=False can't leave weights out of {type(trainer.strategy).__name__}'s shards. "
+                "Use one device or DDP, or save_frozen=True."
+            )
+        self._triggers: list[Trigger] = []
+        self._milestone_trigger: Trigger | None = None
+        self._milestones: set[str] = set()
+        self._before_end: dict[str, Any] | None = None  # empty on the ranks that write nothing
+        self._ends_at_milestone = False
+
+    def start(self) -> None:
+        """Begin to count, once the run's length is known."""
+        trainer, settings = self._trainer, self._settings
+        self._triggers = [Trigger(settings.every, trainer, "AutoResume: every", on_all_ranks=True)]
+        if settings.every.unit == "epochs" and math.isinf(trainer.num_training_batches):
+            self._triggers.append(Trigger(STREAM_INTERVAL, trainer, "AutoResume: every", on_all_ranks=True))
+            rank_zero_warn(
+                f"AutoResume: every is {str(settings.every)!r}, but the train loader has no length and may never end, "
+                "so it also saves every ten minutes. Give `every` in steps or minutes to choose."
+            )
+        if settings.keep_every is not None:
+            self._milestone_trigger = Trigger(settings.keep_every, trainer, "AutoResume: keep_every", on_all_ranks=True)
+
+    def poll(self) -> tuple[bool, bool]:
+        """Return whether a save is due now, and whether it is a milestone."""
+        step, epoch = self._trainer.global_step, self._trainer.current_epoch
+        fired = [trigger.fires(step, epoch) for trigger in self._triggers]
+        is_milestone = self._milestone_trigger is not None and self._milestone_trigger.fires(step, epoch)
+        return any(fired) or is_milestone, is_milestone
+
+    def save(self, sources: Sources, batch: int, *, milestone: bool) -> None:
+        """Save the run as it stands."""
+        self._write(self._build(sources, batch, finished=False), milestone)
+        for trigger in self._triggers:
+            trigger.restart()  # so that the time of the save doesn't count
+
+    def note_the_end(self, sources: Sources, batch: int, callback_states: dict[str, Any]) -> None:
+        """Keep the state from which a longer run would go on, unless one is kept already.
+
+        `callback_states` replace those that the callbacks give.
+        """
+        if self._before_end is not None:
+            return
+        self._ends_at_milestone = self.poll()[1]
+        checkpoint = self._build(sources, batch, finished=False)
+        checkpoint["callbacks"] |= callback_states
+        is_needed = self._trainer.is_global_zero
+        self._before_end = ending.snapshot(checkpoint, is_sharded=self._is_sharded) if is_needed else {}
+
+    def forget_the_end(self) -> None:
+        """Drop that state, since a hook has let the run go on."""
+        self._before_end = None
+
+    def save_the_end(self, sources: Sources, batch: int) -> None:
+        """Save the finished run."""
+        checkpoint = self._build(sources, batch, finished=True)
+        if self._before_end:
+            ending.add_way_back(checkpoint, self._before_end, self._trainer)
+        self._before_end = None
+        self._write(checkpoint, self._ends_at_milestone)
+
+    def wait(self) -> None:
+        """Block until the last save is written."""
+        run_on_rank_zero(self._trainer.strategy, self.queue.wait, "AutoResume")
+
+    def _write(self, checkpoint: dict[str, Any], milestone: bool) -> None:
+        trainer, settings, startup = self._trainer, self._settings, self._startup
+        name = discovery.file_name(trainer.global_step, trainer.current_epoch)
+        spare = storage.absolute(startup.path) if startup.path and startup.is_explicit else None
+        prune = partial(discovery.prune, settings.folder, name, settings.keep, spare, self._milestones)
+        self._writer.save(checkpoint, storage.join(settings.folder, name), then=prune, milestone=milestone)
+
+    def _build(self, sources: Sources, batch: int, *, finished: bool) -> dict[str, Any]:
+        trainer, changes = self._trainer, self._startup.changes
+        checkpoint = fit_loop.dump_checkpoint(trainer)
+        own = _rank_state(trainer, sources, batch)
+        objectives = recipe.describe_objectives(trainer)
+        # `max_time` is not stored as a stop, so that a rerun can raise that limit.
+        is_out_of_time = state.is_out_of_time(stock_callbacks.callbacks_of(trainer, Timer))
+        checkpoint[state.KEY] = state.RunState(
+            version=state.VERSION,
+            folder=self._settings.folder_id,
+            batch=batch,
+            finished=finished,
+            stopped=trainer.should_stop and not is_out_of_time,
+            optimizers=changes.optimizers,
+            recipe=changes.recipe,
+            objectives=None if objectives == sources.first_objectives else objectives,
+            layout=data_layout(trainer),
+            frozen=sources.frozen.leave_out(checkpoint) if sources.frozen else {},
+            events=records.event_sizes(trainer),
+            last_reload=fit_loop.last_reload(trainer),
+            validation_log_steps=dict(sources.validation_log_steps or fit_loop.validation_log_steps(trainer)),
+            gradients=_pending_gradients(trainer, batch),
+            ranks=gather(move_data_to_device(own, "cpu")) if trainer.world_size > 1 else [own],
+            before_end=[],
+            final_weights=None,
+        )
+        return checkpoint
+
+
+def _rank_state(trainer: Trainer, sources: Sources, batch: int) -> state.RankState:
+    loaders, metrics = sources.loaders, state.metrics_of(trainer)
+    return state.RankState(
+        random=random_state.capture(trainer.strategy.root_device),
+        seed=loaders.seed if loaders else None,
+        loaders=loaders.positions(batch) if loaders else None,
+        flags=sources.flags.state_dict(),
+        callback_metrics=dict(trainer.callback_metrics),
+        logged_sums=fit_loop.logged_sums(trainer) if batch else {},
+        metrics={name: metric.metric_state for name, metric in metrics.items() if metric.update_called},
+        spike_windows=stock_callbacks.spike_windows(trainer),
+    )
+
+
+def _pending_gradients(trainer: Trainer, batch: int) -> dict[str, Tensor]:
+    """Return the gradients that a later step may add to. Under manual optimization that can be any of them."""
+    module = trainer.lightning_module
+    if module.automatic_optimization and batch % trainer.accumulate_grad_batches == 0:
+        return {}
+    gradients = {name: param.grad for name, param in module.named_parameters() if param.grad is not None}
+    return {name: grad for name, grad in gradients.items() if not hasattr(grad, "full_tensor")}  # not shards
