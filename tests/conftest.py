@@ -1,4 +1,5 @@
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -15,6 +16,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # The fork server must import this checkout of the package, whichever one is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from going through all imported modules, again and again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

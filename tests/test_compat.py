@@ -11,6 +11,8 @@ import lightning as L
 import pytest
 import torch
 from lightning.fabric.strategies.launchers import subprocess_script
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -19,7 +21,7 @@ from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from lightning_extras._compat import dataloaders, fit_loop, modules, monitors, patching, step_logging
+from lightning_extras._compat import dataloaders, fit_loop, modules, monitors, patching, step_logging, stock_callbacks
 from tests.support import make_trainer
 from tests.support.resuming import At, Plain, Records, assert_same, shuffled, validation
 
@@ -87,6 +89,53 @@ def test_set_pending_checkpoint():
     )
     fit(make_trainer(max_epochs=2, callbacks=[hooks]))
     assert steps == [6]
+
+
+def test_before_epoch_end_before_train_end_and_around_validation():
+    events = []
+    names = ("on_validation_start", "on_train_epoch_end", "on_train_end")
+    hooks = On(**{name: lambda _, name=name: events.append(name) for name in names})
+    trainer = make_trainer(max_epochs=2, callbacks=[hooks, At(8, lambda: setattr(trainer, "should_stop", True))])
+
+    def validate(original):
+        events.append((fit_loop.batches_started(trainer), fit_loop.validates_only_to_stop(trainer)))
+        return original()
+
+    with (
+        fit_loop.before_epoch_end(trainer, lambda: events.append("epoch")),
+        fit_loop.before_train_end(trainer, lambda: events.append("end")),
+        fit_loop.around_validation(trainer, validate),
+    ):
+        fit(trainer)
+    epoch = ["on_validation_start", "epoch", "on_train_epoch_end"]
+    assert events == [(6, False), *epoch, (8, True), *epoch, "end", "on_train_end"]
+
+
+def test_sampler_inside():
+    sampler = torch.utils.data.WeightedRandomSampler([1], 1)
+    assert dataloaders.sampler_inside(DistributedSamplerWrapper(sampler, num_replicas=1, rank=0)) is sampler
+    assert dataloaders.sampler_inside(sampler) is None
+
+
+def test_spike_detection_still_lacks_its_attribute_and_its_window():
+    old, new = SpikeDetection(window=2), SpikeDetection(window=2)
+    for loss in (1.0, 2.0, 4.0):
+        old.running_mean.update(loss)
+    with pytest.raises(AttributeError, match="running"):
+        new.load_state_dict(old.state_dict())
+    stock_callbacks.let_spike_detection_load(new)
+    new.load_state_dict(old.state_dict())
+    stock_callbacks.set_spike_window(new, stock_callbacks.spike_window(old), "cpu")
+    new.running_mean.update(8.0)
+    assert new.running_mean.compute() == 6
+
+
+def test_without_idle_hooks_leaves_a_callbacks_own():
+    callback = At(9)
+    with stock_callbacks.without_idle_hooks(callback):
+        assert callback.on_before_backward is None
+        fit(make_trainer(max_epochs=1, callbacks=[callback]))
+    assert callback.left == 3 and callable(callback.on_before_backward)
 
 
 def test_dump_checkpoint():

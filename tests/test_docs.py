@@ -34,6 +34,7 @@ def names_page():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
+@pytest.mark.filterwarnings("ignore:AutoResume.*The new optimizer config applies")
 def test_the_code_runs(page, scratch_registry):
     namespace = {"__name__": "manual"}
     for block in blocks(page, "python"):

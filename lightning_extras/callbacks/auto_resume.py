@@ -17,7 +17,7 @@ from lightning_extras.resume.controller import ResumeController
 from lightning_extras.resume.settings import ResumeSettings
 from lightning_extras.resume.startup import load_for_evaluation
 from lightning_extras.resume.stock_callbacks import callbacks_of
-from lightning_extras.timing.durations import TIMED, parse_duration
+from lightning_extras.timing.durations import TIMED, Duration, parse_duration
 
 
 class AutoResume(LoggerWatcher, Callback):
@@ -40,6 +40,8 @@ class AutoResume(LoggerWatcher, Callback):
 
     _controller: ResumeController | None = None  # during a fit
     _patches: contextlib.ExitStack | None = None  # during any stage
+    _keep_every: Duration | None = None
+    on_change, save_frozen = "raise", True  # for a callback that was pickled without them
 
     def __init__(
         self,
@@ -63,7 +65,6 @@ class AutoResume(LoggerWatcher, Callback):
         self._every = parse_duration(every, "AutoResume: every", units=TIMED)
         self.on_change = choice(on_change, "AutoResume: on_change", ("raise", "apply"))
         self.keep_every = keep_every
-        self._keep_every = None
         if keep_every is not None:
             self._keep_every = parse_duration(keep_every, "AutoResume: keep_every", units=TIMED)
         self.save_frozen = flag(save_frozen, "AutoResume: save_frozen")

@@ -1,5 +1,6 @@
 """Walk a nest: any value inside mappings, lists and tuples."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -35,6 +36,18 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
+def copy_nest(copy_leaf: Callable[[Any], Any], nest: Any) -> Any:
+    """Return a nest with `copy_leaf` applied to each leaf. Unlike `map_leaves`, it keeps each dict's class."""
+    if type(nest) in (list, tuple):
+        return type(nest)(copy_nest(copy_leaf, item) for item in nest)
+    if not isinstance(nest, dict):
+        return copy_leaf(nest)
+    copied = copy.copy(nest)  # a `state_dict` has attributes too
+    for key, item in nest.items():
+        copied[key] = copy_nest(copy_leaf, item)
+    return copied
+
+
 def to_builtins(nest: Any) -> Any:
     """Return a nest as plain values that can be stored and compared. Any other object is replaced by its name.
 
@@ -65,5 +78,7 @@ def is_same(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(is_same, one, other))
     if isinstance(one, Tensor) and isinstance(other, Tensor):
+        if hasattr(one, "to_local") or one.is_meta:  # comparing shards would wait for the other ranks
+            return True
         return one.dtype == other.dtype and one.to_dense().equal(other.to_dense().to(one.device))
     return type(one) is type(other) and (one == other) is True

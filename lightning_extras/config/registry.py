@@ -73,10 +73,14 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     return table.entries[key]
 
 
-def first_alias(kind: str, name: str) -> str:
-    """Return the first listed name of the factory that `name` stands for."""
-    listed, factory = lookup(kind, name, kind)
-    return next((alias for alias, other in _TABLES[kind].entries.values() if other is factory), listed)
+def are_aliases(kind: str, one: str, other: str) -> bool:
+    """Return whether two names stand for the same factory.
+
+    >>> are_aliases("loss", "ce", "CrossEntropy"), are_aliases("loss", "ce", "mse")
+    (True, False)
+    """
+    factories = {key: factory for key, (_, factory) in _TABLES[kind].entries.items()}
+    return factories.get(normalize(one), one) == factories.get(normalize(other), other)
 
 
 def _entry_points(kind: str) -> metadata.EntryPoints:

@@ -52,6 +52,8 @@ class Schedule(LRScheduler):
     def start(self, budget: UpdateBudget) -> None:
         """Fit the schedule to the run, go to the loaded position if there is one, and set the next update's rates."""
         saved, self._saved = self._saved, None
+        if self._target is not None:
+            budget = replace(budget, start=(0, 0))
         self._budget = replace(budget, start=tuple(saved["start"])) if saved else budget
         self._warmup, self._lengths = count_lengths(self.setup, self._budget, saved["warmup"] if saved else None)
         with self._groups.edit() as groups:
@@ -88,7 +90,7 @@ class Schedule(LRScheduler):
     def _go_to(
         self, groups: list[Group], budget: UpdateBudget, step: int, epoch: int, old: dict[str, Any] | None
     ) -> None:
-        self._updates = int(replace(budget, run=replace(budget.run, max_steps=step, max_epochs=math.inf)).updates)
+        self._updates = int(budget.updates_between(0, step))
         self.last_epoch = epoch if self.setup.on_epoch else self._updates
         in_warmup = budget.epochs_within(self._warmup) if self.setup.on_epoch else self._warmup
         if old and self._adapter and self.setup.monitor is not None:

@@ -19,40 +19,47 @@ class ChangeCheck:
 
     Attributes:
         optimizers: The optimizer settings that are in force.
+        built: The description of the optimizers as the program has built them.
         recipe: The losses, metrics and hyperparameters that the program starts with.
         notes: Sentences for the user about changes that don't stop the run.
     """
 
     def __init__(self, trainer: Trainer, settings: ResumeSettings) -> None:
         self._trainer, self._settings = trainer, settings
-        self.optimizers: OptimizerRecord = optimizer_config.describe_config(trainer.lightning_module, tuned=False)
+        self.built: dict[str, Any] = {}
         self.recipe: recipe.Recipe = {}
         self.notes: list[str] = []
         self._limits = [trainer.max_epochs, trainer.max_steps]  # SWA adds an epoch later
-        self._built: dict[str, Any] | None = None
         self._reconfiguration: Reconfiguration | None = None
+        self.optimizers = self._describe_optimizers()
+
+    def _describe_optimizers(self) -> OptimizerRecord:
+        settings = optimizer_config.describe_config(self._trainer.lightning_module)
+        return OptimizerRecord(
+            source="config" if settings else "objects",
+            settings=settings,
+            built=self.built,
+            tuned=self._settings.rate_was_tuned,
+            limits=self._limits,
+        )
 
     def describe_program(self) -> None:
         """Describe the module's config, once its `setup` and `configure_model` have run."""
-        tuned = self._settings.rate_was_tuned
-        self.optimizers = optimizer_config.describe_config(self._trainer.lightning_module, tuned=tuned)
-        self.optimizers.update({"built": self._built or {}, "limits": self._limits})
-        self.recipe = recipe.describe_recipe(self._trainer)
+        self.optimizers, self.recipe = self._describe_optimizers(), recipe.describe_recipe(self._trainer)
 
     def set_up_optimizers(self, set_up: Callable[..., None], *arguments: Any) -> None:
         """Call Lightning's `set_up`, and describe what it has built. A tuner's later calls don't count."""
         set_up(*arguments)
-        if self._built is None:
-            self._built = optimizer_config.describe_built(self._trainer)
+        if not self.built:
+            self.built = optimizer_config.describe_built(self._trainer)
+            self.optimizers = self._describe_optimizers()
             if self._settings.applies_changes:
                 self._reconfiguration = Reconfiguration(self._trainer)
-            config = optimizer_config.describe_config(self._trainer.lightning_module, tuned=self.optimizers["tuned"])
-            self.optimizers = {**config, "built": self._built, "limits": self._limits}
 
     def refuse_early(self, saved: RunState, path: str | None, *, is_explicit: bool) -> None:
         """Raise for a changed config of `set_optimizer` before any weight is loaded, unless it may go on."""
-        old, now = saved["optimizers"], {**self.optimizers, "built": {}}
-        changes = optimizer_config.differences(old, now)  # type: ignore[arg-type]
+        old = saved["optimizers"]
+        changes = optimizer_config.differences(old, {**self.optimizers, "built": {}})
         if changes and not is_explicit and not self._settings.applies_changes:
             raise self._refusal(changes, old, path)
 
@@ -60,7 +67,10 @@ class ChangeCheck:
         """Compare everything, once the optimizers exist and before Lightning loads their states."""
         old, now = saved["optimizers"], self.optimizers
         now["tuned"] |= old["tuned"]
-        self._compare_recipes(saved, tuned=now["tuned"])
+        if saved["recipe"] is not None and (
+            other := recipe.differences(saved["recipe"], self.recipe, tuned=now["tuned"])
+        ):
+            self.notes.append(f"It was trained with other settings: {descriptions.show(other)}.")
         changes = optimizer_config.differences(old, now)
         if changes and old["limits"] is None:  # format 1 described the optimizers after other callbacks had had them
             later: OptimizerRecord = {**now, "built": optimizer_config.describe_built(self._trainer)}
@@ -92,15 +102,6 @@ class ChangeCheck:
             f"{optimizer_config.show(changes, self.optimizers, old)}.\nResuming would bring the old values back. "
             "Undo the change, pass on_change='apply', or use another dirpath."
         )
-
-    def _compare_recipes(self, saved: RunState, *, tuned: bool) -> None:
-        old, now = saved["recipe"], self.recipe
-        if old is None:
-            return
-        if tuned:
-            old, now = recipe.without_tuned_rates(old), recipe.without_tuned_rates(now)
-        if changes := descriptions.differences(old, now):
-            self.notes.append(f"It was trained with other settings: {descriptions.show(changes)}.")
 
     def apply(self) -> None:
         """Set the changed optimizer values, if there are any to apply."""

@@ -40,7 +40,7 @@ class Phase(enum.Enum):
 class ResumeController:
     """Takes part in a fit from `setup` until `close`."""
 
-    _sources: Sources  # made when Lightning starts its training loop
+    _sources: Sources  # made at `on_fit_start`
 
     def __init__(self, trainer: Trainer, settings: ResumeSettings) -> None:
         self._trainer, self._settings = trainer, settings
@@ -66,6 +66,7 @@ class ResumeController:
     def on_fit_start(self) -> None:
         """Finish loading, and take over the training loop."""
         self._startup.on_fit_start()
+        self._sources = Sources(Flags(self._trainer))
         self._patches.enter_context(fit_loop.around_fit_loop(self._trainer, self._train))
 
     @property
@@ -90,7 +91,7 @@ class ResumeController:
         with contextlib.ExitStack() as patches:
             patches.callback(self._saver.queue.close)
             self._before_training(patches)
-            patches.enter_context(self._journal.installed(same_history=not self._startup.is_explicit))
+            patches.enter_context(self._journal.installed(self._startup.path, is_explicit=self._startup.is_explicit))
             patches.enter_context(fit_loop.before_epoch(trainer, self._before_epoch))
             patches.enter_context(fit_loop.before_batch(trainer, self._before_batch))
             patches.enter_context(fit_loop.around_validation(trainer, self._validate))
@@ -108,7 +109,7 @@ class ResumeController:
 
     def _before_training(self, patches: contextlib.ExitStack) -> None:
         trainer, startup = self._trainer, self._startup
-        self._sources = Sources(Flags(trainer), recipe.describe_objectives(trainer))
+        self._sources.first_objectives = recipe.describe_objectives(trainer)
         if startup.saved is not None:
             self._restorer = LoopRestorer(trainer, startup, exact=self._settings.exact)
             self._sources.validation_log_steps = self._restorer.validation_log_steps
@@ -222,7 +223,8 @@ class ResumeController:
         must_exit = self._sigterm.poll()
         if (is_due or must_exit or self._journal.wants_save) and self._has_unsaved_steps:
             self._saver.save(self._sources, batch, milestone=is_milestone)
-            self._saved_batches, self._journal.wants_save = fit_loop.batches_started(self._trainer), False
+            self._saved_batches = fit_loop.batches_started(self._trainer)
+            self._journal.after_save()
         if must_exit:
             self._saver.wait()
             self._journal.close()

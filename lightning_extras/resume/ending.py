@@ -11,8 +11,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from lightning_extras.config.nests import is_same
+from lightning_extras.config.nests import copy_nest, is_same
 from lightning_extras.resume import state
 from lightning_extras.resume.frozen import WEIGHTS
 from lightning_extras.resume.stock_callbacks import callbacks_of
@@ -37,16 +38,13 @@ def snapshot(checkpoint: dict[str, Any], *, is_sharded: bool) -> dict[str, Any]:
     return copied
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
-    if not isinstance(value, dict):
-        return value
-    copied = copy.copy(value)  # a `state_dict` has attributes too
-    copied.update({key: _copy(item) for key, item in value.items()})
-    return copied
+def _copy(nest: Any) -> Any:
+    def copy_tensor(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or is_lazy(leaf) or leaf.is_meta or hasattr(leaf, "to_local"):
+            return leaf
+        return leaf.detach().to("cpu", copy=True)
+
+    return copy_nest(copy_tensor, nest)
 
 
 def add_way_back(final: dict[str, Any], earlier: dict[str, Any], trainer: Trainer) -> None:

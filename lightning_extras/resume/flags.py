@@ -37,6 +37,7 @@ class Flags:
         self._trainer = trainer
         self._first: dict[Key, Any] = {}
         self._before_hooks: dict[Key, Any] | None = None
+        self._owners_before: dict[str, Any] = {}
         self._changed: set[Key] = set()
         params = trainer.lightning_module.named_parameters()
         self._unsynced = {name: param for name, param in params if is_ddp(trainer) and not param.requires_grad}
@@ -52,13 +53,17 @@ class Flags:
 
     def before_hooks(self) -> None:
         """Note all values, ahead of an epoch's start or end."""
-        self._before_hooks = self._values()
+        self._before_hooks, self._owners_before = self._values(), dict(self._owners())
 
     def after_hooks(self) -> None:
         """Note which values have changed since `before_hooks`."""
         if (before := self._before_hooks) is not None:
-            self._before_hooks = None
-            self._changed.update(key for key, value in self._values().items() if before.get(key, self) != value)
+            # A reload builds other samplers and datasets, and a resume builds those again.
+            replaced = {path for path, owner in self._owners() if self._owners_before.get(path) is not owner}
+            for key, value in self._values().items():
+                if key[0] not in replaced and (key not in before or before[key] != value):
+                    self._changed.add(key)
+            self._before_hooks, self._owners_before = None, {}
         if unfrozen := [name for name, param in self._unsynced.items() if param.requires_grad]:
             self._unsynced = {}
             rank_zero_warn(f"AutoResume: {list_some(unfrozen)} became trainable, so a resume is not exact. {UNSYNCED}.")

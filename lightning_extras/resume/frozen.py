@@ -16,11 +16,18 @@ WEIGHTS = ("state_dict", "current_model_state")
 
 def _frozen_params(module: nn.Module) -> dict[str, Tensor]:
     """Return the frozen parameters that are plain tensors, by their keys in the `state_dict`."""
-    return {
-        name: param
-        for name, param in module.state_dict(keep_vars=True).items()
-        if type(param) is nn.Parameter and not param.requires_grad and param.layout == torch.strided
-    }
+    params = {name: one for name, one in module.state_dict(keep_vars=True).items() if isinstance(one, nn.Parameter)}
+    return {name: param for name, param in params.items() if not param.requires_grad and _is_plain(param)}
+
+
+def _is_plain(param: Tensor) -> bool:
+    is_made_of_others = hasattr(param, "__tensor_flatten__")  # as torchao's quantized weights are
+    return param.layout == torch.strided and not is_made_of_others and not nn.parameter.is_lazy(param)
+
+
+def _is_itself(saved: Tensor, param: Tensor) -> bool:
+    """Return whether a checkpoint holds the parameter itself, and not what a hook has put in its place."""
+    return saved.device == param.device and saved.is_set_to(param)
 
 
 def _checksums(params: list[Tensor]) -> list[int]:
@@ -53,7 +60,7 @@ class FrozenWeights:
         self._checksums = {name: checksum for name, checksum in now if checksum == self._checksums[name]}
         for weights in (checkpoint[key] for key in WEIGHTS if key in checkpoint):
             for name in self._checksums:
-                if name in weights and weights[name].data_ptr() == params[name].data_ptr():
+                if name in weights and _is_itself(weights[name], params[name]):
                     del weights[name]
         return {name: self._digests[name] for name in self._checksums}
 
@@ -61,15 +68,19 @@ class FrozenWeights:
 def fill_in(checkpoint: dict[str, Any], digests: Digests, module: nn.Module) -> None:
     """Give a checkpoint the module's own weights for those that it lacks."""
     own = module.state_dict() if digests else {}
-    for weights in (checkpoint[key] for key in WEIGHTS if key in checkpoint):
-        weights.update({name: own[name] for name in digests if name in own and name not in weights})
+    for name in digests.keys() & own.keys():
+        # An average is loaded into the module first, and would overwrite the weight that follows it.
+        weight = own[name].clone() if name in checkpoint[WEIGHTS[0]] else own[name]
+        for key in WEIGHTS:
+            if key in checkpoint:
+                checkpoint[key].setdefault(name, weight)
 
 
 def unchanged_by(checkpoint: dict[str, Any], module: nn.Module) -> set[str]:
     """Return the names of the module's weights that loading this checkpoint leaves as they are."""
     saved = checkpoint.get(WEIGHTS[1], checkpoint[WEIGHTS[0]])
-    own = {name: param for name, param in module.state_dict().items() if type(param) is Tensor and name in saved}
-    return {name for name, param in own.items() if param.to(saved[name]).equal(saved[name])}
+    own = {name: param for name, param in module.named_parameters(remove_duplicate=False) if name in saved}
+    return {name for name, param in own.items() if _is_plain(param) and param.to(saved[name]).equal(saved[name])}
 
 
 def verify(digests: Digests, module: nn.Module, path: str | None) -> None:

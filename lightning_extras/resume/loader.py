@@ -25,7 +25,7 @@ from lightning_extras.resume.workers import protected_from_sigterm
 _END = object()
 _HEAD = 8
 
-# Where a loader stands. `docs/checkpoints.md` describes each key.
+# Where a loader stands. `docs/checkpoint-format.md` describes each key.
 Position = TypedDict(
     "Position",
     {

@@ -18,6 +18,14 @@ def is_stateful(holder: object) -> bool:
     return hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict") and not is_hugging_face_stream
 
 
+def has_plain_state(part: Any) -> bool:
+    """Return whether a sampler's or dataset's state can be asked for. Mosaic's needs a count from its loader."""
+    if not is_stateful(part):
+        return False
+    parameters = inspect.signature(part.state_dict).parameters.values()
+    return all(one.default is not one.empty or one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters)
+
+
 def is_plain(loader: object) -> bool:
     """Return whether a loader iterates as torch's does, so that a copy with another sampler behaves like it."""
     return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__ and not is_stateful(loader)
@@ -43,7 +51,7 @@ def position_keeper(loader: Any) -> Any:
     if is_stateful(loader):
         return loader
     reads_stream_itself = is_plain(loader) and is_stream(loader) and not loader.num_workers
-    return loader.dataset if reads_stream_itself and is_stateful(loader.dataset) else None
+    return loader.dataset if reads_stream_itself and has_plain_state(loader.dataset) else None
 
 
 def parts_of(holder: object) -> list[Any]:
@@ -62,7 +70,7 @@ def _generators_in(roots: list[Any], *, unsaved_only: bool = False) -> list[Any]
     found, seen, queue = [], set(), list(roots)
     while queue:
         holder = queue.pop()
-        if id(holder) in seen or (unsaved_only and is_stateful(holder)):
+        if id(holder) in seen or (unsaved_only and has_plain_state(holder)):
             continue
         seen.add(id(holder))
         values = getattr(holder, "__dict__", {}).values()

@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import Dataset, IterableDataset
 
-from lightning_extras.config.nests import is_same, map_leaves
-from lightning_extras.resume.loader_kinds import is_stateful, parts_of
+from lightning_extras.config.nests import copy_nest, is_same
+from lightning_extras.resume.loader_kinds import has_plain_state, is_stateful, parts_of
 
 _NUMPY = "lx_numpy"
 
@@ -25,7 +25,7 @@ def pack(state: Any) -> Any:
             return {_NUMPY: torch.tensor(np.array(leaf))}
         return copy.deepcopy(leaf)
 
-    return map_leaves(pack_leaf, state)
+    return copy_nest(pack_leaf, state)
 
 
 def unpack(state: Any) -> Any:
@@ -37,7 +37,10 @@ def unpack(state: Any) -> Any:
     if isinstance(state, dict):
         if _NUMPY in state:
             return state[_NUMPY].numpy().copy()[()]
-        return {key: unpack(item) for key, item in state.items()}
+        copied = copy.copy(state)
+        for key, item in state.items():
+            copied[key] = unpack(item)
+        return copied
     return type(state)(map(unpack, state)) if type(state) in (list, tuple) else copy.deepcopy(state)
 
 
@@ -47,10 +50,10 @@ def can_be_stored(part: Any) -> bool:
     try:
         torch.save(pack(part.state_dict()), file)
         torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
-    except (pickle.PickleError, TypeError, AttributeError):
+    except (pickle.PickleError, TypeError, AttributeError, NotImplementedError):
         rank_zero_warn(
             f"AutoResume: the state of {type(part).__name__} is not saved, so a resume may not be exact. Its "
-            "state_dict holds objects that torch's safe loader refuses. Return tensors, arrays and builtins."
+            "state_dict failed, or holds what torch's safe loader refuses. Return tensors, arrays and builtins."
         )
         return False
     return True
@@ -70,7 +73,7 @@ class LoaderParts:
             if id(part) in seen or (isinstance(part, IterableDataset) and not getattr(loader, "num_workers", 0)):
                 continue
             seen.add(id(part))
-            if not is_stateful(part):
+            if not has_plain_state(part):
                 queue += parts_of(part)
             elif can_be_stored(part):
                 twins = sum(type(other) is type(part) for other in self._parts.values())

@@ -19,8 +19,8 @@ from lightning_extras.optim.torch_schedulers import options_of
 
 # These choose a kernel, often by the device, and don't change what is computed.
 _KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
-# Programs often work these options of torch's schedulers out from the run's length.
-_LENGTHS = {"T_max", "total_steps", "total_iters", "end_step", "milestones", "_milestones"}
+# Besides whole numbers, these options of torch's schedulers count steps.
+_COUNTS = ("end_step", "milestones")
 
 
 class OptimizerRecord(TypedDict):
@@ -37,13 +37,9 @@ class OptimizerRecord(TypedDict):
     limits: list[int | None] | None
 
 
-def describe_config(module: nn.Module, *, tuned: bool) -> OptimizerRecord:
-    """Describe the config that `set_optimizer` was given, if it was called."""
-    config = getattr(module, "_lx_optimizer_config", None)
-    settings = dict(_dotted(config or {}))
-    return OptimizerRecord(
-        source="config" if config else "objects", settings=settings, built={}, tuned=tuned, limits=None
-    )
+def describe_config(module: nn.Module) -> dict[str, Any]:
+    """Describe the config that `set_optimizer` was given. The result is empty if it was not called."""
+    return dict(_dotted(getattr(module, "_lx_optimizer_config", None) or {}))
 
 
 def _dotted(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -84,7 +80,8 @@ def describe_built(trainer: Trainer) -> dict[str, Any]:
         elif scheduler.setup.spec.name not in CURVES:  # a curve's options are plain, and all in the config
             built |= describe_all({f"scheduler{i}": _arguments(scheduler.setup.spec)})
     for label, setup in (getattr(trainer.lightning_module, "_lx_optimizer_setups", None) or {}).items():
-        arguments = {key: value for key, value in _arguments(setup.spec).items() if key not in group_keys}
+        given = _arguments(setup.spec)
+        arguments = {key: value for key, value in given.items() if key not in group_keys or callable(value)}
         built |= describe_all({label or "optimizer": arguments})
     return built
 
@@ -105,8 +102,13 @@ def differences(saved: OptimizerRecord, now: OptimizerRecord) -> Changes:
     if saved["source"] == now["source"] == "config":
         changes = descriptions.differences(saved["settings"], now["settings"]) | changes
     if saved["tuned"] or now["tuned"]:
-        return {key: pair for key, pair in changes.items() if not f".{key}".endswith((".lr", "_lr"))}
+        of_rates = [key for key in changes if f".{key}".endswith((".lr", "_lr")) or _is_in_own_scheduler(key, now)]
+        return {key: pair for key, pair in changes.items() if key not in of_rates}
     return changes
+
+
+def _is_in_own_scheduler(key: str, now: OptimizerRecord) -> bool:
+    return now["source"] == "objects" and key.startswith("scheduler") and "." in key
 
 
 def show(changes: Changes, now: OptimizerRecord, saved: OptimizerRecord) -> str:
@@ -118,9 +120,10 @@ def show(changes: Changes, now: OptimizerRecord, saved: OptimizerRecord) -> str:
 
 def follow_the_length(changes: Changes, saved: OptimizerRecord, now: OptimizerRecord) -> bool:
     """Return whether all changes may come from another length of the run, and are in schedulers of the user's own."""
-    if now["source"] == "config" or not all(key.startswith("scheduler") and "." in key for key in changes):
+    if not all(_is_in_own_scheduler(key, now) for key in changes):
         return False
-    return saved["limits"] != now["limits"] or all(_LENGTHS.intersection(key.split(".")) for key in changes)
+    are_counts = all(type(pair[0]) is type(pair[1]) is int or key.endswith(_COUNTS) for key, pair in changes.items())
+    return are_counts or saved["limits"] != now["limits"]
 
 
 def in_force(saved: OptimizerRecord, now: OptimizerRecord) -> OptimizerRecord:

@@ -6,8 +6,8 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_extras.config import registry
-from lightning_extras.config.descriptions import describe_all
+from lightning_extras.config import descriptions, registry
+from lightning_extras.config.descriptions import Changes, describe_all
 from lightning_extras.config.specs import is_labelled, merge_options
 from lightning_extras.config.values import read_numbers
 
@@ -22,10 +22,10 @@ def describe_objectives(trainer: Trainer) -> Recipe:
     for path, module in trainer.lightning_module.named_modules():
         prefix = f"{path}." if path else ""
         if (losses := vars(module).get("_lx_losses")) is not None:
-            settings[f"{prefix}loss"] = _in_one_spelling("loss", losses.config)
+            settings[f"{prefix}loss"] = _in_one_spelling(losses.config)
             settings[f"{prefix}loss weights"] = read_numbers(losses.weights)
         if (metrics := vars(module).get("_lx_metrics")) is not None:
-            settings |= {f"{prefix}{key}": _in_one_spelling("metric", one) for key, one in metrics.configs.items()}
+            settings |= {f"{prefix}{key}": _in_one_spelling(one) for key, one in metrics.configs.items()}
             settings |= {f"{prefix}metrics' {key}": value for key, value in metrics.format_options.items()}
     return _without_none(describe_all(settings))
 
@@ -40,9 +40,17 @@ def describe_recipe(trainer: Trainer) -> Recipe:
     return describe_objectives(trainer) | _without_none(describe_all(settings))
 
 
-def without_tuned_rates(recipe: Recipe) -> Recipe:
-    """Return a recipe without the hyperparameters that `lr_find` writes."""
-    return {key: value for key, value in recipe.items() if key not in _TUNED}
+def differences(old: Recipe, now: Recipe, *, tuned: bool = False) -> Changes:
+    """Return what differs between two recipes. An alias is no change, nor is a rate that `lr_find` has `tuned`."""
+    return {
+        key: (before, after)
+        for key, (before, after) in descriptions.differences(old, now).items()
+        if not (tuned and key in _TUNED) and not (key.endswith(".name") and _are_aliases(before, after))
+    }
+
+
+def _are_aliases(one: Any, other: Any) -> bool:
+    return any(registry.are_aliases(kind, str(one), str(other)) for kind in ("loss", "metric"))
 
 
 def _is_objective(layer: nn.Module) -> bool:
@@ -53,18 +61,16 @@ def _without_none(settings: Recipe) -> Recipe:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _in_one_spelling(kind: str, config: Any) -> Any:
-    """Return a nest of specs in which each is a mapping, with flat options and the first of its name's aliases."""
+def _in_one_spelling(config: Any) -> Any:
+    """Return a nest of specs in which each is a mapping with flat options."""
     if config is None:
         return None
     if isinstance(config, list | tuple):
-        listed = [_in_one_spelling(kind, item) for item in config]
+        listed = [_in_one_spelling(item) for item in config]
         return listed[0] if len(listed) == 1 else dict(enumerate(listed))
     if is_labelled(config):
-        return {label: _in_one_spelling(kind, item) for label, item in config.items()}
-    spec = read_numbers(merge_options(config, kind)) if isinstance(config, dict) else {"name": config}
-    if isinstance(spec["name"], str):
-        spec["name"] = registry.first_alias(kind, spec["name"])
+        return {label: _in_one_spelling(item) for label, item in config.items()}
+    spec = read_numbers(merge_options(config, "spec")) if isinstance(config, dict) else {"name": config}
     if is_labelled(spec.get("terms")):
-        spec["terms"] = _in_one_spelling("loss", spec["terms"])
+        spec["terms"] = _in_one_spelling(spec["terms"])
     return spec

@@ -79,16 +79,17 @@ class Journal:
         self._trainer, self._folder, self._path = trainer, folder, storage.join(folder, JOURNAL)
         self._files: dict[str, _Entry] = {}
         self._first_sizes: EventSizes = {}
-        self.wants_save = False
+        self._has_saved = self.wants_save = False
 
     @contextlib.contextmanager
-    def installed(self, *, same_history: bool) -> Iterator[None]:
-        """Follow the callbacks in this block. `same_history` is False if the user has chosen where to resume."""
-        trainer = self._trainer
+    def installed(self, resumed: str | None, *, is_explicit: bool) -> Iterator[None]:
+        """Follow the callbacks in this block. `resumed` is the checkpoint that the fit goes on from."""
+        trainer, self._has_saved = self._trainer, resumed is not None
         callbacks = {one.state_key: one for one in callbacks_of(trainer, ModelCheckpoint)}
         if callbacks or any(isinstance(logger, TensorBoardLogger) for logger in trainer.loggers):
             found = run_on_rank_zero(trainer.strategy, self._read, "AutoResume")
-            if found and same_history:
+            # If the user has chosen the checkpoint, or removed all, the earlier records are another run's.
+            if found and not is_explicit and (resumed is not None or not found["has_saved"]):
                 self._first_sizes = found["first_sizes"]
                 self._files = {path: entry for path, entry in found["files"].items() if entry["callback"] in callbacks}
         for path, entry in self._files.items():
@@ -110,11 +111,22 @@ class Journal:
             self._first_sizes = sizes
             self._write()
 
+    def after_save(self) -> None:
+        """Note that the run has a checkpoint, which knows the event files' sizes from now on."""
+        self.wants_save = False
+        if not self._has_saved:
+            self._has_saved, self._first_sizes = True, {}
+            if self._files:
+                self._write()
+            else:
+                self.close()
+
     def _is_taken(self, callback: ModelCheckpoint, exists: Callable[..., bool], path: str, trainer: Trainer) -> bool:
         """Let the callback write over an abandoned file, where it would add "-v1" to the name."""
         if not (path in self._files and self._files[path]["abandoned"]) and exists(path, trainer):
             return True
-        score = trainer.callback_metrics.get(callback.monitor or "")
+        is_last = os.path.basename(path).startswith(callback.CHECKPOINT_NAME_LAST)
+        score = None if is_last else trainer.callback_metrics.get(callback.monitor or "")
         self._files[path] = _Entry(
             callback=callback.state_key,
             step=trainer.global_step,
@@ -138,7 +150,8 @@ class Journal:
 
     def close(self) -> None:
         """Remove the journal, after a save that makes it needless."""
-        if self._trainer.is_global_zero and not any(entry["abandoned"] for entry in self._files.values()):
+        is_needed = any(entry["abandoned"] for entry in self._files.values())
+        if self._trainer.is_global_zero and not is_needed and storage.exists(self._path):
             storage.remove(self._path)
 
     def _read(self) -> dict[str, Any] | None:
@@ -149,7 +162,8 @@ class Journal:
 
     def _write(self) -> None:
         if self._trainer.is_global_zero:
-            storage.write({"first_sizes": self._first_sizes, "files": self._files}, self._path)
+            content = {"has_saved": self._has_saved, "first_sizes": self._first_sizes, "files": self._files}
+            storage.write(content, self._path)
 
 
 def _tracked(callback: ModelCheckpoint) -> set[str]:
@@ -159,7 +173,7 @@ def _tracked(callback: ModelCheckpoint) -> set[str]:
 def _remove_abandoned(callback: ModelCheckpoint, scores: dict[str, float | None]) -> str | None:
     """Delete the abandoned files. If one had replaced the best file, and nothing has beaten that, return it instead."""
     left = {path: score for path, score in scores.items() if storage.exists(path) and path not in _tracked(callback)}
-    scored = {path: score for path, score in left.items() if score is not None and "last" not in os.path.basename(path)}
+    scored = {path: score for path, score in left.items() if score is not None}
     best = None
     if scored and callback.best_model_path and not storage.exists(callback.best_model_path):
         best = (min if callback.mode == "min" else max)(scored, key=scored.__getitem__)

@@ -54,7 +54,7 @@ class LoopRestorer:
         if self._saved["finished"] and self._in_epoch:  # only format 1 has no state from before the end
             fit_loop.reopen_epoch(trainer)
         if self._own["flags"] is None:
-            stock_callbacks.unfreeze_added_groups(trainer, startup.changes.optimizers["built"]["groups"])
+            stock_callbacks.unfreeze_added_groups(trainer, startup.changes.built.get("groups", []))
         self._restore_state_types(startup.checkpoint.get("optimizer_states", []))
         startup.changes.apply()
         self._report_changes()
@@ -155,7 +155,7 @@ class LoopRestorer:
             fit_loop.forget_restart(self._trainer)
             self._restore_random_state()
         in_force, now = self._saved["objectives"], recipe.describe_objectives(self._trainer)
-        if in_force is not None and now == self._first_objectives and (lost := descriptions.differences(in_force, now)):
+        if in_force is not None and now == self._first_objectives and (lost := recipe.differences(in_force, now)):
             rank_zero_warn(
                 f"AutoResume: the resume is not exact, since a hook had set another loss or metric: "
                 f"{descriptions.show(lost)}. Set it for the current epoch in on_train_start too."

@@ -36,7 +36,7 @@ class Sources:
     """
 
     flags: Flags
-    first_objectives: recipe.Recipe
+    first_objectives: recipe.Recipe = field(default_factory=dict)
     loaders: ResumableLoaders | None = None
     frozen: FrozenWeights | None = None
     validation_log_steps: dict[int, int] = field(default_factory=dict)
@@ -167,9 +167,13 @@ def _rank_state(trainer: Trainer, sources: Sources, batch: int) -> state.RankSta
 
 
 def _pending_gradients(trainer: Trainer, batch: int) -> dict[str, Tensor]:
-    """Return the gradients that a later step may add to. Under manual optimization that can be any of them."""
+    """Return the gradients that a later step may add to. Under manual optimization that can be any of them.
+
+    SWA's epoch for the norm layers computes none, and ends with a step on those that were left over.
+    """
     module = trainer.lightning_module
-    if module.automatic_optimization and batch % trainer.accumulate_grad_batches == 0:
+    is_window_done = module.automatic_optimization and batch % trainer.accumulate_grad_batches == 0
+    if is_window_done and not stock_callbacks.is_swa_statistics_epoch(trainer):
         return {}
     gradients = {name: param.grad for name, param in module.named_parameters() if param.grad is not None}
     return {name: grad for name, grad in gradients.items() if not hasattr(grad, "full_tensor")}  # not shards

@@ -68,7 +68,7 @@ class Startup:
     def _choose(self, given: storage.Location | None, weights_only: bool | None) -> tuple[str | None, bool]:
         storage.make_folder(self._folder)  # a folder that can't be written fails now, not after the first epoch
         path = None if given is None else str(given)
-        is_requeue = path == fit_loop.requeue_checkpoint(self._trainer)
+        is_requeue = path is not None and path == fit_loop.requeue_checkpoint(self._trainer)
         if path is not None and not is_requeue and not self._is_from_on_exception(path):
             if discovery.has_our_name(path):  # any other file may be meant for a plugin of the user's
                 storage.require_valid(path)
@@ -96,6 +96,11 @@ class Startup:
             self._prepare(saved)
         elif not self.is_explicit:
             rank_zero_warn(f"AutoResume: going on from {self.path!r}, but not exactly: it has no random state.")
+        if saved is None and self._settings.applies_changes:
+            rank_zero_warn(
+                f"AutoResume: {self.path!r} is not from AutoResume and records no config, so on_change='apply' can't "
+                "tell what has changed. Its optimizer values stay in force."
+            )
         stock_callbacks.before_load(trainer)
         if isinstance(trainer.precision_plugin, DoublePrecision):  # Lightning would load into single precision first
             trainer.precision_plugin.convert_module(trainer.lightning_module)

@@ -82,7 +82,8 @@ def continue_epoch(trainer: Trainer) -> None:
 
 def is_swa_statistics_epoch(trainer: Trainer) -> bool:
     """Return whether the coming epoch is the one that SWA adds to a run, for the norm layers' statistics."""
-    return any(trainer.current_epoch > swa.swa_end for swa in callbacks_of(trainer, StochasticWeightAveraging))
+    averages = callbacks_of(trainer, StochasticWeightAveraging)
+    return any(swa.swa_end < trainer.current_epoch < (trainer.max_epochs or 0) for swa in averages)
 
 
 def swa_states(trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +104,9 @@ def unfreeze_added_groups(trainer: Trainer, built: list[int]) -> None:
     """
     if not callbacks_of(trainer, BaseFinetuning):
         return
-    groups = [group for one, count in zip(trainer.optimizers, built, strict=True) for group in one.param_groups[count:]]
+    groups = [
+        group for one, count in zip(trainer.optimizers, built, strict=False) for group in one.param_groups[count:]
+    ]
     added = {param for group in groups for param in group["params"]}
     for layer in trainer.lightning_module.modules():
         own = list(layer.parameters(recurse=False))

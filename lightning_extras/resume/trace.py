@@ -57,7 +57,7 @@ class Trace:
     Attributes:
         batches: The steps done before each batch, by its epoch and its index.
         steps: The steps of the whole run.
-        values: Each batch's values, with the words for its place in the run.
+        values: The values before and after each batch, with the words for its place in the run.
         final: The values at the run's end.
     """
 
@@ -66,6 +66,7 @@ class Trace:
         self.steps = 0
         self.values: list[tuple[str, Values]] = []
         self.final: Values = {}
+        self._place = ""
 
     def before_batch(self, trainer: Trainer, batch: Any, index: int) -> None:
         """Note what goes into a step."""
@@ -75,12 +76,12 @@ class Trace:
         values |= dict(_group_values(trainer))
         for (path, name), value in layer_flags(trainer.lightning_module).items():
             values[f"the flag {f'{path}.{name}'.lstrip('.')!r}"] = value
-        self.values.append((f"at step {step + 1} (epoch {epoch}, batch {index})", values))
+        self._place = f"at step {step + 1} (epoch {epoch}, batch {index})"
+        self.values.append((self._place, values | _tensors(trainer)))
 
     def after_batch(self, trainer: Trainer) -> None:
         """Note what has come out of the step."""
-        if self.values:
-            self.values[-1][1].update(_tensors(trainer))
+        self.values.append((self._place, _tensors(trainer)))
 
     def after_fit(self, trainer: Trainer) -> None:
         """Note the final state. That of a rerun replaces that of the finished run."""
@@ -88,7 +89,7 @@ class Trace:
         self.final = {"the number of steps": self.steps} | _tensors(trainer)
 
     def first_difference(self, expected: "Trace") -> tuple[int, str] | None:
-        """Return the first difference from another run: its place as a count of batches, and in words."""
+        """Return the first difference from another run: its index in `values`, and in words."""
         pairs = [
             (place, mine, theirs) for (_, mine), (place, theirs) in zip(self.values, expected.values, strict=False)
         ]

@@ -95,7 +95,8 @@ class UpdateBudget:
     updates_per_step: tuple[int, ...] = (1,)
     start: tuple[int, int] = (0, 0)
 
-    def _updates_between(self, first_step: float, last_step: float) -> float:
+    def updates_between(self, first_step: float, last_step: float) -> float:
+        """Return the updates from one of the Trainer's steps to another."""
         if math.isinf(last_step):
             return math.inf
         return self._updates_before(last_step) - self._updates_before(first_step)
@@ -107,7 +108,7 @@ class UpdateBudget:
     @property
     def updates(self) -> float:
         """The updates up to the run's end."""
-        return self._updates_between(self.start[0], self.run.steps)
+        return self.updates_between(self.start[0], self.run.steps)
 
     @property
     def epochs(self) -> float:
@@ -116,7 +117,7 @@ class UpdateBudget:
 
     def updates_in(self, epochs: float) -> float:
         """Return the updates in the optimizer's first `epochs` epochs."""
-        return self._updates_between(self.run.steps_in(self.start[1]), self.run.steps_in(self.start[1] + epochs))
+        return self.updates_between(self.run.steps_in(self.start[1]), self.run.steps_in(self.start[1] + epochs))
 
     def epochs_within(self, updates: float) -> float:
         """Return how many epochs are over after `updates` updates."""

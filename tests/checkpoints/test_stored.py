@@ -1,6 +1,6 @@
-"""Checkpoints that release 0.1.0 wrote must resume in every later release.
+"""Stored checkpoints must resume in every later release. Those named `format_2_...` have that format, the rest format 1.
 
-`tests/stored/<name>.pt` is a half-finished run of `RUNS[name]`. `<name>.expected.pt` holds that release's results for
+`tests/stored/<name>.pt` is a half-finished run of `RUNS[name]`. `<name>.expected.pt` holds its release's results for
 the undisturbed run: the final weights, each parameter's rate at each batch, and each epoch's logged values. Neither
 file may be written again, so the runs below must not change either. They use only the public API, and depend on no
 random numbers, since another torch may draw others.
@@ -19,11 +19,11 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, ModelCheckpoint
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 import lightning_extras as lx
 from tests.support import ROOT, make_trainer, pickled, resuming
@@ -167,6 +167,37 @@ class Unfreeze(BaseFinetuning):
             self.unfreeze_and_add_param_group(module.net[0], optimizer, lr=0.004)
 
 
+class Freezing(Plain):
+    """Has a frozen bias, and freezes another layer in its second epoch."""
+
+    def __init__(self):
+        super().__init__(torch_scheduler)
+        self.net[0].bias.requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[2].requires_grad_(False)
+
+
+class Turning(Sampler):
+    """Starts one batch later in each epoch."""
+
+    epochs = 0
+
+    def __len__(self):
+        return BATCHES
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter([(index + self.epochs) % BATCHES for index in range(BATCHES)])
+
+    def state_dict(self):
+        return {"epochs": self.epochs}
+
+    def load_state_dict(self, state):
+        self.epochs = state["epochs"]
+
+
 def adamw(scheduler):
     return {"name": "adamw", "lr": 0.02, "weight_decay": 0.1, "scheduler": scheduler}
 
@@ -224,6 +255,7 @@ class Run:
     accumulate: int = 1
     validates: bool = True
     auto_resume: bool = True
+    sampler: Callable = lambda: None
 
 
 RUNS = {
@@ -253,6 +285,13 @@ RUNS = {
     "longer_after_end": Run(partial(Supervised, SEVERAL), saved_after=14, epochs=4),
     "model_checkpoint": Run(partial(Supervised, SEVERAL), 14, epochs=4, callbacks=step_decay, auto_resume=False),
     "model_checkpoint_in_epoch": Run(partial(Supervised, SEVERAL), auto_resume=False),
+    # A milestone, saved with `save_frozen=False`.
+    "format_2_flags": Run(Freezing, sampler=Turning),
+    "format_2_several": Run(partial(Supervised, SEVERAL | {"rest": PARTIAL}, {"name": "huber", "delta": 0.5})),
+    # Saved at the end of a run with `max_epochs=2`.
+    "format_2_average": Run(
+        partial(Supervised, adamw(None)), saved_after=14, callbacks=lambda: [EMAWeightAveraging(decay=0.8)]
+    ),
 }
 
 
@@ -303,7 +342,7 @@ class Results(L.Callback):
 
 def fit(run, saver, ckpt_path=None):
     model, results, batches = run.model(), Results(), [run.batch(rows) for rows in ROWS]
-    train = DataLoader(batches, batch_size=None) if run.auto_resume else StatefulBatches(batches)
+    train = DataLoader(batches, None, sampler=run.sampler()) if run.auto_resume else StatefulBatches(batches)
     val = DataLoader(batches[:2], batch_size=None) if run.validates else None
     trainer = make_trainer(
         max_epochs=run.epochs,
@@ -389,6 +428,56 @@ def test_a_stored_run_with_shuffling_and_augmentation_resumes():
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
 
 
+def resume_on_other_batches(batch_size, **options):
+    seen = []
+
+    class Seeing(Plain):
+        def training_step(self, batch):
+            seen.extend(batch.tolist())
+            return self.net(ROWS[0, :, :4]).mean()
+
+    trainer = make_trainer(limit_val_batches=0, callbacks=[lx.AutoResume("run")], **options)
+    trainer.fit(Seeing(torch_scheduler), DataLoader(range(30), batch_size), weights_only=True)
+    return seen
+
+
+def test_a_stored_run_goes_on_inside_an_epoch_whose_batch_size_had_changed():
+    """`format_2_cut.pt` is from two steps with a batch size of 4, and then three with one of 3."""
+    Path("run").mkdir()
+    shutil.copy(STORED / "format_2_cut.pt", "run/step_5_epoch_1.pt")
+    assert resume_on_other_batches(3, max_epochs=1) == list(range(17, 30))
+
+
+def test_a_stored_milestone_is_not_pruned():
+    resume(RUNS["format_2_flags"], STORED / "format_2_flags.pt")
+    fit(dataclasses.replace(RUNS["format_2_flags"], epochs=4), lx.AutoResume("run", keep=1))
+    assert resuming.names("run") == ["step_10_epoch_1.pt", "step_28_epoch_4.pt"]
+
+
+def test_format_1_has_no_flags_but_what_was_unfrozen_trains_on():
+    """Without the mixin, nothing else makes the added group trainable again."""
+
+    def run(folder, crash):
+        def configure(module):
+            return optim.SGD(module.net[4].parameters(), 0.1)
+
+        return resuming.fit(folder, model=lambda: resuming.Plain(configure), callbacks=lambda: [Thaw()], crash=crash)
+
+    class Thaw(Unfreeze):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[:2], train_bn=False)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[:2], optimizer)
+
+    run("run", 9)
+    checkpoint = torch.load(path := lx.latest_checkpoint("run"))
+    checkpoint["lightning_extras"]["ranks"][0]["flags"] = None  # as the migration leaves it
+    torch.save(checkpoint, path)
+    resuming.assert_same(resuming.weights(run("run", None)), resuming.weights(run("straight", None)))
+
+
 def test_objects_that_were_pickled_whole_still_work_and_can_be_pickled_again():
     """Saved hyperparameters may hold a built loss or metric, a container or a whole module."""
     objects = torch.load(STORED / "pickled_objects.pt", weights_only=False)
@@ -409,6 +498,13 @@ SHA256 = {
     "format_1.pt": "cfe404ecd01534f7c66a5b206678ad330d2eaf8845492eb27cc74f483336f2d3",
     "format_1_mixins.expected.pt": "f875e520ba6027a6b92f3ec1be6fa03dde1b1aed046721dedf748563c21788b2",
     "format_1_mixins.pt": "1eb8772951d9da92848267b82053ee63decbf24d63953ec835438d53666d3c4b",
+    "format_2_average.expected.pt": "dd0e95c416f29145681bc01027e1ef715fe7db02ac31dd495fe059be5eb66765",
+    "format_2_average.pt": "ff278a48de8bdd355071ff39155f6c9fd9a6d3382d564f76e3f91a9f949ab503",
+    "format_2_cut.pt": "5b2c7e038425893c7474ecc4dd5b0efe1e837905f88c20d3b68fd3ad601bcafc",
+    "format_2_flags.expected.pt": "dae94fbaadd44081cd7a7c13c89b8792b931bb39356a644a53cc0bfeb63ebfeb",
+    "format_2_flags.pt": "845af283a391c43e8c1f028ff0c800629c63cda99a8cc97d8d98ce0938580526",
+    "format_2_several.expected.pt": "5307fc1dde76ba762dd15c671788099edc137417f0cba0cdbc4004a0d4737d1f",
+    "format_2_several.pt": "66e5331f3b0dc203861bdf9c194945bba4290c66d7f5af5e6ef99a52c4ea8f9e",
     "longer_after_end.expected.pt": "05571c9a1c92f2b65d30064dd81f60098c3439e249c06e44e5fcd2233dc1bba1",
     "longer_after_end.pt": "218ff2cea14457d921eeb47f1a965e49f93c8fad19c4ae97ae69933764a4e097",
     "longer_in_epoch.expected.pt": "2f276b61249033a901c854a8a16994f53447065bfb9db71a5a5b87ffaa65d7b0",

@@ -12,9 +12,10 @@ import pytest
 import torch
 import torchmetrics
 import yaml
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
 from examples import digits
@@ -26,7 +27,7 @@ from tests.support.monitored import marked, plant
 from tests.support.phases import Gan
 from tests.support.regression import CONFIG, Configured
 from tests.support.regression import loader as regression_loader
-from tests.support.resuming import TWO, At, Crash, Supervised, assert_same, shuffled
+from tests.support.resuming import TWO, At, Crash, Supervised, assert_same, caught, shuffled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 everywhere = pytest.mark.parametrize(
@@ -165,10 +166,37 @@ def fit(ranks, *callbacks, dropout=0.3, train=None, ckpt_path=None):
 @everywhere
 def test_a_run_under_auto_resume_is_exact(like, ranks):
     install(like)
-    straight = fit(ranks, lx.AutoResume("straight", every=1))
+    straight = fit(ranks, lx.AutoResume("straight"))
     for crash in (3, 3):  # the second resume is from between the epochs
         fit(ranks, lx.AutoResume("resumed", every=1), At(crash))
     assert_same(fit(ranks, lx.AutoResume("resumed", every=1)), straight)
+
+
+@everywhere
+def test_an_average_of_a_partly_frozen_model_goes_on_with_a_new_rate_and_batch_size(like, ranks):
+    install(like)
+
+    def run(callbacks, lr=0.1, size=4, **limits):
+        L.seed_everything(0, verbose=False)
+        model = Net(optimizer={"name": "sgd", "lr": lr, "momentum": 0.9})
+        model.net.bias.requires_grad_(False)
+        trainer = make_device_trainer(ranks=ranks, callbacks=callbacks, busy=range(24), **limits)
+        trainer.fit(model, DataLoader(TensorDataset(*data(12 * ranks)), size, shuffle=True))
+        return trainer
+
+    def resume(folder):
+        lean = lx.AutoResume(folder, keep=1, keep_every=2, on_change="apply", save_frozen=False)
+        return [lean, EMAWeightAveraging(decay=0.5)]
+
+    run(resume("run"), max_steps=2)
+    longer, straight = (run(resume(folder), max_steps=4).lightning_module for folder in ("run", "straight"))
+    assert_same(on_cpu(longer.state_dict()), on_cpu(straight.state_dict()))
+    with caught():
+        changed = run(resume("run"), lr=0.01, size=8, max_epochs=2)
+    assert (changed.global_step, changed.optimizers[0].param_groups[0]["lr"]) == (5, 0.01)
+    assert "net.bias" not in torch.load("run/step_2_epoch_1.pt")["current_model_state"]
+    if like == "cuda":
+        lx.check_resume(lambda callbacks: run(callbacks, max_epochs=1), steps=1)
 
 
 @everywhere

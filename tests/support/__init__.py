@@ -1,6 +1,7 @@
 """What tests of several parts share."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -10,9 +11,13 @@ from pathlib import Path
 
 import lightning as L
 import pytest
+from lightning.fabric.utilities import registry
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
+
+# Each Trainer would read the metadata of all installed packages, which takes longer than most of these runs.
+registry.entry_points = functools.cache(registry.entry_points)
 
 
 def make_trainer(module=L, **options):

@@ -6,6 +6,7 @@ inherits none of the test run's threads.
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -21,6 +22,7 @@ import pytest
 import torch
 
 PRELOADED = ["lightning_extras", "pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"]
+PRELOADED += ["tests.support"]
 
 
 def in_child(work, *arguments, timeout=120):
@@ -82,6 +84,7 @@ def _signal_groups(children, number):
 
 def _main(work, arguments, environment, filters, file):
     os.setsid()
+    gc.freeze()  # a collection would copy every page that the server's imports have filled
     with file.with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

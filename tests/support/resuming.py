@@ -202,7 +202,7 @@ def assert_same(actual, expected, path="value"):
 
 def assert_exact(crashes=(3, 3, 3, 2, 6), **options):
     """Crash a run again and again, in the middle and at the ends of epochs, and compare it with an undisturbed one."""
-    straight = fit("straight", **options)
+    straight = fit("straight", **options | {"resume": options.get("resume", {}) | {"every": 1000}})
     # Other seeds after the first process show that all comes from the checkpoint.
     parts = [fit("resumed", crash=crash, seed=seed, **options) for seed, crash in enumerate([*crashes, None])]
     assert all(part.ckpt_path for part in parts[1:])

@@ -1,0 +1,182 @@
+"""A rerun leaves the curves and files that an undisturbed run would."""
+
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lightning_extras as lx
+from tests.support.resuming import Plain, assert_same, caught, fit, names, validation, weights
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists and is not empty")]
+SELDOM = {"every": 10}
+
+
+def curves(*folders):
+    """Return every point that TensorBoard's reader finds, in its order, repeats included."""
+    found = {}
+    for events in (EventAccumulator(str(folder), {"histograms": 0}).Reload() for folder in folders):
+        for tag in events.Tags()["scalars"]:
+            found.setdefault(tag, []).extend((point.step, point.value) for point in events.Scalars(tag))
+        for tag in events.Tags()["histograms"]:
+            found.setdefault(tag, []).extend((one.step, one.histogram_value.sum) for one in events.Histograms(tag))
+    return found
+
+
+def logged(folder, version=0, logs=None, **options):
+    logger = TensorBoardLogger("logs", name=logs or folder, version=version)
+    return fit(folder, logger=logger, callbacks=lambda: [lx.Histograms(5, "net.4.bias")], resume=SELDOM, **options)
+
+
+def test_tensorboards_curves_have_no_doubled_stretch():
+    logged("straight")
+    for crash in (7, 14, 3, None, None):  # before the first save, after it, with no save since, and after the end
+        logged("run", crash=crash)
+    expected = curves("logs/straight/version_0")
+    assert curves("logs/run/version_0") == expected and len(expected["train_loss_step"]) == 18
+    assert any("undone" in name for name in names("logs/run/version_0"))
+    assert names("run") == names("straight")
+
+
+def test_without_a_fixed_version_the_next_folder_takes_over_where_the_last_one_ends():
+    logged("straight")
+    for crash in (14, None):
+        logged("run", version=None, crash=crash)
+    found, expected = curves("logs/run/version_0", "logs/run/version_1"), curves("logs/straight/version_0")
+    assert found | {"hp_metric": None} == expected | {"hp_metric": None}
+
+
+def test_a_longer_run_has_no_trace_of_the_end_that_cut_an_epoch_short():
+    for folder, steps in (("run", 8), ("run", 18), ("straight", 18)):
+        logged(folder, max_steps=steps)
+    assert curves("logs/run/version_0") == curves("logs/straight/version_0")
+
+
+def test_a_branch_leaves_the_curves_of_its_parent():
+    logged("run")
+    before = curves("logs/run/version_0")
+    Path("branch").mkdir()
+    shutil.copy("run/step_10_epoch_1.pt", "branch")
+    logged("branch", logs="run", version=1)
+    assert curves("logs/run/version_0") == before
+
+
+def test_curves_behind_a_url_are_cut_too():
+    filesystem = fsspec.filesystem("memory")
+    for crash in (14, None):
+        fit("run", logger=TensorBoardLogger("memory://records", "", ""), crash=crash, resume=SELDOM)
+    filesystem.get("/records/", "copy", recursive=True)
+    filesystem.rm("/records", recursive=True)
+    assert [step for step, _ in curves("copy")["train_loss_step"]] == list(range(18))
+
+
+class Scored(Plain):
+    """Gets better at each validation, unless it is `worse` from some step on."""
+
+    def __init__(self, worse=1000):
+        super().__init__()
+        self.worse = worse
+
+    def on_validation_epoch_end(self):
+        self.log("score", 9.0 if self.global_step >= self.worse else 1 / self.global_step, sync_dist=True)
+
+
+def with_best(folder, model=Scored, checkpoint=None, **options):
+    callback = ModelCheckpoint(**{"dirpath": f"{folder}_best", "monitor": "score", **(checkpoint or {})})
+    options = {"val_check_interval": 3, "enable_checkpointing": True, "resume": SELDOM, **options}
+    return fit(folder, model=model, callbacks=lambda: [callback], **options)
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    [{}, {"save_top_k": 2, "save_last": True}, {"save_last": "link"}, {"monitor": None, "save_top_k": -1}],
+    ids=str,
+)
+def test_the_best_files_have_their_own_names(checkpoint):
+    straight = with_best("straight", checkpoint=checkpoint)
+    for crash in (7, 16, 3, None):
+        resumed = with_best("run", checkpoint=checkpoint, crash=crash)
+    assert names("run_best") == names("straight_best") and names("run") == names("straight")
+    best = [Path(one.checkpoint_callback.best_model_path) for one in (resumed, straight)]
+    assert best[0].name == best[1].name
+    assert_same(*(torch.load(path)["state_dict"] for path in best))
+
+
+@pytest.mark.two_ranks
+def test_the_best_file_has_its_own_name_on_two_ranks():
+    for crash in (7, None):
+        with_best("run", crash=crash, resume={"every": 4}, strategy="ddp", devices=2, max_epochs=2 + bool(crash))
+    assert names("run_best") == ["epoch=1-step=6.ckpt"]
+
+
+def test_an_inexact_rerun_leaves_one_best_file():
+    options = {"checkpoint": {"filename": "{step}-{score:.3f}"}}
+    with_best("run", crash=14, **options)
+    with_best("run", val_check_interval=2, **options)
+    assert names("run_best") == ["step=18-score=0.056.ckpt"]
+
+
+def test_a_rerun_that_never_beats_a_lost_best_keeps_that_one():
+    with_best("run", crash=14)
+    with pytest.warns(UserWarning, match="the best checkpoint, .*step=12.ckpt', is from steps that were repeated"):
+        trainer = with_best("run", lambda: Scored(worse=11))
+    assert names("run_best") == ["epoch=1-step=12.ckpt"]
+    assert trainer.checkpoint_callback.best_model_score == pytest.approx(1 / 12)
+    trainer.validate(dataloaders=validation(), ckpt_path="best", verbose=False)
+
+
+def test_another_runs_file_of_the_same_name_is_not_touched():
+    with_best("run", crash=11)
+    Path("run_best/epoch=2-step=18.ckpt").write_text("another run's")
+    with_best("run")
+    assert Path("run_best/epoch=2-step=18.ckpt").read_text() == "another run's"
+
+
+def test_a_fresh_start_in_an_emptied_folder_leaves_the_earlier_runs_best_file():
+    with_best("run", crash=14)
+    Path(lx.latest_checkpoint("run")).unlink()
+    with_best("run", max_epochs=1)
+    assert names("run_best") == ["epoch=0-step=6.ckpt", "epoch=1-step=12.ckpt"]
+
+
+def test_the_best_file_stays_in_the_first_versions_folder():
+    for crash in (14, None):
+        with_best("run", checkpoint={"dirpath": None}, crash=crash, logger=TensorBoardLogger("logs"))
+    assert [path.as_posix() for path in Path("logs").rglob("*.ckpt")] == [
+        "logs/lightning_logs/version_0/checkpoints/epoch=2-step=18.ckpt"
+    ]
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_lightnings_files_in_the_same_folder_leave_a_resume_exact(weights_only):
+    for folder, crash in (("straight", None), ("run", 14), ("run", None)):
+        trainer = with_best(folder, checkpoint={"dirpath": folder, "save_weights_only": weights_only}, crash=crash)
+        if folder == "straight":
+            expected = weights(trainer)
+    assert Path(trainer.ckpt_path).name == ("step_10_epoch_1.pt" if weights_only else "step_12_epoch_2.pt")
+    assert_same(weights(trainer), expected)
+
+
+def test_files_that_hold_only_weights_are_passed_over():
+    Path("run").mkdir()
+    torch.save(Plain().state_dict(), "run/step_99_epoch_9.pt")
+    assert fit("run", max_steps=1).ckpt_path is None
+    assert fit("run", max_steps=2).ckpt_path.endswith("step_1_epoch_1.pt")
+    assert lx.latest_checkpoint("run").endswith("step_99_epoch_9.pt")
+
+
+@pytest.mark.parametrize(("version", "count"), [(0, 1), ("first", 1), (None, 0)])
+def test_a_csv_log_that_a_rerun_would_delete_draws_a_warning(version, count):
+    with caught() as warnings:
+        fit("run", max_steps=1, logger=CSVLogger("logs", version=version))
+    assert ["CSVLogger" in warning and "deletes the metrics.csv" in warning for warning in warnings] == [True] * count
+
+    first = Path(next(Path("logs").rglob("metrics.csv")))
+    with caught():
+        _ = CSVLogger("logs", version=version).experiment
+    assert first.exists() == (count == 0), "Lightning no longer deletes the file, so the warning can go"
