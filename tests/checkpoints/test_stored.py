@@ -1,4 +1,4 @@
-"""Stored checkpoints must resume in every later release. Those named `format_2_...` have that format, the rest format 1.
+"""Stored checkpoints must resume in every later release. They have format 1, unless their names say otherwise.
 
 `tests/stored/<name>.pt` is a half-finished run of `RUNS[name]`. `<name>.expected.pt` holds its release's results for
 the undisturbed run: the final weights, each parameter's rate at each batch, and each epoch's logged values. Neither
