@@ -41,7 +41,6 @@ class AutoResume(LoggerWatcher, Callback):
     _controller: ResumeController | None = None  # during a fit
     _patches: contextlib.ExitStack | None = None  # during any stage
     _keep_every: Duration | None = None
-    on_change, save_frozen = "raise", True  # for a callback that was pickled without them
 
     def __init__(
         self,
@@ -127,6 +126,9 @@ class AutoResume(LoggerWatcher, Callback):
         if self._patches is not None:
             self._patches.close()
         self._controller = self._patches = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"on_change": "raise", "keep_every": None, "save_frozen": True} | state)  # 0.1.0 had none
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if value is not None or name not in STEP_HOOKS}

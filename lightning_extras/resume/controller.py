@@ -18,6 +18,7 @@ from lightning_extras._compat.stock_callbacks import around_setup_optimizers
 from lightning_extras.distributed import run_on_rank_zero
 from lightning_extras.resume import frozen, random_state, recipe, records, stock_callbacks
 from lightning_extras.resume.flags import Flags
+from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
 from lightning_extras.resume.loaders import ResumableLoaders
 from lightning_extras.resume.restore import LoopRestorer
 from lightning_extras.resume.saver import Saver, Sources
@@ -98,6 +99,8 @@ class ResumeController:
             patches.enter_context(fit_loop.before_epoch_end(trainer, self._before_epoch_end))
             patches.enter_context(fit_loop.before_train_end(trainer, self._before_train_end))
             train()
+            if self._phase is Phase.STARTING:  # the limits have left no epoch to train
+                self._restore_module()
             # The last save follows every `on_train_end`, since some of those set the weights and a rerun gets none.
             if self._has_unsaved_steps:
                 self._journal.settle()
@@ -125,8 +128,9 @@ class ResumeController:
         self._saved_batches = fit_loop.batches_started(trainer)
         self._swa_states = stock_callbacks.swa_states(trainer, startup.checkpoint)
         startup.checkpoint = {}
+        if not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+            self._sources.dataset_lengths = data_layout(trainer)[DATASET_LENGTH]
         if startup.is_over:
-            self._restore_module()
             records.rewind_events(trainer, self._events_at_setup)  # the loggers have the hyperparameters already
         else:
             stock_callbacks.warn_of_losses(trainer, self._settings.versioned_logs)
@@ -148,7 +152,9 @@ class ResumeController:
             known = startup.saved["frozen"] if startup.saved else {}
             sources.frozen = frozen.FrozenWeights(trainer.lightning_module, known, startup.as_built)
         if startup.path is None:
-            self._journal.start_afresh()
+            self._journal.mark_events({})
+        elif startup.is_same_run and startup.had_finished:  # what has been logged since, such as a test, stays
+            self._journal.mark_events(self._events_at_setup)
         elif startup.saved is not None and startup.is_same_run:
             records.rewind_events(trainer, startup.saved["events"])
         if self._restorer is not None:
@@ -178,6 +184,8 @@ class ResumeController:
 
     def _before_batch(self) -> None:
         if self._phase is Phase.IN_EPOCH:
+            if self._restorer is not None:
+                self._restorer.after_batch()
             batch = fit_loop.batches_done(self._trainer)
             if batch % self._trainer.accumulate_grad_batches == 0:
                 self._save_if_due(batch)
@@ -202,6 +210,8 @@ class ResumeController:
         return results
 
     def _before_epoch_end(self) -> None:
+        if self._restorer is not None:
+            self._restorer.after_batch()
         if batch := self._batches_of_unfinished_epoch():
             self._saver.note_the_end(self._sources, batch, {})
         self._sources.flags.before_hooks()

@@ -1,7 +1,6 @@
 """Notice other ranks, batch sizes or data at a resume, and find the batch at which the epoch goes on."""
 
 import math
-from collections.abc import Sized
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -11,7 +10,7 @@ from torch.utils.data import BatchSampler
 from lightning_extras._compat import fit_loop
 from lightning_extras.resume import loader_kinds as kinds
 from lightning_extras.resume import sample_order
-from lightning_extras.resume.loader import Position, new_position
+from lightning_extras.resume.position import Position, new_position, samples_done
 from lightning_extras.resume.sample_order import Cut, Order
 from lightning_extras.resume.stock_callbacks import callbacks_of
 
@@ -31,15 +30,8 @@ def data_layout(trainer: Trainer) -> Layout:
         "batches in an epoch": trainer.num_training_batches,
         "accumulation": None if is_scheduled else trainer.accumulate_grad_batches,
         "stream workers": [loader.num_workers if kinds.is_stream(loader) else None for loader in loaders],
-        DATASET_LENGTH: [_length(getattr(loader, "dataset", None)) for loader in loaders],
+        DATASET_LENGTH: [kinds.length_of(getattr(loader, "dataset", None)) for loader in loaders],
     }
-
-
-def _length(holder: object) -> int | None:
-    try:
-        return len(holder) if isinstance(holder, Sized) else None
-    except (TypeError, NotImplementedError):  # a loader over a stream has `__len__` too
-        return None
 
 
 def move_to_next_sample(
@@ -81,7 +73,9 @@ def move_to_next_sample(
         moved.append(found)
 
     # The loader that is as long as the epoch sets the count. Shorter ones may have been cycled.
-    leading = [position for loader, position in zip(loaders, moved, strict=True) if _length(loader) == now] or moved
+    leading = [
+        position for loader, position in zip(loaders, moved, strict=True) if kinds.length_of(loader) == now
+    ] or moved
     new_batch = int(min(max(position["batch"] for position in leading), now - 1))
     if not affected:
         return new_batch, moved, "The epoch goes on at its next sample."
@@ -100,7 +94,7 @@ def _cut_indices(trainer: Trainer, loader: Any, position: Position, old_size: in
         return None  # each rank has an order of its own, which no other can take over
     if not sample_order.can_rebuild(order, batches):
         return None
-    done = _samples_done(position, old_size * ((cut["ranks"] if cut else order["ranks"]) or 1))
+    done = samples_done(position, old_size * ((cut["ranks"] if cut else order["ranks"]) or 1))
     batch = _first_batch(trainer, loader, order["size"], done, ranks or 1)
     cut = Cut(batch=batch, samples=done, ranks=ranks or 1, old_batches=0, old_batch_size=old_size)
     return _with_cut(position, cut, order)
@@ -112,17 +106,10 @@ def _cut_stream(trainer: Trainer, loader: Any, position: Position, old_size: int
     if cut is None:
         cut = Cut(batch=0, samples=0, ranks=1, old_batches=position["batch"], old_batch_size=old_size)
     else:
-        cut = {**cut, "samples": _samples_done(position, old_size)}
+        cut = {**cut, "samples": samples_done(position, old_size)}
     done = cut["old_batches"] * cut["old_batch_size"] + cut["samples"]
-    cut["batch"] = _first_batch(trainer, loader, _length(loader.dataset), done, 1)
+    cut["batch"] = _first_batch(trainer, loader, kinds.length_of(loader.dataset), done, 1)
     return _with_cut(position, cut, None)
-
-
-def _samples_done(position: Position, samples_in_a_batch: int) -> int:
-    cut = position["cut"]
-    if cut is None:
-        return position["batch"] * samples_in_a_batch
-    return cut["samples"] + (position["batch"] - cut["batch"]) * samples_in_a_batch
 
 
 def _first_batch(trainer: Trainer, loader: Any, size: int | None, done: int, ranks: int) -> int:

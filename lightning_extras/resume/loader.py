@@ -2,12 +2,11 @@
 
 import contextlib
 import itertools
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities import CombinedLoader
@@ -17,46 +16,14 @@ from lightning_extras._compat.dataloaders import copy_loader
 from lightning_extras.resume import loader_kinds as kinds
 from lightning_extras.resume import sample_order, seeding
 from lightning_extras.resume.loader_parts import LoaderParts, can_be_stored, pack, unpack
+from lightning_extras.resume.position import Position, check_head, new_position, samples_done
 from lightning_extras.resume.random_state import IsolatedRNG, derive_seed, seed_all
-from lightning_extras.resume.sample_order import Cut, Order
+from lightning_extras.resume.sample_order import Cut
 from lightning_extras.resume.seeding import PassKey
 from lightning_extras.resume.workers import protected_from_sigterm
 
 _END = object()
 _HEAD = 8
-
-# Where a loader stands. `docs/checkpoint-format.md` describes each key.
-Position = TypedDict(
-    "Position",
-    {
-        "pass": int,
-        "batch": int,
-        "state": Any,
-        "order": Order | None,
-        "cut": Cut | None,
-        "head": list[int],
-        "draws": int,
-        "parts": dict[str, Any],
-        "parts_at_start": dict[str, Any],
-        "sampler_seed": int | None,
-    },
-)
-
-
-def new_position(batch: int = 0, state: Any = None) -> Position:
-    """Return a position in an epoch's first pass, of which nothing is known but this."""
-    return {
-        "pass": 0,
-        "batch": batch,
-        "state": state,
-        "order": None,
-        "cut": None,
-        "head": [],
-        "draws": 0,
-        "parts": {},
-        "parts_at_start": {},
-        "sampler_seed": None,
-    }
 
 
 @dataclass
@@ -264,9 +231,11 @@ class ResumableLoader:
         if saved["cut"] is not None and (order := saved["order"]) is not None:
             whole, stride = sample_order.rebuild(order, sampler, key), order["ranks"] or 1
             first = list(itertools.islice(whole, _HEAD * stride))
-            _check_head(saved, first[order["rank"] :: stride])
-            rest = itertools.islice(itertools.chain(first, whole), saved["cut"]["samples"], None)
-            batches = sample_order.batches_of_rest(rest, order, sampler, world_size)
+            check_head(saved, first[order["rank"] :: stride])
+            done = saved["cut"]["samples"]
+            rest = itertools.islice(itertools.chain(first, whole), done, None)
+            left = None if order["size"] is None else order["size"] - done
+            batches = sample_order.batches_of_rest(rest, left, sampler, world_size)
         else:
             if kinds.can_be_rebatched(self.loader):
                 current["order"] = sample_order.describe_order(sampler, world_size)
@@ -274,7 +243,7 @@ class ResumableLoader:
         for indices in batches:
             if current["draws"] == 0 and saved["cut"] is None and isinstance(indices, list):
                 current["head"] = [int(index) for index in indices[:_HEAD] if isinstance(index, Integral)]
-                _check_head(saved, current["head"])
+                check_head(saved, current["head"])
             current["draws"] += 1
             yield indices
         current["draws"] += 1  # the sampler's last lines have run
@@ -288,25 +257,7 @@ class ResumableLoader:
             start: Position = {**new_position(cut["old_batches"]), "pass": saved["pass"]}
             old.start_epoch(epoch, 0, start, fetches_ahead=False)
             samples = itertools.chain.from_iterable(old._pass(epoch, start))  # noqa: SLF001
-            rest = itertools.islice(
-                samples, cut["samples"] + (saved["batch"] - cut["batch"]) * batches.batch_size, None
-            )
+            rest = itertools.islice(samples, samples_done(saved, batches.batch_size), None)
             for index, batch in enumerate(BatchSampler(rest, batches.batch_size, batches.drop_last), saved["batch"]):
                 seed_all(derive_seed(self._seed, epoch, saved["pass"], "collate", index))
                 yield self.loader.collate_fn(batch)
-
-
-def _check_head(saved: Position, head: list[Any]) -> None:
-    """Warn if a resumed pass begins with other indices than it did."""
-    if any(old != new for old, new in zip(saved["head"], head, strict=False)):
-        order = saved["order"]
-        done = f"{saved['batch']} batches"
-        if order is not None:
-            done = f"{saved['batch'] * order['batch_size'] * (order['ranks'] or 1)} samples"
-        if saved["cut"] is not None:
-            done = f"{saved['cut']['samples']} samples"
-        warnings.warn(
-            f"AutoResume: the sampler's order differs from the one that this epoch began with, so up to {done} may be "
-            "seen twice and as many skipped. Give the sampler a state_dict, or draw from the global generators.",
-            stacklevel=1,
-        )

@@ -41,6 +41,14 @@ def can_be_rebatched(loader: Any) -> bool:
     return is_plain(loader) and type(loader.batch_sampler) is BatchSampler
 
 
+def length_of(holder: Any) -> int | None:
+    """Return the length of a loader, sampler or dataset, or None. One without a length may still have `__len__`."""
+    try:
+        return len(holder)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None
+
+
 def starts_lazily(dataset: Any) -> bool:
     """Return whether a stream draws nothing before its first sample is asked for."""
     return inspect.isgeneratorfunction(type(dataset).__iter__)

@@ -12,9 +12,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import Dataset, IterableDataset
 
 from lightning_extras.config.nests import copy_nest, is_same
-from lightning_extras.resume.loader_kinds import has_plain_state, is_stateful, parts_of
+from lightning_extras.resume.loader_kinds import has_plain_state, is_stateful, length_of, parts_of
 
 _NUMPY = "lx_numpy"
+_MAX_TRIAL = 10**7  # indices; an endless sampler may claim any length
 
 
 def pack(state: Any) -> Any:
@@ -88,11 +89,11 @@ class LoaderParts:
         for name in self._differing(states):
             part = self._parts[name]
             part.load_state_dict(unpack(states[name]))
-            if hasattr(part, "__len__") and hasattr(part, "__iter__") and not isinstance(part, Dataset):
+            if (length := length_of(part)) is not None and hasattr(part, "__iter__") and not isinstance(part, Dataset):
                 # After a load, some samplers finish the earlier pass, as torchdata's do. That is then used up here.
-                length = len(part)
+                length = min(length, _MAX_TRIAL)
                 if 0 < length == sum(1 for _ in itertools.islice(part, length)):
-                    self._parts[name].load_state_dict(unpack(states[name]))
+                    part.load_state_dict(unpack(states[name]))
 
     def load_in_pass(self, states: dict[str, Any]) -> None:
         """Load what the replay of a pass has not brought back, such as sample weights that training has updated."""

@@ -8,7 +8,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.resume.loader import Context, Position, ResumableLoader
+from lightning_extras.resume.loader import Context, ResumableLoader
+from lightning_extras.resume.position import Position
 from lightning_extras.resume.random_state import derive_seed
 
 

@@ -16,6 +16,12 @@ Recipe = dict[str, Any]
 _TUNED = ("hparams.lr", "hparams.learning_rate", "data.lr", "data.learning_rate")
 
 
+def objectives_of(trainer: Trainer) -> list[Any]:
+    """Return the settings that the modules hold now. Each call of `set_loss` or `set_metrics` makes new ones."""
+    modules = trainer.lightning_module.modules()
+    return [vars(module)[key] for module in modules for key in ("_lx_losses", "_lx_metrics") if key in vars(module)]
+
+
 def describe_objectives(trainer: Trainer) -> Recipe:
     """Describe what `set_loss` and `set_metrics` were last given."""
     settings: dict[str, Any] = {}

@@ -93,9 +93,8 @@ class Journal:
                 self._first_sizes = found["first_sizes"]
                 self._files = {path: entry for path, entry in found["files"].items() if entry["callback"] in callbacks}
         for path, entry in self._files.items():
-            entry["abandoned"] |= entry["step"] >= trainer.global_step and path not in _tracked(
-                callbacks[entry["callback"]]
-            )
+            if entry["step"] >= trainer.global_step and path not in _tracked(callbacks[entry["callback"]]):
+                entry["abandoned"] = True
         with contextlib.ExitStack() as patches:
             for callback in callbacks.values():
                 patches.enter_context(around_name_check(callback, functools.partial(self._is_taken, callback)))
@@ -103,18 +102,20 @@ class Journal:
                 self._write()
             yield
 
-    def start_afresh(self) -> None:
-        """Take back the events of an earlier process that ended before the run's first save."""
+    def mark_events(self, sizes: EventSizes) -> None:
+        """Note the event files' sizes at the start of a run, or of its extension, after cutting them back to `sizes`.
+
+        If an earlier process started there and ended before any save, they are cut back to where that one began.
+        """
+        rewind_events(self._trainer, self._first_sizes or sizes)
+        self._first_sizes = event_sizes(self._trainer)
         if self._first_sizes:
-            rewind_events(self._trainer, self._first_sizes)
-        if sizes := event_sizes(self._trainer):
-            self._first_sizes = sizes
             self._write()
 
     def after_save(self) -> None:
         """Note that the run has a checkpoint, which knows the event files' sizes from now on."""
         self.wants_save = False
-        if not self._has_saved:
+        if not self._has_saved or self._first_sizes:
             self._has_saved, self._first_sizes = True, {}
             if self._files:
                 self._write()

@@ -17,7 +17,7 @@ from lightning_extras.resume.startup import Startup
 
 
 class LoopRestorer:
-    """Puts our saved state back into the loop. The controller calls the `before_...` methods in their order here.
+    """Puts our saved state back into the loop. The controller calls the methods in their order here.
 
     Attributes:
         seed: The seed of the train loaders, or None if the saved run was not exact.
@@ -37,7 +37,7 @@ class LoopRestorer:
         self._reloads_loaders = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
         self._first_epoch_patches = contextlib.ExitStack()
         self._first_batch_patches = contextlib.ExitStack()
-        self._first_objectives = recipe.describe_objectives(trainer)
+        self._first_objectives: list[Any] | None = recipe.objectives_of(trainer)  # until they have been checked
         self.seed = self._own["seed"]
         self.positions = self._own["loaders"]
         self.flags = self._own["flags"] or {}
@@ -87,7 +87,7 @@ class LoopRestorer:
             keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
             for param, key in zip(parameters_of(optimizer), keys, strict=False):
                 for name, value in saved.get("state", {}).get(key, {}).items():
-                    loaded = optimizer.state[param].get(name) if isinstance(value, Tensor) else None
+                    loaded = optimizer.state[param].get(name) if isinstance(value, Tensor) and name != "step" else None
                     if isinstance(loaded, Tensor) and value.ndim == 0 < param.ndim and loaded.dtype != value.dtype:
                         optimizer.state[param][name] = value.to(loaded.device)
 
@@ -154,8 +154,14 @@ class LoopRestorer:
         if self._in_epoch:
             fit_loop.forget_restart(self._trainer)
             self._restore_random_state()
-        in_force, now = self._saved["objectives"], recipe.describe_objectives(self._trainer)
-        if in_force is not None and now == self._first_objectives and (lost := recipe.differences(in_force, now)):
+
+    def after_batch(self) -> None:
+        """After the first batch, warn if the saved run had set a loss or metric that no hook has set again."""
+        first, self._first_objectives = self._first_objectives, None
+        if first is None or (in_force := self._saved["objectives"]) is None:
+            return
+        is_untouched = list(map(id, first)) == list(map(id, recipe.objectives_of(self._trainer)))
+        if is_untouched and (lost := recipe.differences(in_force, recipe.describe_objectives(self._trainer))):
             rank_zero_warn(
                 f"AutoResume: the resume is not exact, since a hook had set another loss or metric: "
                 f"{descriptions.show(lost)}. Set it for the current epoch in on_train_start too."

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any, TypedDict
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_extras._compat.dataloaders import sampler_inside
+from lightning_extras.resume.loader_kinds import length_of
 from lightning_extras.resume.seeding import PassKey, draw_indices
 
 
@@ -72,7 +73,7 @@ def describe_order(batches: BatchSampler, world_size: int) -> Order:
     return Order(
         sampler=sampler_name(base),
         seed=None if generator is None else generator.initial_seed(),
-        size=len(base) if isinstance(base, Sized) else None,
+        size=length_of(base),
         shuffle=sampler.seed + sampler.epoch if _is_distributed(sampler) and sampler.shuffle else None,
         ranks=ranks,
         rank=rank,
@@ -110,11 +111,14 @@ def share_of_rest(left: int, batches: BatchSampler, ranks: int) -> int:
     return max(share, batches.batch_size if batches.drop_last else 1)
 
 
-def batches_of_rest(rest: Iterator[Any], order: Order, batches: BatchSampler, world_size: int) -> Iterator[list[Any]]:
-    """Share out the indices that are left of an order, padded as `DistributedSampler` does, and yield this rank's."""
+def batches_of_rest(
+    rest: Iterator[Any], left: int | None, batches: BatchSampler, world_size: int
+) -> Iterator[list[Any]]:
+    """Share out the `left` indices in `rest`, padded as `DistributedSampler` does, and yield this rank's."""
     ranks, rank = shares_of(batches.sampler, world_size)
     ranks, end = ranks or 1, None
-    if order["size"] is not None:
-        left = list(rest)
-        rest, end = itertools.cycle(left), share_of_rest(len(left), batches, ranks) * ranks
+    if left is not None:
+        end = share_of_rest(left, batches, ranks) * ranks
+        padding = list(itertools.islice(rest, max(0, end - left)))
+        rest = itertools.chain(padding, rest, itertools.cycle(padding))
     yield from BatchSampler(itertools.islice(rest, rank, end, ranks), batches.batch_size, batches.drop_last)

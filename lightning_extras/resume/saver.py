@@ -18,7 +18,7 @@ from lightning_extras.distributed import gather, run_on_rank_zero
 from lightning_extras.resume import ending, random_state, recipe, records, state, stock_callbacks
 from lightning_extras.resume.flags import Flags
 from lightning_extras.resume.frozen import FrozenWeights
-from lightning_extras.resume.layout import data_layout
+from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
 from lightning_extras.resume.loaders import ResumableLoaders
 from lightning_extras.resume.settings import ResumeSettings
 from lightning_extras.resume.startup import Startup
@@ -33,10 +33,12 @@ class Sources:
     """The owners of the state that a checkpoint gets from us.
 
     `validation_log_steps` are the restored steps at which validation logs, until a validation has used them.
+    `dataset_lengths` are from the start of training, where a resume compares them, since a hook may grow a dataset.
     """
 
     flags: Flags
     first_objectives: recipe.Recipe = field(default_factory=dict)
+    dataset_lengths: list[int | None] | None = None  # None if the loaders are reloaded
     loaders: ResumableLoaders | None = None
     frozen: FrozenWeights | None = None
     validation_log_steps: dict[int, int] = field(default_factory=dict)
@@ -127,6 +129,9 @@ class Saver:
         trainer, changes = self._trainer, self._startup.changes
         checkpoint = fit_loop.dump_checkpoint(trainer)
         own = _rank_state(trainer, sources, batch)
+        layout = data_layout(trainer)
+        if sources.dataset_lengths is not None:
+            layout[DATASET_LENGTH] = sources.dataset_lengths
         objectives = recipe.describe_objectives(trainer)
         # `max_time` is not stored as a stop, so that a rerun can raise that limit.
         is_out_of_time = state.is_out_of_time(stock_callbacks.callbacks_of(trainer, Timer))
@@ -139,7 +144,7 @@ class Saver:
             optimizers=changes.optimizers,
             recipe=changes.recipe,
             objectives=None if objectives == sources.first_objectives else objectives,
-            layout=data_layout(trainer),
+            layout=layout,
             frozen=sources.frozen.leave_out(checkpoint) if sources.frozen else {},
             events=records.event_sizes(trainer),
             last_reload=fit_loop.last_reload(trainer),

@@ -31,7 +31,8 @@ class Startup:
         path: The checkpoint that the fit resumes from, if any.
         is_explicit: Whether the user passed that checkpoint as `ckpt_path`.
         saved: Our state in that checkpoint, if it has any.
-        is_over: Whether its run is finished, and the Trainer's limits leave it so.
+        had_finished: Whether its run had finished.
+        is_over: Whether the Trainer's limits leave it so.
         stays_stopped: Whether something other than a limit had ended that run, and still does.
         as_built: The names of the weights that it leaves as the program builds them, or None for all.
         checkpoint: The checkpoint itself, until training starts.
@@ -42,7 +43,7 @@ class Startup:
         self.changes = ChangeCheck(trainer, settings)
         self.path: str | None = None
         self.saved: state.RunState | None = None
-        self.is_explicit = self.is_over = self.stays_stopped = False
+        self.is_explicit = self.had_finished = self.is_over = self.stays_stopped = False
         self.as_built: set[str] | None = None
         self.checkpoint: dict[str, Any] = {}
         self._fit_has_started = False
@@ -114,7 +115,8 @@ class Startup:
     def _prepare(self, saved: state.RunState) -> None:
         """Choose the state before or after the end of a finished run."""
         self.stays_stopped = saved["stopped"] and not self.is_explicit
-        if saved["finished"]:
+        self.had_finished = saved["finished"]
+        if self.had_finished:
             earlier = ending.before_the_end(self.checkpoint)
             self.is_over = ending.is_over(self._trainer, earlier, stays_stopped=self.stays_stopped)
             self.checkpoint = ending.after_the_end(self.checkpoint) if self.is_over else earlier
@@ -147,7 +149,7 @@ class Startup:
 def load_for_evaluation(module: nn.Module, load: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> Any:
     """Call a strategy's `load` for validate, test or predict, and complete a checkpoint of ours."""
     checkpoint = load(path, *arguments, **options)
-    if checkpoint.get(state.KEY, {}).get("version") != state.VERSION:
+    if not 2 <= checkpoint.get(state.KEY, {}).get("version", 0) <= state.VERSION:
         return checkpoint
     checkpoint, digests = ending.after_the_end(checkpoint), checkpoint[state.KEY]["frozen"]
     frozen.verify(digests, module, str(path))

@@ -10,8 +10,8 @@ from torchmetrics import Metric
 from lightning_extras.resume.flags import Key
 from lightning_extras.resume.frozen import Digests
 from lightning_extras.resume.layout import Layout
-from lightning_extras.resume.loader import Position, new_position
 from lightning_extras.resume.optimizer_config import OptimizerRecord
+from lightning_extras.resume.position import Position, new_position
 from lightning_extras.resume.recipe import Recipe
 from lightning_extras.resume.records import EventSizes
 

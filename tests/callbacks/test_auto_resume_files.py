@@ -123,12 +123,12 @@ def test_frozen_weights_that_came_from_a_checkpoint_stay_in_it():
     assert "net.0.weight" not in saved_weights("other")
 
 
-@pytest.mark.parametrize("max_steps", [2, 3])
-def test_a_resume_onto_other_frozen_weights_raises(max_steps):
-    fit("run", model=OnBase, max_steps=2, resume=LEAN)
+@pytest.mark.parametrize(("max_steps", "crash"), [(4, None), (5, None), (4, 5)], ids=["over", "longer", "at its limit"])
+def test_a_resume_onto_other_frozen_weights_raises(max_steps, crash):
+    fit("run", model=OnBase, max_steps=crash or 4, crash=crash, resume=LEAN)
     with pytest.raises(ValueError, match=r"other frozen weights than its run had: net\.0\.weight, net\.0\.bias"):
         fit("run", model=lambda: OnBase(base=1), max_steps=max_steps, resume=LEAN)
-    assert steps("run") == [2]
+    assert steps("run") == [4]
 
 
 def test_evaluation_opens_such_a_file():

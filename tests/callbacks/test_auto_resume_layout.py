@@ -1,6 +1,7 @@
 """With other ranks, another batch size or another accumulation, an epoch goes on at its next sample."""
 
 import contextlib
+import itertools
 import random
 import re
 import time
@@ -151,6 +152,18 @@ def test_the_epoch_ends_with_a_full_batch_if_the_loader_drops_short_ones():
     first, _, _ = leg(lambda: DataLoader(range(41), 4, drop_last=True), 9)
     second, _, ends = leg(lambda: DataLoader(range(41), 8, drop_last=True))
     assert [sample for _, sample in first + second] == [*range(41), 36, 37, 38] and ends == 1
+
+
+def test_a_sampler_that_claims_a_huge_length_goes_on_at_once():
+    class Endless(data.Sampler):
+        def __len__(self):
+            return 10**15
+
+        def __iter__(self):
+            return itertools.cycle(range(41))
+
+    seen = [leg(lambda size=size: DataLoader(range(41), size, sampler=Endless()), 2)[0] for size in (4, 3)]
+    assert seen[0] + seen[1] == [(0, sample) for sample in range(14)]
 
 
 def job(ranks, name, size, crash=1000, seed=0):

@@ -256,6 +256,14 @@ def test_what_a_hook_sets_in_the_dataset_is_kept():
     assert_resumes(model=Teaching)
 
 
+def test_a_dataset_that_a_hook_grows_is_no_change():
+    class Growing(Teaching):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.size += 1
+
+    assert_resumes(model=Growing)
+
+
 def test_a_loss_that_a_hook_had_replaced_is_named():
     class Switching(Supervised):
         def on_train_epoch_start(self):
@@ -264,7 +272,7 @@ def test_a_loss_that_a_hook_had_replaced_is_named():
 
     fit("run", model=Switching, crash=9)
     with pytest.warns(UserWarning, match="a hook had set another loss .*label_smoothing was 0.2"):
-        fit("run", model=Switching, crash=1)
+        fit("run", model=Switching, crash=2)
 
 
 @pytest.mark.parametrize("scheduler", [{"name": "cosine", "warmup": 3, "total": 24}, None])

@@ -51,10 +51,14 @@ def test_without_a_fixed_version_the_next_folder_takes_over_where_the_last_one_e
     assert found | {"hp_metric": None} == expected | {"hp_metric": None}
 
 
-def test_a_longer_run_has_no_trace_of_the_end_that_cut_an_epoch_short():
-    for folder, steps in (("run", 8), ("run", 18), ("straight", 18)):
-        logged(folder, max_steps=steps)
-    assert curves("logs/run/version_0") == curves("logs/straight/version_0")
+def test_a_longer_run_keeps_what_was_logged_after_the_end():
+    logger = logged("run", max_epochs=1).logger
+    logger.log_metrics({"test_score": 0.5}, 6)
+    logger.finalize("success")
+    for crash in (3, None):  # before the longer run's first save
+        logged("run", crash=crash)
+    logged("straight")
+    assert curves("logs/run/version_0") == curves("logs/straight/version_0") | {"test_score": [(6, 0.5)]}
 
 
 def test_a_branch_leaves_the_curves_of_its_parent():
