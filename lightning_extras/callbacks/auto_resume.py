@@ -89,7 +89,7 @@ class AutoResume(LoggerWatcher, Callback):
         fit_loop.check_names(trainer, exact=self.exact)
         dataloaders.check_names()
         settings = ResumeSettings(
-            folder=storage.absolute(self.dirpath),
+            folder=trainer.strategy.broadcast(storage.absolute(self.dirpath)),  # all ranks must decide alike
             every=self._every,
             keep=self.keep,
             keep_every=self._keep_every,

@@ -359,8 +359,10 @@ def test_on_two_ranks():
         module.net[3] = nn.Dropout(0.5)
         return module
 
-    ema = lambda: [stock.EMAWeightAveraging(decay=0.8)]  # noqa: E731
-    lx.check_resume(lambda callbacks: train(callbacks, ema, model, strategy="ddp", devices=2), steps=[3, 6])
+    def others():  # each rank has a temporary folder of its own, and all must agree that the best file is in rank 0's
+        return [stock.EMAWeightAveraging(decay=0.8), stock.ModelCheckpoint("resume", monitor="val_loss")]
+
+    lx.check_resume(lambda callbacks: train(callbacks, others, model, strategy="ddp", devices=2), steps=[3, 5])
 
 
 @pytest.mark.two_ranks

@@ -5,6 +5,7 @@ import uuid
 import fsspec
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from moto.server import ThreadedMotoServer
 
 import lightning_extras as lx
@@ -47,6 +48,20 @@ def test_a_run_is_resumed_exactly_and_pruned(bucket):
         "step_16_epoch_2.pt",
         "step_18_epoch_3.pt",
     ]
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists and is not empty")
+def test_milestones_and_the_best_file_come_through_a_rerun(bucket):
+    options = {"resume": {"every": 4, "keep": 1, "keep_every": 8}, "max_epochs": 2, "enable_checkpointing": True}
+    for crash in (7, None):
+        fit(
+            f"{bucket}/run",
+            crash=crash,
+            callbacks=lambda: [ModelCheckpoint(f"{bucket}/best", save_top_k=-1)],
+            **options,
+        )
+    found = [key.rpartition("/")[2] for key in other_client().find(bucket)]
+    assert found == ["epoch=0-step=6.ckpt", "epoch=1-step=12.ckpt", "step_12_epoch_2.pt", "step_8_epoch_1.pt"]
 
 
 def test_discovery_sees_what_another_client_did_and_falls_back(bucket):
