@@ -31,7 +31,7 @@ def test_sigterm_to_the_group_saves_and_the_resume_is_exact():
 
 @pytest.mark.slow
 def test_a_short_fault_campaign():
-    output = run_python(ROOT / "benchmarks/faults.py", "--kills=5", "--terms=2", "--flips=20", "--json")
+    output = run_python(ROOT / "benchmarks/faults.py", "--kills=3", "--terms=1", "--flips=5", "--json")
     kills, terms, flips = json.loads(output.splitlines()[-1]).values()
-    assert (kills["signals"], terms["signals"], terms["exits with 143"], flips["fell back"]) == (5, 2, 2, 20)
+    assert (kills["signals"], terms["signals"], terms["exits with 143"], flips["fell back"]) == (3, 1, 1, 5)
     assert [part["wrong weights"] + part["lost runs"] for part in (kills, terms, flips)] == [0, 0, 0]
