@@ -17,7 +17,18 @@ import lightning_extras as lx
 from tests.support import make_trainer
 from tests.support.ranks import Sharded, fsdp, own_batches
 from tests.support.regression import loader
-from tests.support.resuming import At, Crash, Plain, Supervised, assert_same, caught, fit, shuffled, weights
+from tests.support.resuming import (
+    Alternating,
+    At,
+    Crash,
+    Plain,
+    Supervised,
+    assert_same,
+    caught,
+    fit,
+    shuffled,
+    weights,
+)
 
 SELDOM = {"every": 4}
 APPLY = {"every": 4, "on_change": "apply"}
@@ -186,6 +197,12 @@ def two(body, head, **options):
     return named({"body": sgd(body, params="net.0.*"), "head": {"name": "adamw", "scheduler": head, **options}})
 
 
+def in_turns(lr):
+    module = Alternating()
+    module.set_optimizer({"body": sgd("linear", params="net.0.*", lr=lr), "rest": sgd("cosine", lr=lr)})
+    return module
+
+
 EPOCHS = {"name": "step", "interval": "epoch", "step_size": 1}
 PLATEAU = {"name": "plateau", "patience": 0, "threshold": 0.99}
 plateau = partial(lr_scheduler.ReduceLROnPlateau, patience=0, threshold=0.99)
@@ -201,6 +218,7 @@ APPLIED = {
     "by epochs": (named(sgd(EPOCHS)), named(sgd(EPOCHS | {"gamma": 0.5, "warmup": 3}))),
     "several": (two("cosine", EPOCHS), two(None, EPOCHS | {"warmup": 7}, betas=(0.8, 0.9), eps=1e-3)),
     "beside a plateau": (two(None, PLATEAU), two("linear", PLATEAU, lr=0.004)),
+    "in turns": (partial(in_turns, 0.1), partial(in_turns, 0.02)),
     "partial": (named(partial(optim.Adam, lr=0.1)), named(partial(optim.Adam, lr=0.01, weight_decay=0.1))),
     "own optimizer": (own(optim.Adam), own(partial(optim.Adam, lr=0.02))),
     "own scheduler": tuple(

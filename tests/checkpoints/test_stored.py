@@ -448,6 +448,18 @@ def test_a_stored_run_goes_on_inside_an_epoch_whose_batch_size_had_changed():
     assert resume_on_other_batches(3, max_epochs=1) == list(range(17, 30))
 
 
+def test_a_changed_config_is_applied_to_a_run_of_format_1():
+    slower = SEVERAL | {"body": SEVERAL["body"] | {"lr": 0.05, "momentum": 0.5}}
+    run = Run(partial(Supervised, slower), epochs=4)
+    Path("run").mkdir()
+    shutil.copy(STORED / "several_after_warmup.pt", "run/step_17_epoch_2.pt")
+    with pytest.warns(UserWarning, match="applies from step 17 on: body.lr was 0.1 and is 0.05"):
+        resumed = fit(run, lx.AutoResume("run", on_change="apply"))
+    straight = fit(run, lx.AutoResume("straight"))
+    for part in ("rates", "momenta"):
+        assert resumed[part] == {batch: pytest.approx(straight[part][batch]) for batch in range(17, 28)}
+
+
 def test_a_stored_milestone_is_not_pruned():
     resume(RUNS["format_2_flags"], STORED / "format_2_flags.pt")
     fit(dataclasses.replace(RUNS["format_2_flags"], epochs=4), lx.AutoResume("run", keep=1))
