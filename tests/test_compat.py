@@ -21,7 +21,16 @@ from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from lightning_extras._compat import dataloaders, fit_loop, modules, monitors, patching, step_logging, stock_callbacks
+from lightning_extras._compat import (
+    dataloaders,
+    fit_loop,
+    modules,
+    monitors,
+    optimizers,
+    patching,
+    step_logging,
+    stock_callbacks,
+)
 from tests.support import make_trainer
 from tests.support.resuming import At, Plain, Records, assert_same, shuffled, validation
 
@@ -109,6 +118,11 @@ def test_before_epoch_end_before_train_end_and_around_validation():
         fit(trainer)
     epoch = ["on_validation_start", "epoch", "on_train_epoch_end"]
     assert events == [(6, False), *epoch, (8, True), *epoch, "end", "on_train_end"]
+
+
+def test_scheduler_progress():
+    state = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1).state_dict()
+    assert {key for key in state if key.startswith("_")} <= set(optimizers.SCHEDULER_PROGRESS)
 
 
 def test_sampler_inside():

@@ -6,6 +6,9 @@ from typing import Any
 
 from lightning_extras._compat.names import is_instance_of, require_names
 
+# The keys of a torch scheduler's state that are no options. If one is renamed, it is only compared in vain.
+SCHEDULER_PROGRESS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
+
 
 def split_added_groups(optimizer: Any, split: Callable[[dict[str, Any]], list[dict[str, Any]]]) -> None:
     """Make this optimizer's `add_param_group` add the groups that `split` returns. torch has no hook for that."""

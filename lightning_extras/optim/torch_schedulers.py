@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
+from lightning_extras._compat.optimizers import SCHEDULER_PROGRESS
 from lightning_extras.optim.group_values import rates, set_values
 from lightning_extras.optim.schedule_setup import ScheduleSetup
 
 Metric = float | Tensor | None
 
-_NOT_OPTIONS = {"last_epoch", "base_lrs", "_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
+_NOT_OPTIONS = {"last_epoch", "base_lrs", *SCHEDULER_PROGRESS}
 
 
 class TorchSchedulerAdapter:
@@ -72,9 +74,11 @@ def options_of(scheduler: Any) -> dict[str, Any]:
 
 def continue_plateau(scheduler: Any, old_state: dict[str, Any], old_base_rates: list[float]) -> None:
     """Give a new plateau scheduler the history of an old one, and cut the rates by as much as that one has."""
+    old = copy.copy(scheduler)
+    old.load_state_dict(old_state)
     for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch"):
-        setattr(scheduler, key, old_state[key])
-    old_rates = zip(old_state["_last_lr"], old_base_rates, scheduler.min_lrs, strict=False)
+        setattr(scheduler, key, getattr(old, key))
+    old_rates = zip(old.get_last_lr(), old_base_rates, scheduler.min_lrs, strict=False)
     for group, (old_rate, old_base, floor) in zip(scheduler.optimizer.param_groups, old_rates, strict=False):
         base, cut = float(group["lr"]), float(old_rate) / old_base if old_base else 1.0
         set_values([group], "lr", [max(base * cut, min(base, floor))])

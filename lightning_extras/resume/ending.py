@@ -21,6 +21,7 @@ from lightning_extras.resume.stock_callbacks import callbacks_of
 Edit = tuple[Any, ...]  # a path of keys and the value to set there, or a path alone to delete
 
 _AVERAGE, _RAW = WEIGHTS
+_SHARDED = (_AVERAGE, "optimizer_states")
 
 
 def snapshot(checkpoint: dict[str, Any], *, is_sharded: bool) -> dict[str, Any]:
@@ -28,9 +29,10 @@ def snapshot(checkpoint: dict[str, Any], *, is_sharded: bool) -> dict[str, Any]:
 
     That leaves out the optimizers' moments, which are large, and shards, which a strategy loads by itself.
     """
-    copied = {key: _copy(value) for key, value in checkpoint.items() if key not in (_AVERAGE, "optimizer_states")}
-    if not is_sharded:
+    copied = {key: _copy(value) for key, value in checkpoint.items() if key not in _SHARDED}
+    if not is_sharded and _AVERAGE in checkpoint:
         copied[_AVERAGE] = _copy(checkpoint[_AVERAGE])
+    if not is_sharded and "optimizer_states" in checkpoint:
         copied["optimizer_states"] = [
             {key: value if key == "state" else _copy(value) for key, value in saved.items()}
             for saved in checkpoint["optimizer_states"]
@@ -49,9 +51,9 @@ def _copy(nest: Any) -> Any:
 
 def add_way_back(final: dict[str, Any], earlier: dict[str, Any], trainer: Trainer) -> None:
     """Add to the `final` checkpoint the edits that turn it into the `earlier` snapshot."""
-    earlier = {**{key: final[key] for key in (_AVERAGE, "optimizer_states")}, **earlier}
+    earlier = {**{key: final[key] for key in _SHARDED if key in final}, **earlier}
     for callback in callbacks_of(trainer, Checkpoint):  # the files that they have written since then remain
-        if callback.state_key in final["callbacks"]:
+        if callback.state_key in final.get("callbacks", ()):
             earlier["callbacks"][callback.state_key] = final["callbacks"][callback.state_key]
     final_weights = None
     if _RAW in final and _RAW in earlier:  # stock Lightning trains on from these, so the file has the raw ones
@@ -119,6 +121,6 @@ def is_over(trainer: Trainer, checkpoint: dict[str, Any], *, stays_stopped: bool
         return True
     timers = [copy.copy(timer) for timer in callbacks_of(trainer, Timer)]
     for timer in timers:
-        timer.load_state_dict(checkpoint["callbacks"].get(timer.state_key, {}))
+        timer.load_state_dict(checkpoint.get("callbacks", {}).get(timer.state_key, {}))
     may_stop = epochs >= (trainer.min_epochs or 0) and step >= (trainer.min_steps or 0)
     return may_stop and (stays_stopped or state.is_out_of_time(timers))

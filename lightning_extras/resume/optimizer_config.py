@@ -1,6 +1,7 @@
 """Notice a changed optimizer config, which loading the optimizer's state would undo in silence."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, Literal, TypedDict
 
@@ -70,15 +71,13 @@ def describe_built(trainer: Trainer) -> dict[str, Any]:
                 # The stored format knows a function or a class only by its type.
                 value = map_leaves(lambda leaf: type(leaf) if callable(leaf) else leaf, unscheduled[key])
                 built[f"optimizer{i}.group{j}.{key}"] = to_builtins(value)
-            # A torch scheduler may have put its own rates into the group.
-            built |= describe_all(
-                {f"optimizer{i}.group{j}.{key}": group[key] for key in ("max_lr", "min_lr") if key in group}
-            )
+            for key in group.keys() & {"max_lr", "min_lr"}:  # a torch scheduler may have put its own rates there
+                built[f"optimizer{i}.group{j}.{key}"] = to_builtins(group[key])
     for i, (_, scheduler) in enumerate(schedulers_of(trainer)):
         if not isinstance(scheduler, Schedule):
             built |= describe_all({f"scheduler{i}": options_of(scheduler)})
         elif scheduler.setup.spec.name not in CURVES:  # a curve's options are plain, and all in the config
-            built |= describe_all({f"scheduler{i}": _arguments(scheduler.setup.spec)})
+            built |= describe_all({f"schedule{i}": _arguments(scheduler.setup.spec)})
     for label, setup in (getattr(trainer.lightning_module, "_lx_optimizer_setups", None) or {}).items():
         given = _arguments(setup.spec)
         arguments = {key: value for key, value in given.items() if key not in group_keys or callable(value)}
@@ -102,13 +101,13 @@ def differences(saved: OptimizerRecord, now: OptimizerRecord) -> Changes:
     if saved["source"] == now["source"] == "config":
         changes = descriptions.differences(saved["settings"], now["settings"]) | changes
     if saved["tuned"] or now["tuned"]:
-        of_rates = [key for key in changes if f".{key}".endswith((".lr", "_lr")) or _is_in_own_scheduler(key, now)]
+        of_rates = [key for key in changes if f".{key}".endswith((".lr", "_lr")) or _is_in_own_scheduler(key)]
         return {key: pair for key, pair in changes.items() if key not in of_rates}
     return changes
 
 
-def _is_in_own_scheduler(key: str, now: OptimizerRecord) -> bool:
-    return now["source"] == "objects" and key.startswith("scheduler") and "." in key
+def _is_in_own_scheduler(key: str) -> bool:
+    return re.match(r"scheduler\d+\.", key) is not None
 
 
 def show(changes: Changes, now: OptimizerRecord, saved: OptimizerRecord) -> str:
@@ -120,7 +119,7 @@ def show(changes: Changes, now: OptimizerRecord, saved: OptimizerRecord) -> str:
 
 def follow_the_length(changes: Changes, saved: OptimizerRecord, now: OptimizerRecord) -> bool:
     """Return whether all changes may come from another length of the run, and are in schedulers of the user's own."""
-    if not all(_is_in_own_scheduler(key, now) for key in changes):
+    if not all(map(_is_in_own_scheduler, changes)):
         return False
     are_counts = all(type(pair[0]) is type(pair[1]) is int or key.endswith(_COUNTS) for key, pair in changes.items())
     return are_counts or saved["limits"] != now["limits"]
@@ -135,8 +134,7 @@ def in_force(saved: OptimizerRecord, now: OptimizerRecord) -> OptimizerRecord:
     for name in [key for key in settings if f".{key}".endswith(".scheduler.name")]:
         prefix = name.removesuffix("name")
         if settings[name] in CURVES and now["settings"].get(name) in CURVES:
-            for key in [
-                key for key in settings | now["settings"] if key.startswith(prefix) and key != f"{prefix}warmup"
-            ]:
-                settings[key] = now["settings"].get(key)
+            for key in saved["settings"] | now["settings"]:
+                if key.startswith(prefix) and key != f"{prefix}warmup":
+                    settings[key] = now["settings"].get(key)
     return {**saved, "settings": settings}

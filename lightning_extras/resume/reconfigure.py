@@ -1,6 +1,7 @@
 """Apply a changed optimizer config to a resumed run: new group values and schedules, with the moments as they are."""
 
 import copy
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ def _last(key: str) -> str:
 
 
 def _is_of_schedule(key: str) -> bool:
-    return key.startswith("scheduler") or ".scheduler." in key
+    return re.match(r"schedulers$|scheduler?\d+\.", key) is not None or ".scheduler." in f".{key}"
 
 
 def _is_of_rates(key: str) -> bool:
@@ -87,9 +88,8 @@ class Reconfiguration:
     def _match_states(self, saved: list[dict[str, Any]]) -> list[dict[str, Any] | None] | None:
         """Return the saved state, or None, for each scheduler. Return None if one lacks a state that it needs."""
         schedulers = [scheduler for _, scheduler in schedulers_of(self._trainer)]
-        if [_kind_of_state(state) for state in saved] == [
-            (isinstance(one, Schedule), needs_metric(one)) for one in schedulers
-        ]:
+        kinds = [(isinstance(one, Schedule), needs_metric(one)) for one in schedulers]
+        if [_kind_of_state(state) for state in saved] == kinds:
             return list(saved)
         if schedulers and not self._trainer.lightning_module.automatic_optimization:
             return None
@@ -114,10 +114,8 @@ class Reconfiguration:
 
     def _set_value(self, built: _Built, key: str) -> None:
         groups = built.optimizer.param_groups
-        first = groups[0].get(key)
-        for group in groups[
-            len(built.values) :
-        ]:  # one that was added in mid-run had the first group's value or its own
+        first, added = groups[0].get(key), groups[len(built.values) :]
+        for group in added:  # in mid-run, with the first group's value or one of its own
             if key in built.values[0] and group.get(key) == first:
                 set_values([group], key, [built.values[0][key]])
         for group, values, path in zip(groups, built.values, built.paths, strict=False):

@@ -98,7 +98,7 @@ class Saver:
             return
         self._ends_at_milestone = self.poll()[1]
         checkpoint = self._build(sources, batch, finished=False)
-        checkpoint["callbacks"] |= callback_states
+        checkpoint.get("callbacks", {}).update(callback_states)
         is_needed = self._trainer.is_global_zero
         self._before_end = ending.snapshot(checkpoint, is_sharded=self._is_sharded) if is_needed else {}
 

@@ -336,6 +336,19 @@ def test_a_run_that_a_limit_cut_short_goes_on_as_if_it_had_never_ended(limit):
     assert_same(weights(parts[2]), weights(fit("straight", **options, **limit(15))))
 
 
+def test_a_module_that_packs_its_checkpoint_itself_can_be_made_longer():
+    class Packing(Ending):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["packed"] = checkpoint.pop("state_dict")
+
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = checkpoint.pop("packed")
+
+    options = {"model": Packing, "resume": {"every": 1000}}
+    fit("run", max_steps=2, **options)
+    assert_same(weights(fit("run", max_steps=4, **options)), weights(fit("straight", max_steps=4, **options)))
+
+
 def test_a_finished_average_is_in_the_file_as_stock_lightning_has_it():
     class Raw(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
