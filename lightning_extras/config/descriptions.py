@@ -69,8 +69,9 @@ def _describe_leaf(value: Any) -> Any:
         return _describe_leaf(torch.tensor(np.array(value)))
     if isinstance(value, list | tuple):
         listed = [_describe_leaf(item) for item in value]
-        hashed = hashlib.sha256(repr(listed).encode()).hexdigest()
-        return listed if len(listed) <= _MAX_LISTED else f"{len(listed)} values ({hashed[:12]})"
+        if len(listed) <= _MAX_LISTED:
+            return listed
+        return f"{len(listed)} values ({hashlib.sha256(repr(listed).encode()).hexdigest()[:12]})"
     if isinstance(value, nn.Module):
         return _describe_module(value)
     return getattr(value, "__name__", type(value).__name__)

@@ -60,13 +60,9 @@ class Schedule(LRScheduler):
             found_groups, found_rates = [dict(group) for group in groups], rates(groups)
             self.base_lrs = saved["base_rates"] if saved else found_rates
             self._rewind(groups)
-            if self._target is not None:
-                self._go_to(groups, self._budget, *self._target)
-                self._target = None
-                return
             if saved:
                 self.last_epoch, self._updates = saved["last_epoch"], saved["updates"]
-            if saved and saved["lengths"] == self._lengths:
+            if self._target is None and saved and saved["lengths"] == self._lengths:
                 # The optimizer's checkpoint has the right values, including any that a callback wrote.
                 self._steps_after_warmup = saved["inner_steps"]
                 if self._adapter:
@@ -75,10 +71,14 @@ class Schedule(LRScheduler):
                 for group, values in zip(groups, found_groups, strict=True):
                     group.update(values)
                 set_values(groups, "lr", found_rates)
-            else:
+                return
+            if self._target is None:
                 self._advance(groups, saved["inner_steps"] if saved else 0)
-                if self._updates < self._warmup:
-                    set_values(groups, "lr", self._warmup_rates())
+            else:
+                self._go_to(groups, self._budget, *self._target)
+                self._target = None
+            if self._updates < self._warmup:
+                set_values(groups, "lr", self._warmup_rates())
 
     def start_at(self, step: int, epoch: int, old_state: dict[str, Any] | None) -> None:
         """Have `start` go to where this schedule would be after the Trainer's `step` steps and `epoch` epochs.
@@ -101,8 +101,6 @@ class Schedule(LRScheduler):
             self._advance(groups, old["inner_steps"] if old else 0)
         else:
             self._advance(groups, max(0, self.last_epoch - int(in_warmup)))
-        if self._updates < self._warmup:
-            set_values(groups, "lr", self._warmup_rates())
 
     def _keep_factory_options(self, saved: dict[str, Any]) -> None:
         """Warn if the user's function now builds a scheduler with other options. No config shows those."""

@@ -1,6 +1,5 @@
 """Save and restore what a run changes in its module besides tensors. A resume doesn't repeat the hooks that did it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -45,7 +44,7 @@ class Flags:
     def start(self, saved: dict[Key, Any]) -> None:
         """Note the flags that every run of this program begins with, and then set the saved ones."""
         self._first = layer_flags(self._trainer.lightning_module)
-        owners = dict(self._owners()) | dict(self._trainer.lightning_module.named_parameters())
+        owners = self._owners() | dict(self._trainer.lightning_module.named_parameters())
         for (path, name), value in saved.items():
             if path in owners:
                 setattr(owners[path], name, value)
@@ -53,14 +52,16 @@ class Flags:
 
     def before_hooks(self) -> None:
         """Note all values, ahead of an epoch's start or end."""
-        self._before_hooks, self._owners_before = self._values(), dict(self._owners())
+        self._owners_before = self._owners()
+        self._before_hooks = self._values(self._owners_before)
 
     def after_hooks(self) -> None:
         """Note which values have changed since `before_hooks`."""
         if (before := self._before_hooks) is not None:
             # A reload builds other samplers and datasets, and a resume builds those again.
-            replaced = {path for path, owner in self._owners() if self._owners_before.get(path) is not owner}
-            for key, value in self._values().items():
+            owners = self._owners()
+            replaced = {path for path, owner in owners.items() if self._owners_before.get(path) is not owner}
+            for key, value in self._values(owners).items():
                 if key[0] not in replaced and (key not in before or before[key] != value):
                     self._changed.add(key)
             self._before_hooks, self._owners_before = None, {}
@@ -70,20 +71,21 @@ class Flags:
 
     def state_dict(self) -> dict[Key, Any]:
         """Return the values that the run has changed."""
-        values = self._values()
+        values = self._values(self._owners())
         self._changed.update(key for key, first in self._first.items() if values.get(key, first) != first)
         return {key: value for key, value in values.items() if key in self._changed}
 
-    def _values(self) -> dict[Key, Any]:
+    def _values(self, owners: dict[str, Any]) -> dict[Key, Any]:
         values = layer_flags(self._trainer.lightning_module)
-        for path, owner in self._owners():
+        for path, owner in owners.items():
             for name, value in getattr(owner, "__dict__", {}).items():
                 if type(value) in SCALARS and not name.startswith("_"):
                     values[path, name] = value
         return values
 
-    def _owners(self) -> Iterator[tuple[str, Any]]:
-        yield from self._trainer.lightning_module.named_modules()
+    def _owners(self) -> dict[str, Any]:
+        owners: dict[str, Any] = dict(self._trainer.lightning_module.named_modules())
         for index, loader in enumerate(fit_loop.train_loaders(self._trainer)):
             for part in parts_of(loader):
-                yield f"<{type(part).__name__} of loader {index}>", part
+                owners[f"<{type(part).__name__} of loader {index}>"] = part
+        return owners

@@ -122,8 +122,10 @@ class Startup:
             self.checkpoint = ending.after_the_end(self.checkpoint) if self.is_over else earlier
             fit_loop.set_pending_checkpoint(self._trainer, self.checkpoint)
         self.saved = self.checkpoint[state.KEY]
-        for callback in self._without_folder if self.is_same_run else []:
-            callback.dirpath = self.checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath", callback.dirpath)
+        if self.is_same_run:
+            for callback in self._without_folder:
+                old = self.checkpoint["callbacks"].get(callback.state_key, {})
+                callback.dirpath = old.get("dirpath", callback.dirpath)
 
     def _warn_of_later_checkpoints(self, step: int) -> None:
         found = discovery.list_checkpoints(self._folder) if self._trainer.is_global_zero else []

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from lightning.pytorch.callbacks import (
     TQDMProgressBar,
     WeightAveraging,
 )
-from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.tuner import Tuner
 from torch.optim import lr_scheduler
@@ -39,19 +37,17 @@ from tests.support.resuming import (
     assert_same,
     caught,
     fit,
+    fit_from_yaml,
     names,
     outcome,
     shuffled,
+    steps,
     validation,
     weights,
 )
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 EPOCHS = {"every": "1 epoch"}
-
-
-def steps(folder):
-    return sorted(int(name.split("_")[1]) for name in names(folder))
 
 
 @pytest.mark.parametrize(
@@ -467,21 +463,9 @@ class Configured(Plain):
 
 @pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 @pytest.mark.slow
-def test_from_yaml_through_the_stock_cli(monkeypatch):
-    Path("config.yaml").write_text("""
-trainer:
-  accelerator: cpu
-  logger: false
-  enable_checkpointing: false
-  enable_progress_bar: false
-  callbacks:
-    - class_path: lightning_extras.AutoResume
-      init_args: {dirpath: run, every: 4, keep: null}
-""")
-    monkeypatch.setattr(sys, "argv", ["train"])
+def test_from_yaml_through_the_stock_cli(no_arguments):
     for epochs, more in ((1, []), (2, ["--trainer.callbacks.every=10 min"])):
-        arguments = ["fit", "--config=config.yaml", f"--trainer.max_epochs={epochs}", *more]
-        LightningCLI(Configured, args=arguments, seed_everything_default=0, save_config_callback=None)
+        fit_from_yaml(Configured, "{dirpath: run, every: 4, keep: null}", f"--trainer.max_epochs={epochs}", *more)
     assert steps("run") == [4, 6, 12]
 
 

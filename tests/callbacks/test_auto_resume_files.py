@@ -1,14 +1,12 @@
 """Milestones that are never pruned, and checkpoints without frozen weights."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
-from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
@@ -21,18 +19,15 @@ from tests.support.resuming import (
     assert_same,
     caught,
     fit,
-    names,
+    fit_from_yaml,
     shuffled,
+    steps,
     validation,
     weights,
 )
 
 pytestmark = pytest.mark.slow
 LEAN = {"save_frozen": False, "every": 4}
-
-
-def steps(folder):
-    return sorted(int(name.split("_")[1]) for name in names(folder))
 
 
 @pytest.mark.parametrize(
@@ -195,22 +190,11 @@ class Configured(OnBase):
 
 
 @pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
-def test_from_yaml(monkeypatch):
-    Path("config.yaml").write_text("""
-trainer:
-  accelerator: cpu
-  logger: false
-  enable_checkpointing: false
-  enable_progress_bar: false
-  callbacks:
-    - class_path: lightning_extras.AutoResume
-      init_args: {dirpath: run, keep: 1, keep_every: 5 steps, on_change: apply, save_frozen: false}
-""")
-    monkeypatch.setattr(sys, "argv", ["train"])
+def test_from_yaml(no_arguments):
+    init_args = "{dirpath: run, keep: 1, keep_every: 5 steps, on_change: apply, save_frozen: false}"
     for more in (["--trainer.max_epochs=1"], ["--trainer.max_epochs=2", "--model.lr=0.01"]):
         with caught() as warnings:
-            arguments = ["fit", "--config=config.yaml", *more]
-            cli = LightningCLI(Configured, args=arguments, seed_everything_default=0, save_config_callback=None)
+            trainer = fit_from_yaml(Configured, init_args, *more)
     assert len(warnings) == 1 and "b.lr was 0.05 and is 0.01" in warnings[0]
-    assert cli.trainer.optimizers[0].param_groups[1]["lr"] == 0.01
+    assert trainer.optimizers[0].param_groups[1]["lr"] == 0.01
     assert steps("run") == [5, 10, 12] and "net.0.weight" not in saved_weights("run")

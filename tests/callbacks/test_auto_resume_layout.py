@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import lightning_extras as lx
 from tests.support import make_trainer
 from tests.support.children import on_ranks
-from tests.support.resuming import Crash, caught, names
+from tests.support.resuming import Crash, caught, steps
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks"),
@@ -255,4 +255,4 @@ def test_a_stream_that_may_never_end_is_saved_every_ten_minutes(monkeypatch):
     with caught() as warnings:
         trainer.fit(Seeing(1000), DataLoader(Stream(), 6))
     assert len(warnings) == 1 and "also saves every ten minutes" in warnings[0]
-    assert sorted(int(name.split("_")[1]) for name in names("run")) == [5, 7, 12, 14]
+    assert steps("run") == [5, 7, 12, 14]

@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning as L
 import numpy as np
 import torch
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
@@ -212,6 +213,26 @@ def assert_exact(crashes=(3, 3, 3, 2, 6), **options):
 
 def names(folder):
     return sorted(path.name for path in Path(folder).iterdir())
+
+
+def steps(folder):
+    return sorted(int(name.split("_")[1]) for name in names(folder))
+
+
+def fit_from_yaml(module, init_args, *overrides):
+    """Fit through the stock CLI, with `AutoResume`'s `init_args` as YAML. It needs the fixture `no_arguments`."""
+    Path("config.yaml").write_text(f"""
+trainer:
+  accelerator: cpu
+  logger: false
+  enable_checkpointing: false
+  enable_progress_bar: false
+  callbacks:
+    - class_path: lightning_extras.AutoResume
+      init_args: {init_args}
+""")
+    arguments = ["fit", "--config=config.yaml", *overrides]
+    return LightningCLI(module, args=arguments, seed_everything_default=0, save_config_callback=None).trainer
 
 
 @contextlib.contextmanager
