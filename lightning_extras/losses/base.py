@@ -13,6 +13,8 @@ from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice, number
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.shapes import TensorLike, as_mask, as_weight, broadcast_to, expand_mask, upcast
+from lightning_extras.outputs.shift import shifted
+from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import Count, Sums, to_result_dtype
 
 REDUCTIONS = ("mean", "sum_over_batch_size", "mean_with_sample_weight", "sum", "none")
@@ -77,10 +79,11 @@ class Loss(nn.Module):
     """
 
     # The options that it takes beside those of its constructor.
-    extra_options: ClassVar[tuple[str, ...]] = ("scale", "reduction", "ignore_index")
+    extra_options: ClassVar[tuple[str, ...]] = ("scale", "reduction", "ignore_index", "shift")
     default_format = OutputFormat("loss")
     # Keras averages the last axis of an element-wise loss before any reduction. That matters for "sum" and "none".
     averages_last_axis = False
+    pads_labels = False  # whether `shift` fills up the labels, and leaves the outputs whole
     _needs_cpu = False  # set once the device has turned out to lack a kernel
 
     def __init__(self) -> None:
@@ -118,6 +121,9 @@ class Loss(nn.Module):
         if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
             found = f"a {type(outputs).__name__} and a {type(targets).__name__}"
             raise self.format.error(f"takes two tensors, not {found}. For several outputs use lx.LossesContainer.")
+        if self.format.shift:
+            batch = OutputBatch(outputs, targets, weight, mask)
+            outputs, targets, weight, mask = shifted(batch, self.format, pad_labels=self.pads_labels)
         if not self._needs_cpu:
             try:
                 return self._evaluate_on_device(outputs, targets, weight, mask)

@@ -21,7 +21,7 @@ _KERAS_SPELLINGS = {"ignore_class": "ignore_index", "axis": "class_dim"}
 class Sum(Loss):
     """Several losses on one output. A format option that one of them sets is inherited by the others."""
 
-    extra_options = ("scale", "from_logits", "ignore_index", "class_dim", "multilabel")
+    extra_options = ("scale", "from_logits", "ignore_index", "class_dim", "multilabel", "shift")
 
     def __init__(self, terms: Mapping[str, Loss]) -> None:
         super().__init__()

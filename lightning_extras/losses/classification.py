@@ -17,6 +17,7 @@ class _MulticlassLoss(Loss):
 
     extra_options = (*Loss.extra_options, "from_logits", "class_dim")
     default_format = OutputFormat("loss", multilabel=False, has_classes=True)
+    pads_labels = True
     takes_binary = False
     any_scale = False  # whether the scores may be something other than logits or probabilities
 
@@ -88,7 +89,8 @@ class CategoricalCrossentropy(_MulticlassLoss):
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         batch = self.classify(outputs, targets, mask)
-        is_plain_mean = weight is None and mask is None and self.weight is None and self.reduction == "mean"
+        is_mean = self.reduction in ("mean", "mean_with_sample_weight")
+        is_plain_mean = is_mean and weight is None and mask is None and self.weight is None
         if not (is_plain_mean and batch.kind == "labels" and batch.mask is not None and self.format.from_logits):
             return self.reduce(self.costs(batch.fill_masked()), weight)
         if batch.dim == 1:

@@ -144,6 +144,8 @@ class TorchmetricsAdapter(OutputMetric):
         if sample_weight is not None:
             raise self.weights_error()
         batch = OutputBatch(outputs.detach(), targets, None, as_mask(mask, outputs))
+        if self.format.shift:
+            batch = self.shifted(batch)
         if outputs.is_cpu or self.factory is None or not self.has_data or self.batch_values is not None:
             self._flush()
             self._update_now(batch)

@@ -12,6 +12,8 @@ from lightning_extras.config.values import number
 from lightning_extras.outputs import checks
 from lightning_extras.outputs.format import OPTIONS, ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import TensorLike, and_mask, as_mask, as_weight, single_column, upcast
+from lightning_extras.outputs.shift import shifted
+from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import Sums, accumulate, merge_sums, to_result_dtype
 
 
@@ -40,6 +42,10 @@ class OutputMetric(Metric):
     def add(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> None:
         """Do what `update` does. A tracker calls this at every step, so a subclass may make it faster."""
         self.update(outputs, targets, weight, mask=mask)
+
+    def shifted(self, batch: OutputBatch) -> OutputBatch:
+        """Return the batch with each output beside the target that `shift` gives it."""
+        return shifted(batch, self.format)
 
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, any_scale: bool) -> ClassBatch:
         """Arrange a batch in which each position has one true class."""
@@ -135,6 +141,8 @@ class SummedMetric(OutputMetric):
         # `update` costs as much again as the sums do, so it gets only the first batch, which sets `update_called`.
         if not self.update_called:
             return self.update(outputs, targets, weight, mask=mask)
+        if self.format.shift:
+            outputs, targets, weight, mask = self.shifted(OutputBatch(outputs, targets, weight, mask))
         sums = self.batch_sums(outputs, targets, as_weight(weight, outputs), as_mask(mask, outputs))
         total, count = accumulate((self.total, self.count), *sums)
         if total.requires_grad:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from torchmetrics import Metric, audio, classification, clustering, image, nominal, regression, segmentation, text
+from torchmetrics import Metric, audio, classification, clustering, image, nominal, regression, segmentation
 
 from lightning_extras.config import registry, specs
 from lightning_extras.config.errors import normalize
@@ -15,7 +15,7 @@ from lightning_extras.config.values import flag
 from lightning_extras.losses.adapters import TORCH_LOSSES
 from lightning_extras.losses.build import LOSSES, make_loss
 from lightning_extras.losses.distance import Cosine
-from lightning_extras.metrics import confusion, means, r2
+from lightning_extras.metrics import confusion, means, perplexity, r2
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.outputs.format import OPTIONS
@@ -130,7 +130,7 @@ _TORCHMETRICS = {
     for package in (audio, image, nominal, segmentation, clustering, regression, classification)
     for name in package.__all__
     if not any(word in name for word in _DOWNLOADS)
-} | {"perplexity": text.Perplexity}
+}
 _OURS: dict[str, registry.Factory] = {
     "accuracy acc": means.Accuracy,
     "binary_accuracy": means.BinaryAccuracy,
@@ -143,6 +143,7 @@ _OURS: dict[str, registry.Factory] = {
     **{name: functools.partial(confusion.Confusion, name) for name in confusion.STATISTICS},
     "auc": classification.AUROC,
     "iou mean_iou": classification.JaccardIndex,
+    "perplexity": perplexity.Perplexity,
     "r2_score r2": r2.R2Score,
     "pearson_correlation": regression.PearsonCorrCoef,
     "concordance_correlation": regression.ConcordanceCorrCoef,

@@ -10,6 +10,7 @@ from lightning_extras.losses.base import Loss, UnreducedLoss, apply_weights
 from lightning_extras.metrics.base import SummedMetric
 from lightning_extras.outputs.format import ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import align, expand_mask, shapes_match, upcast
+from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import Sums
 
 
@@ -28,7 +29,7 @@ class Accuracy(SummedMetric):
     """The fraction of correct predictions: binary, sparse or one-hot by shape. Integer outputs are taken as labels."""
 
     higher_is_better = True
-    extra_options: ClassVar[tuple[str, ...]] = ("from_logits", "ignore_index", "class_dim")
+    extra_options: ClassVar[tuple[str, ...]] = ("from_logits", "ignore_index", "class_dim", "shift")
 
     def __init__(self, threshold: float = 0.5) -> None:
         super().__init__()
@@ -55,7 +56,7 @@ class Accuracy(SummedMetric):
 class BinaryAccuracy(Accuracy):
     """The fraction of correct yes/no predictions, over all columns."""
 
-    extra_options = ("from_logits", "ignore_index")
+    extra_options = ("from_logits", "ignore_index", "shift")
 
     def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
         return self.format.binary(upcast(outputs), targets, mask)
@@ -108,6 +109,9 @@ class LossMean(SummedMetric):
         super().inherit_format(other)
         for term in self.terms:
             term.format.inherit(other)
+
+    def shifted(self, batch: OutputBatch) -> OutputBatch:
+        return batch  # each term shifts it
 
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
         results = [term.evaluate(outputs.detach(), targets, weight, mask) for term in self.terms]

@@ -1,7 +1,8 @@
-"""How to read an output and its targets: logits or probabilities, the class axis, and the ignored label."""
+"""How to read an output and its targets: logits or probabilities, the class axis, the ignored label and the shift."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ OPTIONS: dict[str, Callable[[Any, str], Any]] = {
     "ignore_index": integer,
     "class_dim": integer,
     "multilabel": flag,
+    "shift": functools.partial(integer, minimum=0),
 }
 
 
@@ -85,6 +87,7 @@ class OutputFormat:
     multilabel: bool | None = None
     has_classes: bool = False
     warns: bool = True
+    shift: int | None = None
     _shapes: tuple[torch.Size, torch.Size] | None = field(default=None, init=False, repr=False, compare=False)
     _layout: tuple[Kind, int | None] = field(default=("binary", None), init=False, repr=False, compare=False)
     _checked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
