@@ -12,8 +12,10 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_extras.config.nests import map_leaves
 from lightning_extras.config.specs import is_labelled, plain
+from lightning_extras.config.values import flag
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.build import make_metric
+from lightning_extras.metrics.naming import read_class_names
 from lightning_extras.outputs.format import OPTIONS
 from lightning_extras.outputs.structure import check_names, map_specs, specs_in
 
@@ -27,9 +29,20 @@ class MetricSettings:
     format_options: dict[str, Any]  # `from_logits` and the like, each one value or one for each output
     objects: list[Metric]  # the metrics in `configs` that the user built
     is_empty: bool
+    class_names: Any = None  # a tuple of names, or a list or mapping of such tuples that follows the outputs
+    on_step: bool = False
 
     @classmethod
-    def read(cls, metrics: Any, weighted: Any, output_names: Sequence[str] | None, **options: Any) -> MetricSettings:
+    def read(
+        cls,
+        metrics: Any,
+        weighted: Any,
+        output_names: Sequence[str] | None,
+        *,
+        class_names: Any = None,
+        on_step: bool = False,
+        **options: Any,
+    ) -> MetricSettings:
         """Check the user's arguments. Each metric is built once, so that a bad option raises now."""
         configs = {"metrics": plain(metrics, "metrics"), "weighted_metrics": plain(weighted, "weighted_metrics")}
         options = {key: plain(value, key) for key, value in options.items()}
@@ -45,7 +58,8 @@ class MetricSettings:
                 if any(given is other for other in objects):
                     raise ValueError(f"{path}: this {metric.label} object is listed twice. Build one for each place.")
                 objects.append(given)
-        return cls(configs, check_names(output_names), options, objects, not specs)
+        names = read_class_names(class_names, "class_names")
+        return cls(configs, check_names(output_names), options, objects, not specs, names, flag(on_step, "on_step"))
 
 
 def _as_dict(leaf: Any) -> Any:

@@ -1,8 +1,9 @@
 """Update the metrics of all outputs with each batch, and compute the epoch's values."""
 
+import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,14 @@ from torchmetrics import Metric
 from lightning_extras.config.nests import map_leaves
 from lightning_extras.config.specs import is_labelled
 from lightning_extras.distributed import gather
-from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.settings import LossSettings, Term
+from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
+from lightning_extras.metrics.naming import is_by_class, numbers, numbers_by_class
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.structure import Form, Node, OutputStructure, SplitBatch, flatten, is_spec
-from lightning_extras.outputs.sums import to_result_dtype
 
 
 class Entry(NamedTuple):
@@ -29,27 +31,30 @@ class Entry(NamedTuple):
     weighted: bool
     spec: Any = None
     format: OutputFormat | None = None
+    class_names: tuple[str, ...] | None = None
 
 
 class MetricTracker:
     """The core of `MetricsContainer` and `MetricsMixin`. It builds the metrics of each output at the first batch.
 
-    With `losses`, the metrics inherit the format of their output's loss. With `clone`, the user's metric objects are
-    copied and never updated.
+    After `configure`, the metrics inherit the format of their output's loss or, in a stage without losses, that of its
+    loss in training. With `clone`, the user's metric objects are copied and never updated.
     """
 
-    def __init__(self, settings: MetricSettings, losses: LossSettings | None = None, *, clone: bool = False) -> None:
+    _training_losses = LossSettings()
+
+    def __init__(self, settings: MetricSettings, *, clone: bool = False) -> None:
         self.entries: list[Entry] = []
         self._structure: OutputStructure | None = None
         self._clone = clone
-        self.configure(settings, losses or LossSettings())
+        self.configure(settings, LossSettings(), LossSettings())
 
-    def configure(self, settings: MetricSettings, losses: LossSettings) -> None:
+    def configure(self, settings: MetricSettings, losses: LossSettings, training_losses: LossSettings) -> None:
         """Use these settings from the next batch on. A metric that keeps its name and spec keeps its state."""
-        self.settings, self._losses, self._is_matched = settings, losses, False
+        self.settings, self._losses, self._training_losses, self._is_matched = settings, losses, training_losses, False
 
     def _match(self, form: Form) -> OutputStructure:
-        output_names = self.settings.output_names or self._losses.output_names
+        output_names = self._output_names(form)
         structure = OutputStructure(form, output_names)
 
         def is_whole(value: Any, node: Node) -> bool:
@@ -60,6 +65,7 @@ class MetricTracker:
 
         configs = {key: structure.per_output(config, key, is_whole) for key, config in self.settings.configs.items()}
         formats = self._formats(structure)
+        class_names = structure.per_output(self.settings.class_names, "class_names", lambda x, _: isinstance(x, tuple))
         entries: dict[str, Entry] = {}
         for (index, output), key in itertools.product(enumerate(structure.names), configs):
             config, prefix, weighted = configs[key][index], structure.prefix(index), key == "weighted_metrics"
@@ -74,10 +80,15 @@ class MetricTracker:
                 if name in entries:
                     raise ValueError(f"{path}: two metrics are called {name!r}. Label them: {{one: ..., other: ...}}.")
                 metric.name = name
-                entries[name] = self._carry_over(Entry(index, metric, weighted, spec, formats[index]))
+                entry = Entry(index, metric, weighted, spec, formats[index], class_names[index])
+                entries[name] = self._carry_over(entry)
         self.entries, self._used = list(entries.values()), {entry.output for entry in entries.values()}
         self._structure, self._is_matched = structure, True
         return structure
+
+    def _output_names(self, form: Form) -> list[str] | None:
+        losses = self._training_losses if self._losses.is_empty and self._loss_terms(form) else self._losses
+        return self.settings.output_names or losses.output_names
 
     def _formats(self, structure: OutputStructure) -> list[OutputFormat]:
         """Return each output's format: the user's options, and then those of its loss."""
@@ -87,10 +98,17 @@ class MetricTracker:
         formats = [OutputFormat("metrics") for _ in structure.names]
         for index, output_format in enumerate(formats):
             output_format.configure({key: values[index] for key, values in options.items()})
-        if not self._losses.is_empty:
-            for term in self._losses.match(structure.form)[1]:
-                formats[term.output].inherit(term.loss.format)
+        for term in self._loss_terms(structure.form):
+            formats[term.output].inherit(term.loss.format)
         return formats
+
+    def _loss_terms(self, form: Form) -> list[Term]:
+        if not self._losses.is_empty:
+            return self._losses.match(form)[1]
+        if not self._training_losses.is_empty:
+            with contextlib.suppress(ValueError):  # it is for other outputs than this stage's
+                return self._training_losses.match(form)[1]
+        return []
 
     def _carry_over(self, new: Entry) -> Entry:
         """Return the entry with the state of the metric that had its name before the settings changed."""
@@ -117,8 +135,11 @@ class MetricTracker:
                 outputs, targets, weight, mask = batch[entry.output]
                 entry.metric.add(outputs, targets, weight if entry.weighted else None, mask)
 
-    def compute(self) -> dict[str, Tensor]:
-        """Return the epoch's values over all ranks, as scalars. A metric that has had no batch is left out."""
+    def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
+        """Return the values over all ranks, as scalars. A metric that has had no batch is left out.
+
+        With `for_step`, so is one of torchmetrics' for which only some ranks had data in these few batches.
+        """
         forms = [] if self._structure is None else [self._structure.form]
         mine = {entry.metric.name: entry.metric.local_state() for entry in self.entries if entry.metric.has_state()}
         ranks = gather((forms, mine))
@@ -126,14 +147,35 @@ class MetricTracker:
         if self._structure is None and forms:  # only other ranks had a batch
             self._match(forms[0])
         values: dict[str, Tensor] = {}
+        uses_class_names = False
         for entry in self.entries:
-            states = [rank_states.get(entry.metric.name) for _, rank_states in ranks]
-            if any(state is not None for state in states):
-                for name, value in _scalars(entry.metric.name, entry.metric.compute_from(states)):
-                    if name in values:
-                        raise ValueError(f"metrics: two values are called {name!r}. Give a metric another label.")
-                    values[name] = value
+            metric, states = entry.metric, [rank_states.get(entry.metric.name) for _, rank_states in ranks]
+            if all(state is None for state in states):
+                continue
+            if for_step and isinstance(metric, TorchmetricsAdapter) and any(state != states[0] for state in states):
+                continue
+            result = metric.compute_from(states)
+            if entry.class_names is not None and is_by_class(metric, result):
+                named, uses_class_names = numbers_by_class(metric, result, entry.class_names), True
+            else:
+                named = numbers(metric.name, result)
+            for name, value in named:
+                if name in values:
+                    raise ValueError(f"metrics: two values are called {name!r}. Give a metric another label.")
+                values[name] = value
+        if not for_step and not uses_class_names:
+            self._warn_of_unused_class_names(values)
         return values
+
+    def _warn_of_unused_class_names(self, values: dict[str, Tensor]) -> None:
+        named = [entry for entry in self.entries if entry.class_names is not None]
+        is_complete = all(entry.metric.name in values and not values[entry.metric.name].isnan() for entry in named)
+        if values and self.settings.class_names is not None and is_complete:
+            warnings.warn(
+                "class_names: no metric gives a value for each class, so the names are not used. "
+                "Ask for one with `average: none`, as in {name: iou, average: none}.",
+                stacklevel=2,
+            )
 
     def reset(self) -> None:
         for entry in self.entries:
@@ -144,8 +186,8 @@ class MetricTracker:
         if self._structure is None:
             return {}
         metrics = {entry.metric.name: entry.metric.running_state() for entry in self.entries}
-        output_names = self.settings.output_names or self._losses.output_names
-        return {"form": self._structure.form, "output_names": output_names, "metrics": metrics}
+        form = self._structure.form
+        return {"form": form, "output_names": self._output_names(form), "metrics": metrics}
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
         """Restore the metrics that are in `state`, and warn of the others."""
@@ -170,15 +212,3 @@ def _comparable(leaf: Any) -> Any:
 def _warn_of_restart(name: str, reason: str) -> None:
     message = f"metrics: {name!r} {reason}, so its value for this epoch covers only the batches that remain."
     warnings.warn(message, stacklevel=2)
-
-
-def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """Split a result that is a vector, a tuple or a mapping into `<name>_<i>` or `<name>_<key>`."""
-    if isinstance(value, tuple) and any(isinstance(item, list) or torch.as_tensor(item).ndim for item in value):
-        raise ValueError(f"metrics: {name!r} gives a curve, which can't be logged as numbers. Use its area, like auc.")
-    if isinstance(value, Mapping | list | tuple) or (isinstance(value, Tensor) and value.ndim):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for key, item in items:
-            yield from _scalars(f"{name}_{key}", item)
-    else:
-        yield name, to_result_dtype(torch.as_tensor(value))

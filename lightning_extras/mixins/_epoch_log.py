@@ -1,7 +1,7 @@
 """The hidden callback that logs and saves each stage's sums, and the base of the mixins that add to them."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -12,9 +12,12 @@ from torch import Tensor
 
 from lightning_extras._compat import epoch_log, pickles, step_logging
 from lightning_extras.distributed import alone, gather
+from lightning_extras.losses.settings import LossSettings
+from lightning_extras.metrics.settings import MetricSettings
 from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback
 from lightning_extras.mixins._padding import padded_size
-from lightning_extras.mixins._stage_metrics import NO_LOSSES, NO_METRICS, StageMetrics, run_step, stage_in_step
+from lightning_extras.mixins._stage_metrics import StageMetrics, run_step, stage_in_step
+from lightning_extras.mixins._stages import NO_LOSSES, NO_METRICS
 from lightning_extras.outputs.shapes import upcast
 
 CHECKPOINT_KEY = "lightning_extras_epoch_log"
@@ -31,7 +34,9 @@ class EpochLogging(epoch_log.TrainerWatcher):
     """The base of the mixins that log. It puts `EpochLog` among the callbacks of any Trainer that takes the module."""
 
     # `set_loss` and `set_metrics` replace these. They are not submodules, so they add nothing to the `state_dict`.
-    _lx_losses, _lx_metrics = NO_LOSSES, NO_METRICS
+    _lx_losses, _lx_metrics = NO_LOSSES, NO_METRICS  # for training, and for each stage that has none of its own
+    _lx_stage_losses: Mapping[str, LossSettings] = {}
+    _lx_stage_metrics: Mapping[str, MetricSettings] = {}
 
     def _lx_attach(self, trainer: Trainer) -> None:
         ensure_callback(trainer, EpochLog)

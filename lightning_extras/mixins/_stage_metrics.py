@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_extras.distributed import gather
-from lightning_extras.losses.settings import LossSettings
 from lightning_extras.losses.tracker import LossTracker
-from lightning_extras.metrics.settings import MetricSettings
 from lightning_extras.metrics.tracker import MetricTracker
+from lightning_extras.mixins._stages import losses_of, metrics_of
 from lightning_extras.outputs.sums import Means
 
-NO_LOSSES, NO_METRICS = LossSettings(), MetricSettings.read(None, None, None)
 _IN_STEP: ContextVar[StageMetrics | None] = ContextVar("stage_metrics", default=None)
 
 
@@ -46,19 +44,21 @@ class StageMetrics:
         if id(module) not in self._paths:  # a module that is not under `root` shares root's path
             self._paths = {id(module): ""} | {id(item): path for path, item in self.root.named_modules()}
         path = self._paths[id(module)]
-        losses, metrics = getattr(module, "_lx_losses", NO_LOSSES), getattr(module, "_lx_metrics", NO_METRICS)
-        trackers = self._trackers.get(path) or self._create(path, losses, metrics)
+        trackers = self._trackers.get(path)
+        if trackers is None:
+            return self._create(path, module)
+        losses, metrics = losses_of(module, self.stage), metrics_of(module, self.stage)
         if trackers.losses.settings is not losses or trackers.metrics.settings is not metrics:
             trackers.losses.configure(losses)
-            trackers.metrics.configure(metrics, losses)
+            trackers.metrics.configure(metrics, losses, losses_of(module, "train"))
         return trackers
 
-    def _create(self, path: str, losses: LossSettings, metrics: MetricSettings) -> Trackers:
+    def _create(self, path: str, module: object) -> Trackers:
         """Create a module's trackers. A saved state is loaded only now, after the hooks that may change settings."""
+        losses, metrics = losses_of(module, self.stage), metrics_of(module, self.stage)
         means = Means(self._restored.pop(f"{path}:means", None))
-        trackers = self._trackers[path] = Trackers(
-            LossTracker(losses), means, MetricTracker(metrics, losses, clone=True)
-        )
+        trackers = self._trackers[path] = Trackers(LossTracker(losses), means, MetricTracker(metrics, clone=True))
+        trackers.metrics.configure(metrics, losses, losses_of(module, "train"))
         if state := self._restored.pop(f"{path}:losses", None):
             trackers.losses.load_state_dict(state)
         trackers.metrics.load_state_dict(self._restored.pop(f"{path}:metrics", {}), self.root.device)
@@ -72,7 +72,7 @@ class StageMetrics:
             # Only another rank, or the run before a resume, may have had a batch for this module.
             if path not in self._trackers and path in (modules := dict(self.root.named_modules())):
                 self.trackers(modules[path])
-            losses, means, metrics = self._trackers.get(path) or self._create(path, NO_LOSSES, NO_METRICS)
+            losses, means, metrics = self._trackers.get(path) or self._create(path, None)
             for computed in (losses.sums.compute(), means.compute(), metrics.compute()):
                 if twice := computed.keys() & values.keys():
                     name = f"{self.stage}_{min(twice)}"

@@ -11,6 +11,7 @@ from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
 from lightning_extras.mixins._stage_metrics import stage_in_step
+from lightning_extras.mixins._stages import losses_of, read_stages, replace_stages, running_stage
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_size_of, specs_in
 
 
@@ -22,7 +23,12 @@ class LossMixin(EpochLogging):
         check_order(cls, LossMixin)
 
     def set_loss(
-        self, config: Specs, *, weights: PerOutput[float] = None, output_names: Sequence[str] | None = None
+        self,
+        config: Specs,
+        *,
+        weights: PerOutput[float] = None,
+        output_names: Sequence[str] | None = None,
+        stages: str | Sequence[str] | None = None,
     ) -> None:
         """Choose the losses. A call in the middle of an epoch applies to the batches that follow, and keeps the sums.
 
@@ -30,7 +36,9 @@ class LossMixin(EpochLogging):
             config: One loss for every output, or a list or mapping of them that follows the outputs.
             weights: The factor of each output's loss in the total, in the same forms.
             output_names: Names for outputs that are a tensor, a list or a tuple.
+            stages: "train", "val", "test" or a list of them. The other stages keep their losses. The default is all.
         """
+        chosen = read_stages(stages, "set_loss: stages")
         settings = LossSettings.read(config, weights, output_names, "weights")
         owned = {id(parameter) for parameter in cast(nn.Module, self).parameters()}
         for config_path, loss in specs_in(settings.built, "loss"):
@@ -39,7 +47,7 @@ class LossMixin(EpochLogging):
                     f"{config_path}: this loss has parameters, which would be neither trained nor saved. Make it an "
                     "attribute first: `self.criterion = ...`, then `self.set_loss(self.criterion)`."
                 )
-        self._lx_losses = settings
+        self._lx_losses, self._lx_stage_losses = replace_stages(losses_of, self, chosen, settings)
 
     @compiler_disabled
     def compute_loss(
@@ -62,11 +70,12 @@ class LossMixin(EpochLogging):
             regularization_losses: Terms to add. Those of a mapping are logged by name.
             batch_size: The weight of those terms in the epoch's means. The default is the length of the targets.
         """
-        extras = regularization_losses
-        if extras is None and self._lx_losses.is_empty:
-            raise ValueError(f"{type(self).__name__}: no loss is set. Call self.set_loss(...) in __init__.")
-        stage = stage_in_step(self)
-        tracker = LossTracker(self._lx_losses) if stage is None else stage.trackers(self).losses
+        extras, stage = regularization_losses, stage_in_step(self)
+        name = running_stage(self) if stage is None else stage.stage
+        tracker = LossTracker(losses_of(self, name)) if stage is None else stage.trackers(self).losses
+        if extras is None and tracker.settings.is_empty:
+            where = f" for the stage {name!r}" if self._lx_stage_losses else ""
+            raise ValueError(f"{type(self).__name__}: no loss is set{where}. Call self.set_loss(...) in __init__.")
         batch = tracker.split_batch(outputs, targets, sample_weight, mask)
         samples = batch_size or batch_size_of(targets if isinstance(targets, Tensor) else (targets, outputs))
         if stage is None:

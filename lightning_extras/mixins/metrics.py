@@ -7,7 +7,8 @@ from lightning_extras.metrics.settings import MetricSettings
 from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
-from lightning_extras.mixins._stage_metrics import NO_METRICS, stage_in_step
+from lightning_extras.mixins._stage_metrics import stage_in_step
+from lightning_extras.mixins._stages import NO_METRICS, metrics_of, read_stages, replace_stages
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 
 
@@ -27,11 +28,14 @@ class MetricsMixin(EpochLogging):
         from_logits: PerOutput[bool] = None,
         ignore_index: PerOutput[int] = None,
         class_dim: PerOutput[int] = None,
+        class_names: PerOutput[Sequence[str]] = None,
+        stages: str | Sequence[str] | None = None,
     ) -> None:
         """Choose the metrics. Each stage and loader gets its own copy of them.
 
-        The last four arguments default to the loss's. The last three are one value, or one for each output. After a
-        call in the middle of an epoch, a metric with the same name and spec as before keeps its sums.
+        `output_names`, `from_logits`, `ignore_index` and `class_dim` default to the loss's. The last three of those,
+        and `class_names`, are given once or for each output. After a call in the middle of an epoch, a metric with
+        the same name and spec as before keeps its sums.
 
         Args:
             config: Metrics to compute. `["accuracy"]` applies to every output, and `{"size": ["mae"]}` selects by
@@ -41,18 +45,22 @@ class MetricsMixin(EpochLogging):
             from_logits: Whether the outputs are logits.
             ignore_index: The label whose positions count in no metric.
             class_dim: The class axis, where the shapes leave a doubt.
+            class_names: With `["road", "sky"]`, a value for each class logs as `val_iou_road` and not `val_iou_0`.
+            stages: "train", "val", "test" or a list of them. The other stages keep their metrics. The default is all.
         """
         options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
-        self._lx_metrics = MetricSettings.read(config, weighted, output_names, **options)
+        chosen = read_stages(stages, "set_metrics: stages")
+        settings = MetricSettings.read(config, weighted, output_names, class_names=class_names, **options)
+        self._lx_metrics, self._lx_stage_metrics = replace_stages(metrics_of, self, chosen, settings)
 
     @compiler_disabled
     def update_metrics(
         self, outputs: Any, targets: Any, *, sample_weight: Weights = None, mask: Weights = None
     ) -> None:
         """Add a batch to the epoch's metrics. Outside of a training, validation or test step it does nothing."""
-        if self._lx_metrics is NO_METRICS:
+        if self._lx_metrics is NO_METRICS and not self._lx_stage_metrics:
             raise ValueError(f"{type(self).__name__}: no metrics are set. Call self.set_metrics(...) in __init__.")
-        if self._lx_metrics.is_empty or (stage := stage_in_step(self)) is None:
+        if (stage := stage_in_step(self)) is None or metrics_of(self, stage.stage).is_empty:
             return
         tracker = stage.trackers(self).metrics
         batch = tracker.split_batch(outputs, targets, sample_weight, mask)

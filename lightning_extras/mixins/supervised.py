@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_extras.mixins._epoch_log import compiler_disabled
 from lightning_extras.mixins._hooks import check_order
-from lightning_extras.mixins._stage_metrics import NO_METRICS
+from lightning_extras.mixins._stages import NO_METRICS, losses_of, running_stage
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
@@ -87,9 +87,9 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
             loss = self.compute_loss(
                 outputs, targets, sample_weight=weight, mask=mask, regularization_losses=extras, batch_size=size
             )
-        elif needs_loss or not self._lx_losses.is_empty:
+        elif needs_loss or not losses_of(self, running_stage(self)).is_empty:
             loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask)
-        if self._lx_metrics is not NO_METRICS:
+        if self._lx_metrics is not NO_METRICS or self._lx_stage_metrics:
             self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)
         return loss
 

@@ -1,0 +1,68 @@
+"""Split a metric's result into named numbers, since loggers take no others."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_extras.metrics.base import OutputMetric
+from lightning_extras.outputs.sums import to_result_dtype
+
+
+def read_class_names(value: Any, config_path: str) -> Any:
+    """Return one list of names as a tuple, and the lists for several outputs as a list or mapping of such tuples.
+
+    >>> read_class_names({"scene": ["road", "sky"], "digit": [0, 1]}, "class_names")
+    {'scene': ('road', 'sky'), 'digit': ('0', '1')}
+    """
+    if value is None:
+        return None
+    if hasattr(value, "tolist"):  # as scikit-learn's `classes_`
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: read_class_names(item, f"{config_path}.{key}") for key, item in value.items()}
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"{config_path}: {value!r} is not a list of names. List them in the classes' order.")
+    if all(item is None or isinstance(item, list | tuple | Mapping) for item in value):
+        return [read_class_names(item, f"{config_path}[{index}]") for index, item in enumerate(value)]
+    names = tuple(map(str, value))
+    for item, name in zip(value, names, strict=True):
+        if isinstance(item, bool) or not isinstance(item, str | int) or not name:
+            raise ValueError(f"{config_path}: {item!r} is not a name. Write text, and in YAML quote 'yes' and 'no'.")
+        if names.count(name) > 1:
+            raise ValueError(f"{config_path}: {name!r} is listed twice. Give each class a name of its own.")
+    return names
+
+
+def is_by_class(metric: OutputMetric, value: Any) -> bool:
+    """Return whether the first axis of a result runs over the classes. That of averaged `stat_scores` doesn't."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.ndim > (1 if metric.label.endswith("stat_scores") else 0)
+
+
+def numbers_by_class(metric: OutputMetric, value: Tensor, class_names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+    """Split a result into `<name>_<class>`. A confusion matrix has the classes on its second axis too."""
+    has_background = getattr(getattr(metric, "inner", None), "include_background", True)
+    names = class_names if has_background else class_names[1:]
+    if len(value) != len(names):
+        raise ValueError(
+            f"class_names: has {len(class_names)} names, but {metric.name!r} has {len(value)} values. Name each class, "
+            "an ignored one too. With several outputs, key the lists by output."
+        )
+    is_matrix = value.shape == (len(names), len(names)) and metric.label.endswith("confusion_matrix")
+    for name, item in zip(names, value, strict=True):
+        yield from numbers(f"{metric.name}_{name}", dict(zip(names, item, strict=True)) if is_matrix else item)
+
+
+def numbers(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """Split a result that is a vector, a tuple or a mapping into `<name>_<i>` or `<name>_<key>`."""
+    if isinstance(value, tuple) and any(isinstance(item, list) or torch.as_tensor(item).ndim for item in value):
+        raise ValueError(f"metrics: {name!r} gives a curve, which can't be logged as numbers. Use its area, like auc.")
+    if isinstance(value, Mapping | list | tuple) or (isinstance(value, Tensor) and value.ndim):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
+            yield from numbers(f"{name}_{key}", item)
+    else:
+        yield name, to_result_dtype(torch.as_tensor(value))
