@@ -1,9 +1,10 @@
 """What checkpoints cost: the stall and memory of a save, exact mode's share of a step, and discovery. It needs Linux.
 
-    python benchmarks/checkpoints.py [saves] [steps] [discovery] [--rounds 3] [--device cuda]
+    python benchmarks/checkpoints.py [saves] [steps] [discovery] [--rounds 3] [--device cuda] [--quick]
 
 The contenders take turns within each round, on one thread, and each figure is the median over the rounds. Files go to
-the temporary folder, so set TMPDIR to choose the disk. `--device` holds the state that `saves` saves.
+the temporary folder, so set TMPDIR to choose the disk. `--device` holds the state that `saves` saves. All of it takes
+many minutes; `--quick` ends within two, with one round, one state of a quarter the size, and three savers.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import multiprocessing
 import platform
 import resource
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -38,6 +40,7 @@ STATES = {
     "of 64 MB tensors": [64] * 8,
     "of 4 MB tensors": [4] * 128,
 }
+QUICK_STATES = {"shaped like a small GPT-2": [38] + [7, 3, 10, 10] * 3}
 QUIET = {"devices": 1, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -46,6 +49,7 @@ def take_turns(contenders, rounds):
     results = {name: [] for name in contenders}
     for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
+            print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr, flush=True)
             results[name].append(contenders[name]())
     return results
 
@@ -122,8 +126,8 @@ def in_child(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def saves(rounds, device):
-    for title, sizes in STATES.items():
+def saves(rounds, device, quick):
+    for title, sizes in (QUICK_STATES if quick else STATES).items():
         savers = list(SAVERS) if title == next(iter(STATES)) else ["Lightning", "AsyncCheckpointIO", "AutoResume"]
         contenders = {name: partial(in_child, measure_saves, name, sizes, device) for name in savers}
         print_saves(f"{sum(sizes)} MB {title}", take_turns(contenders, rounds))
@@ -151,6 +155,7 @@ def steps(rounds):
     }
     print("\n| Step of the 128-wide MLP | ms without | exact=False adds | exact=True adds |\n|---|---|---|---|")
     for name, source in sources.items():
+        print(f"steps: {name}", file=sys.stderr, flush=True)
         with tempfile.TemporaryDirectory() as folder:
             resumes = [[lx.AutoResume(f"{folder}/{exact}", every="100%", exact=exact)] for exact in (False, True)]
             peer, *others = side_by_side([(WithMixins(128), source(), item) for item in [[], *resumes]], 600 * rounds)
@@ -180,18 +185,23 @@ def discovery(rounds):
 
 
 def main():
-    parts = {"saves": lambda rounds: saves(rounds, arguments.device), "steps": steps, "discovery": discovery}
+    parts = {
+        "saves": lambda rounds: saves(rounds, arguments.device, arguments.quick),
+        "steps": steps,
+        "discovery": discovery,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--quick", action="store_true", help="end within two minutes")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     print(f"{platform.platform()}, torch {torch.__version__}, Lightning {L.__version__}, one thread")
     for name in arguments.parts or parts:
-        parts[name](arguments.rounds)
+        parts[name](1 if arguments.quick else arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -29,13 +29,13 @@ def has_peers() -> bool:
     return not _ALONE.get() and torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def gather(value: T) -> list[T]:
-    """Return each rank's `value`, in rank order. Every rank must call it."""
+def gather(value: T, group: Any = None) -> list[T]:
+    """Return each rank's `value`, in rank order. Every rank must call it. A `group` must hold all ranks."""
     if not has_peers():
         return [value]
     values: list[Any] = [None] * torch.distributed.get_world_size()
     with torch.inference_mode(False):  # the backend writes into its buffers from another thread
-        torch.distributed.all_gather_object(values, value)
+        torch.distributed.all_gather_object(values, value, group)
     return values
 
 

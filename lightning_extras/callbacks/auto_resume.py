@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import LearningRateFinder
 
 from lightning_extras._compat import dataloaders, fit_loop
 from lightning_extras._compat.stock_callbacks import STEP_HOOKS, LoggerWatcher, around_load, without_idle_hooks
-from lightning_extras.checkpoints import storage
+from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.config.values import choice, flag, integer
 from lightning_extras.resume.controller import ResumeController
 from lightning_extras.resume.settings import ResumeSettings
@@ -26,7 +26,7 @@ class AutoResume(LoggerWatcher, Callback):
     The end of the run is saved too. SIGTERM saves at the next step and exits with 143.
 
     Args:
-        dirpath: The run's folder: a path or an fsspec URL.
+        dirpath: The run's folder: a path or an fsspec URL. All ranks must see it, and one job at a time may use it.
         every: How often to save: 500 (steps), "2 epochs", "5%" or "10min".
         keep: How many checkpoints to keep, or `None` for all.
         exact: Take over the train loader's randomness, so that a resumed run ends bit-equal to an uninterrupted one.
@@ -36,6 +36,8 @@ class AutoResume(LoggerWatcher, Callback):
             and schedules from that step on.
         keep_every: Also save at this interval, in the units of `every`, and never prune those files.
         save_frozen: With False, frozen parameters are left out, and a resume checks the module's own against a digest.
+        check_finite: Raise in place of saving weights or optimizer states that have turned NaN or infinite, and never
+            resume from such.
     """
 
     _controller: ResumeController | None = None  # during a fit
@@ -53,6 +55,7 @@ class AutoResume(LoggerWatcher, Callback):
         on_change: Literal["raise", "apply"] = "raise",
         keep_every: int | str | None = None,
         save_frozen: bool = True,
+        check_finite: bool = True,
     ) -> None:
         if not isinstance(dirpath, str | os.PathLike) or not os.fspath(dirpath):
             raise ValueError(f"AutoResume: dirpath {dirpath!r} is not a folder. Give a path or URL, like 'runs/first'.")
@@ -67,6 +70,7 @@ class AutoResume(LoggerWatcher, Callback):
         if keep_every is not None:
             self._keep_every = parse_duration(keep_every, "AutoResume: keep_every", units=TIMED)
         self.save_frozen = flag(save_frozen, "AutoResume: save_frozen")
+        self.check_finite = flag(check_finite, "AutoResume: check_finite")
         self._rate_was_tuned = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -89,7 +93,7 @@ class AutoResume(LoggerWatcher, Callback):
         fit_loop.check_names(trainer, exact=self.exact)
         dataloaders.check_names()
         settings = ResumeSettings(
-            folder=trainer.strategy.broadcast(storage.absolute(self.dirpath)),  # all ranks must decide alike
+            folder=trainer.strategy.broadcast(absolute(self.dirpath)),  # all ranks must decide alike
             every=self._every,
             keep=self.keep,
             keep_every=self._keep_every,
@@ -97,6 +101,7 @@ class AutoResume(LoggerWatcher, Callback):
             background=self.background,
             applies_changes=self.on_change == "apply",
             save_frozen=self.save_frozen,
+            check_finite=self.check_finite,
             rate_was_tuned=self._rate_was_tuned,
             versioned_logs=self._versioned_logs,
         )
@@ -128,7 +133,8 @@ class AutoResume(LoggerWatcher, Callback):
         self._controller = self._patches = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"on_change": "raise", "keep_every": None, "save_frozen": True} | state)  # 0.1.0 had none
+        added = {"on_change": "raise", "keep_every": None, "save_frozen": True, "check_finite": True}  # after 0.1.0
+        vars(self).update(added | state)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if value is not None or name not in STEP_HOOKS}

@@ -1,13 +1,14 @@
 """The `RunLog` callback."""
 
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_extras.distributed import gather
-from lightning_extras.monitoring.log_file import append_lines
+from lightning_extras.monitoring.log_file import append_lines, with_time
 from lightning_extras.monitoring.system import system_info
 
 
@@ -17,6 +18,8 @@ class RunLog(Callback):
     Args:
         dirpath: A folder or an fsspec URL. The default is the Trainer's `default_root_dir`, which a resume keeps.
     """
+
+    _unwritten: tuple[str, ...] = ()  # lines that wait for the storage to come back
 
     def __init__(self, dirpath: str | Path | None = None) -> None:
         if dirpath is not None and not str(dirpath).strip():
@@ -29,7 +32,7 @@ class RunLog(Callback):
         machine = ", ".join(f"{key}: {_text(value)}" for key, value in system_info().items())
         machines = gather(machine) if trainer.world_size > 1 else [machine]
         start = f"training {type(pl_module).__name__} from epoch {trainer.current_epoch}, step {trainer.global_step}"
-        self._write(trainer, *enumerate(machines), (0, start))
+        self._write(trainer, *enumerate(machines), (0, start), is_first=True)
         self._since, self._ended = time.monotonic(), None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -58,11 +61,25 @@ class RunLog(Callback):
             head = [f"epoch {ended[0]}", f"step {trainer.global_step}", f"{ended[1]:.1f} s"]
             self._write(trainer, (0, ", ".join(head + values)))
 
-    def _write(self, trainer: Trainer, *lines: tuple[int, str], own: bool = False) -> None:
-        """Write lines, each with the rank that it is about. Only rank 0 writes, unless they are this rank's `own`."""
-        if (own or trainer.is_global_zero) and not getattr(trainer, "fast_dev_run", False):
-            marked = [f"[rank {rank}] {line}" if trainer.world_size > 1 else line for rank, line in lines]
-            append_lines(self.dirpath or trainer.default_root_dir, marked)
+    def _write(self, trainer: Trainer, *lines: tuple[int, str], own: bool = False, is_first: bool = False) -> None:
+        """Write lines, each with the rank that it is about. Only rank 0 writes, unless they are this rank's `own`.
+
+        If the storage fails after the first write, the lines wait for the next one.
+        """
+        if not (own or trainer.is_global_zero) or getattr(trainer, "fast_dev_run", False):
+            return
+        marked = [f"[rank {rank}] {line}" if trainer.world_size > 1 else line for rank, line in lines]
+        self._unwritten += tuple(map(with_time, marked))
+        try:
+            append_lines(self.dirpath or trainer.default_root_dir, self._unwritten)
+        except Exception as error:
+            if is_first:
+                raise
+            warnings.warn(
+                f"RunLog: could not write log.txt, and will try again with its next line: {error!r}", stacklevel=1
+            )
+        else:
+            self._unwritten = ()
 
 
 def _text(value: Any) -> str:

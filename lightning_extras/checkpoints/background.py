@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import threading
 from collections import defaultdict
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_extras._compat.threads import before_thread_pools_close
 from lightning_extras.checkpoints import forking
 from lightning_extras.config.nests import tensors_in
 
@@ -44,6 +46,9 @@ class _Buffers:
             )
             for tensor in tensors
         }
+        copies |= {
+            id(one): one.detach().clone() for one in tensors_in(checkpoint) if hasattr(one, "to_local")
+        }  # shards
         return copy.deepcopy(checkpoint, copies)
 
     def _reserve(self, sizes: list[int]) -> list[torch.UntypedStorage]:
@@ -99,6 +104,12 @@ def wait_for_saves() -> None:
             thread.join()
 
 
+@functools.cache
+def _finish_saves_at_exit() -> None:
+    """Python closes its thread pools before it waits for threads, and fsspec's back ends look up hosts in a pool."""
+    before_thread_pools_close(wait_for_saves)
+
+
 class SaveQueue:
     """Runs saves in order, either at once or one at a time in the background."""
 
@@ -117,15 +128,16 @@ class SaveQueue:
         """Have `work` called once everything before it has succeeded."""
         if self._background:
             forking.watch_forks()
+            _finish_saves_at_exit()
             self._job = _Job(work, self._job)
             self._job.start()
         else:
             work()
 
-    def raise_failure(self) -> None:
-        """Raise the failure of a finished save, without waiting for an unfinished one."""
-        if self._job is not None and not self._job.is_alive():
-            self.wait()
+    @property
+    def has_failed(self) -> bool:
+        """Whether `wait` would raise, as far as that is known without waiting."""
+        return self._job is not None and self._job.error is not None
 
     def wait(self) -> None:
         """Block until everything is written, and raise what failed."""

@@ -92,9 +92,8 @@ def has_training_state(file: IO[bytes]) -> bool:
 def find_damage(file: IO[bytes]) -> str | None:
     """Return what is wrong with a checkpoint file, or `None` if it is valid."""
     if has_checksum(file):
-        return None if _matches_checksum(file) else "its checksum does not match"
-    end = _tail(file, _END_SIZE)
-    if not (end.startswith(_END_SIGNATURE) and end.endswith(b"\0\0")):
+        return None if sha256(file, leave=_DIGITS).encode() == file.read() else "its checksum does not match"
+    if not ends_like_a_zip_file(file):
         return "it is cut short, or its end is damaged"
     try:
         return _find_zip_damage(file)
@@ -106,20 +105,27 @@ def find_damage(file: IO[bytes]) -> str | None:
     return "its zip structure is damaged"
 
 
-def _tail(file: IO[bytes], length: int) -> bytes:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - length))
-    return file.read(length)
+def ends_like_a_zip_file(file: IO[bytes]) -> bool:
+    """Return whether a file ends as one of `torch.save` does."""
+    end = _tail(file, _END_SIZE)
+    return end.startswith(_END_SIGNATURE) and end.endswith(b"\0\0")
 
 
-def _matches_checksum(file: IO[bytes]) -> bool:
-    covered = file.seek(0, os.SEEK_END) - _DIGITS
+def sha256(file: IO[bytes], leave: int = 0) -> str:
+    """Return the SHA-256 of all but the last `leave` bytes of a file, which are then the next to be read."""
+    covered = file.seek(0, os.SEEK_END) - leave
     file.seek(0)
     digest = hashlib.sha256()
     for start in range(0, covered, _CHUNK):
         chunk = file.read(min(_CHUNK, covered - start))
         with forks_allowed():
             digest.update(chunk)
-    return file.read() == digest.hexdigest().encode()
+    return digest.hexdigest()
+
+
+def _tail(file: IO[bytes], length: int) -> bytes:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - length))
+    return file.read(length)
 
 
 def _find_zip_damage(file: IO[bytes]) -> str | None:

@@ -1,15 +1,16 @@
 """Find checkpoints by the numbers in their names, and prune old ones."""
 
+import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from lightning_extras.checkpoints import storage
+from lightning_extras.checkpoints import reading, storage
 from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
-from lightning_extras.checkpoints.storage import Location
+from lightning_extras.checkpoints.filesystems import Location
 from lightning_extras.config.errors import list_some
 
 _OURS = re.compile(r"step_(?P<step>[0-9]+)_epoch_(?P<epoch>[0-9]+)\.pt")
@@ -77,14 +78,26 @@ def find_latest_epoch(path: Location, step: int) -> int:
     return next((found.epoch for found in list_checkpoints(path) if found.ours and found.step == step), -1)
 
 
-def newest_valid(path: Location, *, to_resume: bool = False) -> CheckpointName | None:
-    """Return the newest checkpoint that is not damaged. `to_resume` passes over those that hold only weights."""
+def _find_damage(path: str) -> str | None:
+    try:
+        return reading.find_damage(path)
+    except FileNotFoundError:
+        return "it is a link to nothing, or has just been removed"
+
+
+def newest_valid(path: Location, *, to_resume: bool = False, without: Collection[str] = ()) -> CheckpointName | None:
+    """Return the newest checkpoint that is not damaged, and whose path is not in `without`.
+
+    `to_resume` passes over those that hold only weights.
+    """
     damaged: list[str] = []
     for found in list_checkpoints(path):
-        if damage := storage.find_damage(storage.join(path, found.name)):
+        if storage.join(path, found.name) in without:
+            continue
+        if damage := _find_damage(storage.join(path, found.name)):
             damaged.append(f"{found.name} ({damage})")
             continue
-        if to_resume and not storage.can_resume(storage.join(path, found.name)):
+        if to_resume and not reading.can_resume(storage.join(path, found.name)):
             continue
         if damaged:
             message = f"Damaged in {os.fspath(path)!r}: {list_some(damaged)}. Using {found.name} instead."
@@ -108,25 +121,58 @@ def latest_checkpoint(path: Location) -> str | None:
     return None if found is None else storage.join(path, found.name)
 
 
-def prune(folder: Location, written: str, keep: int | None, spare: str | None, milestones: set[str]) -> None:
+def prune(folder: Location, written: str, keep: int | None, spare: str | None, milestones: set[str]) -> list[Exception]:
     """Delete unfinished files, and all but `keep` of our checkpoints up to `written`, once that one is verified.
 
     Files newer than `written` are damaged or belong to another history, so they are neither counted nor deleted.
     The same goes for the path `spare`. Milestones count, but stay. `milestones` collects their paths, so that each is
-    opened only once.
+    opened only once. It returns the storage's errors, and raises only if `written` is damaged.
     """
-    names = storage.list_names(folder)
-    storage.clear_leftovers(folder, names, _OURS.fullmatch)
+    errors: list[Exception] = []
+    names, surplus = [], []
+    with _collecting(errors):
+        names = storage.list_names(folder)
+        storage.clear_leftovers(folder, names, _OURS.fullmatch)
     if keep is None:
-        return
+        return errors
     (newest,) = _newest_first([written])
     older = [storage.join(folder, found.name) for found in _newest_first(names) if found.ours and found < newest]
-    surplus = [path for path in older if path != spare and (path in milestones or storage.is_ours(path))][keep - 1 :]
-    milestones.update([path for path in surplus if path not in milestones and storage.is_milestone(path)])
-    surplus = [path for path in surplus if path not in milestones]
-    if surplus and (damage := storage.find_damage(storage.join(folder, written))):
-        raise DamagedCheckpointError(
-            f"{storage.join(folder, written)!r} was just written, but {damage}. Check the disk; older files were kept."
-        )
-    for path in surplus:
-        storage.remove(path)
+    kept = 1
+    for path in older:
+        with _collecting(errors):
+            if path == spare or not (path in milestones or reading.is_ours(path)):
+                continue
+            if kept < keep:
+                kept += 1
+            elif path in milestones or reading.is_milestone(path):
+                milestones.add(path)
+            else:
+                surplus.append(path)
+    if surplus and _is_verified(storage.join(folder, written), errors):
+        for path in surplus:
+            with _collecting(errors):
+                storage.remove(path)
+    return errors
+
+
+def _is_verified(path: str, errors: list[Exception]) -> bool:
+    """Read a new file back. The checksums in a sharded folder come from such a reading already."""
+    try:
+        damage = None if storage.is_folder(path) else reading.find_damage(path)
+    except Exception as error:  # noqa: BLE001  # each back end has errors of its own
+        errors.append(error)
+        return False
+    if damage:
+        raise DamagedCheckpointError(f"{path!r} was just written, but {damage}. Check the disk; older files were kept.")
+    return True
+
+
+@contextlib.contextmanager
+def _collecting(errors: list[Exception]) -> Iterator[None]:
+    """Add an error in this block to the list, unless it only says that a file is gone."""
+    try:
+        yield
+    except FileNotFoundError:
+        pass
+    except Exception as error:  # noqa: BLE001  # each back end has errors of its own
+        errors.append(error)

@@ -1,41 +1,28 @@
-"""Atomic, durable files on a disk or behind an fsspec URL."""
+"""Atomic, durable files on a disk or behind an fsspec URL.
+
+fsspec's `rm`, `mv`, `cat` and `open` expand patterns, and its `exists` and `isdir` take any error for a no. So none of
+them is used here.
+"""
 
 import contextlib
+import errno
 import os
 import posixpath
 import re
+import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
 
 from lightning_extras.checkpoints import checksum
+from lightning_extras.checkpoints.filesystems import Location, absolute, is_local, is_object_store, note_change, resolve
 from lightning_extras.checkpoints.forking import forks_allowed
 
-Location = str | os.PathLike[str]
-
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.partial")
-# What Lightning writes last into the folder of a sharded checkpoint, and the index of its shards.
-_SHARDED_STATE, _SHARDED_INDEX = "meta.pt", ".metadata"
-SHARDED_MILESTONE = "milestone"  # an empty file in a sharded folder that is never pruned
-
-
-def _resolve(path: Location) -> tuple[AbstractFileSystem, str]:
-    filesystem, inner = url_to_fs(os.fspath(path))
-    return filesystem, inner
-
-
-def is_local(path: Location) -> bool:
-    """Return whether `path` is on this machine's file system."""
-    return isinstance(_resolve(path)[0], LocalFileSystem)
-
-
-def absolute(path: Location) -> str:
-    """Return a URL as it is, and a local path in the form that survives a change of directory."""
-    return _resolve(path)[1] if is_local(path) else os.fspath(path)
+_NO_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_NO_FOLDER_SYNC = _NO_SYNC | {errno.EACCES, errno.EBADF, errno.EPERM}  # Windows can't even open a folder
 
 
 def join(folder: Location, name: str) -> str:
@@ -45,8 +32,7 @@ def join(folder: Location, name: str) -> str:
 
 def list_names(folder: Location) -> list[str]:
     """Return the names in a folder, from one fresh listing. A missing folder is empty; an unreadable one raises."""
-    filesystem, inner = _resolve(folder)
-    filesystem.invalidate_cache()
+    filesystem, inner = resolve(folder)
     try:
         entries: list[str] = filesystem.ls(inner, detail=False)
     except FileNotFoundError:
@@ -57,42 +43,95 @@ def list_names(folder: Location) -> list[str]:
 
 
 def file_sizes(folder: Location) -> dict[str, int]:
-    """Return the size of each file in a folder, by its name. A missing folder is empty."""
-    filesystem, inner = _resolve(folder)
-    filesystem.invalidate_cache()
-    entries = filesystem.ls(inner, detail=True) if filesystem.isdir(inner) else []
+    """Return the size of each file in a folder, by its name. A missing folder is empty; an unreadable one raises."""
+    filesystem, inner = resolve(folder)
+    try:
+        entries = filesystem.ls(inner, detail=True)
+    except FileNotFoundError:
+        return {}
     return {posixpath.basename(entry["name"]): entry["size"] for entry in entries if entry["type"] == "file"}
 
 
+def _type_of(path: Location) -> str | None:
+    filesystem, inner = resolve(path)
+    try:
+        return str(filesystem.info(inner)["type"])
+    except FileNotFoundError:
+        return None
+
+
 def exists(path: Location) -> bool:
-    """Return whether there is a file or folder at `path`."""
-    filesystem, inner = _resolve(path)
-    return bool(filesystem.exists(inner))
+    """Return whether there is a file or folder at `path`. A failure to find out raises."""
+    return _type_of(path) is not None
+
+
+def is_folder(path: Location) -> bool:
+    """Return whether there is a folder at `path`. A failure to find out raises."""
+    return _type_of(path) == "directory"
+
+
+def open_to_read(path: Location) -> IO[bytes]:
+    """Open a file for reading."""
+    filesystem, inner = resolve(path)
+    file: IO[bytes] = filesystem.open(inner, "rb")
+    return file
+
+
+def read_bytes(path: Location) -> bytes:
+    """Return a small file's content."""
+    filesystem, inner = resolve(path)
+    return bytes(filesystem.cat_file(inner))
+
+
+def write_bytes(path: Location, data: bytes) -> None:
+    """Write a small file in place."""
+    filesystem, inner = resolve(path)
+    filesystem.pipe_file(inner, data)
+    note_change(path)
+
+
+def append_bytes(path: Location, data: bytes) -> None:
+    """Add to a small file. At a URL it is written anew, since GCS and others take an append for an overwrite."""
+    make_folder(posixpath.dirname(absolute(path)))
+    if is_local(path):
+        with open(absolute(path), "ab") as file:
+            file.write(data)
+    else:
+        write_bytes(path, read_bytes(path) + data if exists(path) else data)
 
 
 def cut_off(path: Location, size: int, rest: Location) -> None:
     """Shorten a file to `size` bytes, after writing the others to the file `rest`. For 0, the file is removed."""
-    filesystem, inner = _resolve(path)
-    filesystem.pipe_file(_resolve(rest)[1], filesystem.cat_file(inner, start=size))
+    filesystem, inner = resolve(path)
+    write_bytes(rest, filesystem.cat_file(inner, start=size))
     if size == 0:
-        filesystem.rm_file(inner)
+        remove(path)
     elif is_local(path):
         os.truncate(inner, size)
     else:
-        filesystem.pipe_file(inner, filesystem.cat_file(inner, end=size))
+        write_bytes(path, filesystem.cat_file(inner, end=size))
 
 
 def make_folder(folder: Location) -> None:
     """Create a folder and its parents."""
-    filesystem, inner = _resolve(folder)
+    filesystem, inner = resolve(folder)
     filesystem.makedirs(inner, exist_ok=True)
 
 
 def remove(path: Location) -> None:
-    """Delete a file or folder, if it is there."""
-    filesystem, inner = _resolve(path)
+    """Delete a file or folder, if it is there. Of a link, only the link goes."""
+    filesystem, inner = resolve(path)
     with contextlib.suppress(FileNotFoundError):
-        filesystem.rm(inner, recursive=filesystem.isdir(inner))
+        if not is_folder(path) or (is_local(path) and os.path.islink(inner)):
+            filesystem.rm_file(inner)
+        elif is_local(path):
+            shutil.rmtree(inner)
+        else:
+            for name in list_names(path):
+                remove(join(path, name))
+            if not is_object_store(filesystem):
+                filesystem.rmdir(inner)
+    note_change(path)
 
 
 def temporary_path(path: Location) -> str:
@@ -108,96 +147,91 @@ def clear_leftovers(folder: Location, names: list[str], is_target: Callable[[str
             remove(join(folder, name))
 
 
+def abort_uploads(folder: Location, is_target: Callable[[str], object]) -> None:
+    """Drop the parts of interrupted uploads to a folder on S3, which no listing shows and which never expire."""
+    filesystem, inner = resolve(folder)
+    if not hasattr(filesystem, "list_multipart_uploads"):
+        return
+    bucket = inner.partition("/")[0]
+    with contextlib.suppress(PermissionError):  # both calls need rights of their own
+        for upload in filesystem.list_multipart_uploads(bucket):
+            parent, name = posixpath.split(f"{bucket}/{upload['Key']}")
+            if parent == inner and is_target(name):
+                filesystem.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+
 def write(checkpoint: dict[str, Any], path: Location, milestone: bool = False) -> None:
     """Save a checkpoint with its checksum. Whatever happens, `path` holds the whole old file or the whole new one."""
     folder, name = posixpath.split(absolute(path))
-    temporary = temporary_path(path)
-    filesystem, inner = _resolve(temporary)
     make_folder(folder)
-    clear_leftovers(folder, list_names(folder), name.__eq__)
+    with contextlib.suppress(OSError):  # a save doesn't depend on this
+        clear_leftovers(folder, list_names(folder), name.__eq__)
+    with _uploading(path) if is_object_store(resolve(path)[0]) else _writing_beside(path) as file:
+        checksum.dump(checkpoint, file, milestone)
+    note_change(path)
+
+
+@contextlib.contextmanager
+def _uploading(path: Location) -> Iterator[IO[bytes]]:
+    filesystem, inner = resolve(path)
+    file = filesystem.open(inner, "wb")
     try:
-        with filesystem.open(inner, "wb") as file:
-            checksum.dump(checkpoint, file, milestone)
-        publish(temporary, path)
+        yield file
+        file.close()
     except BaseException:
-        with contextlib.suppress(OSError):  # the first failure is the one to report
+        with contextlib.suppress(Exception):  # the first failure is the one to report
+            file.discard()
+        file.closed = True  # or freeing the object would close it, which publishes the part that was written
+        raise
+
+
+@contextlib.contextmanager
+def _writing_beside(path: Location) -> Iterator[IO[bytes]]:
+    temporary = temporary_path(path)
+    filesystem, inner = resolve(temporary)
+    with removed_on_failure(temporary):
+        with filesystem.open(inner, "wb") as file:
+            yield file
+        publish(temporary, path)
+
+
+@contextlib.contextmanager
+def removed_on_failure(temporary: str) -> Iterator[None]:
+    """Delete a temporary file or folder if this block raises."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # the first failure is the one to report
             remove(temporary)
         raise
 
 
 def publish(temporary: str, path: Location) -> None:
-    """Sync a finished file or sharded folder, and give it its name."""
-    (filesystem, source), (_, target) = _resolve(temporary), _resolve(path)
-    if not is_local(path):
+    """Sync a finished file, or a folder of synced files, and give it its name."""
+    (filesystem, source), (_, target) = resolve(temporary), resolve(path)
+    if is_local(path):
+        if os.path.isdir(source) and os.path.lexists(target):
+            os.replace(target, temporary_path(target))  # a folder can't be replaced in one step; pruning clears it
+        sync(source)
+        os.replace(source, target)
+        sync(os.path.dirname(target))
+    elif type(filesystem).mv is AbstractFileSystem.mv:  # it has no rename of its own, and this one expands patterns
+        filesystem.cp_file(source, target)
+        filesystem.rm_file(source)
+    else:
         filesystem.mv(source, target)
-        return
-    if os.path.isdir(source):
-        for name in os.listdir(source):
-            _sync(os.path.join(source, name))
-        if os.path.lexists(target):  # a folder can't be replaced in one step; pruning clears the old one
-            os.replace(target, temporary_path(target))
-    _sync(source)
-    os.replace(source, target)
-    _sync(os.path.dirname(target))
 
 
-def _sync(path: str) -> None:
-    is_folder = os.path.isdir(path)
-    if is_folder and os.name == "nt":  # Windows can't open a folder
-        return
-    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+def sync(path: str) -> None:
+    """Flush a local file or folder to its disk, unless the file system can't, as some network and FUSE ones can't."""
+    is_file = not os.path.isdir(path)
     try:
-        with forks_allowed():
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def open_state(path: Location) -> IO[bytes]:
-    """Open a checkpoint file, or the file of a sharded folder that holds all but the shards."""
-    filesystem, inner = _resolve(path)
-    file: IO[bytes] = filesystem.open(posixpath.join(inner, _SHARDED_STATE) if filesystem.isdir(inner) else inner, "rb")
-    return file
-
-
-def _is_unfinished_folder(path: Location) -> bool:
-    filesystem, inner = _resolve(path)
-    return filesystem.isdir(inner) and not {_SHARDED_STATE, _SHARDED_INDEX} <= set(list_names(path))
-
-
-def find_damage(path: Location) -> str | None:
-    """Return what is wrong with a checkpoint file or sharded folder, or `None`. A failure to read it raises."""
-    if _is_unfinished_folder(path):
-        return "it is an unfinished folder"
-    with open_state(path) as file:
-        return checksum.find_damage(file)
-
-
-def require_valid(path: Location) -> None:
-    """Raise if a checkpoint is damaged."""
-    if damage := find_damage(path):
-        raise checksum.DamagedCheckpointError(f"{os.fspath(path)!r} is damaged: {damage}. Load an earlier checkpoint.")
-
-
-def is_ours(path: Location) -> bool:
-    """Return whether this is a file with our checksum or a finished sharded folder, without reading it through."""
-    filesystem, inner = _resolve(path)
-    if filesystem.isdir(inner):
-        return not _is_unfinished_folder(path)
-    with open_state(path) as file:
-        return checksum.has_checksum(file)
-
-
-def is_milestone(path: Location) -> bool:
-    """Return whether a checkpoint was saved for `keep_every`."""
-    filesystem, inner = _resolve(path)
-    if filesystem.isdir(inner):
-        return SHARDED_MILESTONE in list_names(path)
-    with open_state(path) as file:
-        return checksum.is_milestone(file)
-
-
-def can_resume(path: Location) -> bool:
-    """Return whether a valid checkpoint holds the state of a run, and not only weights."""
-    with open_state(path) as file:
-        return checksum.has_training_state(file)
+        descriptor = os.open(path, os.O_RDWR if is_file else os.O_RDONLY)
+        try:
+            with forks_allowed():
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (_NO_SYNC if is_file else _NO_FOLDER_SYNC):
+            raise

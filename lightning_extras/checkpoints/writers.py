@@ -1,32 +1,156 @@
 """Write a Trainer's checkpoint safely: as one file from rank 0, or as a folder of shards from every rank."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning.pytorch.strategies.xla import XLAStrategy
 
-from lightning_extras.checkpoints import storage
+from lightning_extras.checkpoints import checksum, reading, shards, storage
 from lightning_extras.checkpoints.background import SaveQueue
-from lightning_extras.checkpoints.checksum import DamagedCheckpointError
-from lightning_extras.distributed import run_on_rank_zero
+from lightning_extras.checkpoints.filesystems import is_local
+from lightning_extras.checkpoints.retries import SaveRefusedError, may_pass
+from lightning_extras.config.nests import tensors_in
+from lightning_extras.distributed import gather, run_on_rank_zero
+
+T = TypeVar("T")
+Save = Callable[[dict[str, Any]], None]
 
 
 class FileWriter:
-    """Writes one file from rank 0, through a queue that may run in the background."""
+    """Writes one file from rank 0."""
 
-    def __init__(self, strategy: Strategy, queue: SaveQueue) -> None:
-        self._strategy, self._queue = strategy, queue
+    def __init__(self, strategy: Strategy, background: bool) -> None:
+        self._strategy, self._background = strategy, background
+        self.queue = SaveQueue(background)
 
-    def save(self, checkpoint: dict[str, Any], path: str, then: Callable[[], None], *, milestone: bool) -> None:
-        """Save the checkpoint, and call `then` on rank 0 once it is complete. Every rank must call this."""
+    def submit(self, checkpoint: dict[str, Any], save: Save) -> None:
+        """Have `save` called with the checkpoint, now or in the background, on the ranks that write."""
+        if not self._background:
+            run_on_rank_zero(self._strategy, lambda: save(checkpoint), "AutoResume")
+        elif self._strategy.is_global_zero:
+            self.queue.save(checkpoint, save)
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Inside `save`, call `work` on each rank that writes, and return their results. If one fails, all raise."""
+        return [work()]
+
+    def write(self, checkpoint: dict[str, Any], path: str, *, milestone: bool) -> None:
+        """Inside `save`, write the checkpoint."""
+        storage.write(checkpoint, path, milestone)
+
+    def close(self) -> None:
+        """Wait for the last save, and free what the saves have used."""
+        self.queue.close()
+
+
+class ShardWriter:
+    """Writes from every rank under a temporary name, adds checksums, and renames the result.
+
+    Its methods are those of `FileWriter`. It writes `ModelParallelStrategy`'s shards itself, which can be done in the
+    background. Any other strategy writes its own, in the foreground.
+    """
+
+    def __init__(self, strategy: Strategy, background: bool) -> None:
+        self._strategy, self._background = strategy, background
+        self.queue = SaveQueue(background)
+        self._group: Any = None  # for the thread, whose collectives must not mix with those of training
+
+    def submit(self, checkpoint: dict[str, Any], save: Save) -> None:
+        if not (self._background and self._knows_layout(checkpoint) and torch.distributed.is_gloo_available()):
+            save(checkpoint)
+            return
+        if self._group is None:
+            self._group = torch.distributed.new_group(backend="gloo")
+        if not self._strategy.is_global_zero:
+            checkpoint = {key: checkpoint[key] for key in ("state_dict", "optimizer_states") if key in checkpoint}
+        self.queue.save(checkpoint, save)
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        result, error = None, None
+        try:
+            result = work()
+        except Exception as own:  # noqa: BLE001  # raised below, once the other ranks know of it
+            error = own
+        try:
+            outcomes = gather((result, error and _portable(error, self._strategy.global_rank)), self._group)
+        except RuntimeError as lost:
+            raise SaveRefusedError(f"AutoResume: a rank has not answered during a save: {lost}") from lost
+        failures = [failure for _, failure in outcomes if failure is not None]
+        if failures:
+            first = min(failures, key=may_pass)  # all ranks must decide alike whether to try again
+            raise error if error is not None and may_pass(error) == may_pass(first) else first
+        return [result for result, _ in outcomes]
+
+    def write(self, checkpoint: dict[str, Any], path: str, *, milestone: bool) -> None:
+        temporary = self.together(lambda: storage.temporary_path(path))[0]
+        with storage.removed_on_failure(temporary):
+            if self._knows_layout(checkpoint):
+                self.together(lambda: self._write_shards(checkpoint, temporary))
+            else:
+                self.together(lambda: self._have_strategy_write(checkpoint, temporary, milestone))
+                self._strategy.barrier()
+            digests = self.together(lambda: self._seal_own_files(temporary))
+            self.together(lambda: self._publish(temporary, path, digests, milestone))
+
+    def close(self) -> None:
+        try:
+            self.queue.close()
+        finally:
+            if self._group is not None:
+                torch.distributed.destroy_process_group(self._group)
+                self._group = None
+
+    def _knows_layout(self, checkpoint: dict[str, Any]) -> bool:
+        is_stock = type(self._strategy).save_checkpoint is ModelParallelStrategy.save_checkpoint
+        return is_stock and any(hasattr(one, "to_local") for one in tensors_in(checkpoint.get("state_dict")))
+
+    def _write_shards(self, checkpoint: dict[str, Any], folder: str) -> None:
+        """Write the folder that `ModelParallelStrategy` would."""
+        from lightning_extras.checkpoints import dcp  # torch's package is slow to import
+
+        rest = dict(checkpoint)
+        sharded = {"state_dict": rest.pop("state_dict")}
+        sharded |= {f"optimizer_{index}": state for index, state in enumerate(rest.pop("optimizer_states", []))}
+        dcp.save(sharded, folder, self._group)
         if self._strategy.is_global_zero:
-            self._queue.save(checkpoint, partial(storage.write, path=path, milestone=milestone))
-            self._queue.then(then)
+            with open(os.path.join(folder, shards.STATE), "wb") as file:
+                checksum.dump(rest, file)
+
+    def _have_strategy_write(self, checkpoint: dict[str, Any], path: str, milestone: bool) -> None:
+        from lightning_extras.checkpoints import dcp
+
+        with using_plugin(self._strategy, _WholeFileIO(milestone)), dcp.plain_errors():
+            self._strategy.save_checkpoint(dict(checkpoint), path)  # it takes the shards out of the dict
+
+    def _seal_own_files(self, folder: str) -> dict[str, str]:
+        """Sync the files that this rank has written, and return their checksums."""
+        names = os.listdir(folder) if os.path.isdir(folder) else []
+        own = [name for name in names if shards.rank_of(name) == self._strategy.global_rank]
+        files = [name for name in own if os.path.isfile(os.path.join(folder, name))]
+        for name in files:
+            storage.sync(os.path.join(folder, name))
+        return {name: shards.digest_of(folder, name) for name in files}
+
+    def _publish(self, temporary: str, path: str, digests: list[dict[str, str]], milestone: bool) -> None:
+        if not self._strategy.is_global_zero:
+            return
+        is_folder = os.path.isdir(temporary)
+        if is_folder:  # first, since a change to the folder also refreshes this node's cached listing of it
+            shards.write_checksums(temporary, {name: digest for own in digests for name, digest in own.items()})
+        if damage := shards.find_missing(temporary) if is_folder else reading.find_damage(temporary):
+            raise checksum.DamagedCheckpointError(
+                f"AutoResume: {type(self._strategy).__name__} wrote {temporary!r}, but {damage}. "
+                "Use DDP, FSDP or ModelParallelStrategy, with a folder that every rank has mounted."
+            )
+        if milestone and is_folder:
+            Path(temporary, shards.MILESTONE).touch()
+        storage.publish(temporary, path)
 
 
 class _WholeFileIO(TorchCheckpointIO):
@@ -40,44 +164,24 @@ class _WholeFileIO(TorchCheckpointIO):
         storage.write(checkpoint, path, self._milestone)
 
 
-class ShardWriter:
-    """Has the strategy write its shards under a temporary name, and renames them once every rank is done."""
-
-    def __init__(self, strategy: Strategy) -> None:
-        self._strategy = strategy
-
-    def save(self, checkpoint: dict[str, Any], path: str, then: Callable[[], None], *, milestone: bool) -> None:
-        """Save the checkpoint, and call `then` on rank 0 once it is complete. Every rank must call this."""
-        strategy = self._strategy
-        temporary = strategy.broadcast(storage.temporary_path(path))
-
-        def publish() -> None:
-            if damage := storage.find_damage(temporary):
-                raise DamagedCheckpointError(
-                    f"AutoResume: {type(strategy).__name__} wrote {temporary!r}, but {damage}. "
-                    "Use DDP, FSDP or ModelParallelStrategy, with a folder that every rank has mounted."
-                )
-            if milestone and Path(temporary).is_dir():
-                Path(temporary, storage.SHARDED_MILESTONE).touch()
-            storage.publish(temporary, path)
-            then()
-
-        with using_plugin(strategy, _WholeFileIO(milestone)):
-            strategy.save_checkpoint(checkpoint, temporary)
-        strategy.barrier()
-        run_on_rank_zero(strategy, publish, "AutoResume")
+def _portable(error: Exception, rank: int) -> Exception:
+    """Return a stand-in for an error that other ranks can unpickle, and that they treat in the same way."""
+    if isinstance(error, FloatingPointError):
+        return FloatingPointError(str(error))
+    kind = OSError if may_pass(error) else SaveRefusedError
+    return kind(f"AutoResume failed on rank {rank}: {error!r}")
 
 
-def choose_writer(strategy: Strategy, folder: str, queue: SaveQueue) -> FileWriter | ShardWriter:
+def choose_writer(strategy: Strategy, folder: str, background: bool) -> FileWriter | ShardWriter:
     """Return the writer for a strategy. One that shards the model tells Lightning to restore it after its set-up."""
     if not strategy.restore_checkpoint_after_setup and not isinstance(strategy, XLAStrategy):
-        return FileWriter(strategy, queue)
-    if not storage.is_local(folder):
+        return FileWriter(strategy, background)
+    if not is_local(folder):
         raise ValueError(
             f"AutoResume: dirpath {folder!r} is a URL, but {type(strategy).__name__} writes only to paths. "
             "Use a folder that every rank has mounted."
         )
-    return ShardWriter(strategy)
+    return ShardWriter(strategy, background)
 
 
 @contextlib.contextmanager

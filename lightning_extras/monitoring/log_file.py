@@ -7,20 +7,23 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import fsspec
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_extras.checkpoints import storage
 from lightning_extras.distributed import has_peers
 
 FILE_NAME = "log.txt"
 _TIME = "%Y-%m-%d %H:%M:%S"
 
 
+def with_time(line: str) -> str:
+    """Return a line of the file."""
+    return f"{time.strftime(_TIME)} {line}\n"
+
+
 def append_lines(dirpath: str | os.PathLike[str], lines: Iterable[str]) -> None:
-    """Add lines, each with the time, to the file in a folder or at an fsspec URL."""
-    text = "".join(f"{time.strftime(_TIME)} {line}\n" for line in lines)
-    with fsspec.open(f"{os.fspath(dirpath).rstrip('/')}/{FILE_NAME}", "ab") as file:
-        file.write(text.encode(errors="backslashreplace"))
+    """Add lines from `with_time` to the file in a folder or at an fsspec URL."""
+    storage.append_bytes(storage.join(dirpath, FILE_NAME), "".join(lines).encode(errors="backslashreplace"))
 
 
 class _Formatter(logging.Formatter):

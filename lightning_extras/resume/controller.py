@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 from lightning_extras._compat import fit_loop
 from lightning_extras._compat.stock_callbacks import around_setup_optimizers
 from lightning_extras.distributed import run_on_rank_zero
-from lightning_extras.resume import frozen, random_state, recipe, records, stock_callbacks
+from lightning_extras.resume import folder, frozen, random_state, recipe, records, stock_callbacks
 from lightning_extras.resume.flags import Flags
 from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
 from lightning_extras.resume.loaders import ResumableLoaders
@@ -53,15 +53,17 @@ class ResumeController:
         self._phase = Phase.LOADING
         self._saved_batches = 0  # of the whole run, at its last save or its resume
         self._swa_states: dict[str, Any] = {}  # from the checkpoint, until the first epoch
-        self._events_at_setup = records.event_sizes(trainer)
-        self._patches = contextlib.ExitStack()
-        self._patches.enter_context(fit_loop.around_restore(trainer, self._startup.restore))
-        self._patches.enter_context(around_setup_optimizers(trainer, self._startup.changes.set_up_optimizers))
-        self._patches.enter_context(self._sigterm.installed())
-        self._patches.enter_context(protecting_workers(trainer, exact=settings.exact))
+        with contextlib.ExitStack() as patches:
+            self._claim = patches.enter_context(folder.occupied(trainer, settings.folder))
+            self._events_at_setup = records.event_sizes(trainer)
+            patches.enter_context(fit_loop.around_restore(trainer, self._startup.restore))
+            patches.enter_context(around_setup_optimizers(trainer, self._startup.changes.set_up_optimizers))
+            patches.enter_context(self._sigterm.installed())
+            patches.enter_context(protecting_workers(trainer, exact=settings.exact))
+            self._patches = patches.pop_all()
 
     def close(self) -> None:
-        """Leave the Trainer as it was."""
+        """Leave the Trainer as it was, and the folder to the next job."""
         self._patches.close()
 
     def on_fit_start(self) -> None:
@@ -73,6 +75,10 @@ class ResumeController:
     @property
     def _has_unsaved_steps(self) -> bool:
         return fit_loop.batches_started(self._trainer) != self._saved_batches
+
+    def _needs_final_save(self) -> bool:
+        """Wait for the save under way, and return whether the folder lacks the latest step."""
+        return not self._saver.wait() or self._has_unsaved_steps
 
     def on_validation_start(self) -> None:
         """Continue the steps at which validation logs."""
@@ -90,7 +96,7 @@ class ResumeController:
             )
         self._phase = Phase.STARTING
         with contextlib.ExitStack() as patches:
-            patches.callback(self._saver.queue.close)
+            patches.callback(self._saver.close)
             self._before_training(patches)
             patches.enter_context(self._journal.installed(self._startup.path, is_explicit=self._startup.is_explicit))
             patches.enter_context(fit_loop.before_epoch(trainer, self._before_epoch))
@@ -102,7 +108,7 @@ class ResumeController:
             if self._phase is Phase.STARTING:  # the limits have left no epoch to train
                 self._restore_module()
             # The last save follows every `on_train_end`, since some of those set the weights and a rerun gets none.
-            if self._has_unsaved_steps:
+            if self._needs_final_save():
                 self._journal.settle()
                 self._saver.save_the_end(self._sources, self._batches_of_unfinished_epoch())
             self._saver.wait()
@@ -146,8 +152,8 @@ class ResumeController:
     def _before_first_epoch(self) -> None:
         """Restore and note what the `on_train_start` hooks could have changed."""
         trainer, startup, sources = self._trainer, self._startup, self._sources
-        self._saver.start()
         self._restore_module()
+        self._saver.start(self._claim)
         if not self._settings.save_frozen and trainer.is_global_zero:
             known = startup.saved["frozen"] if startup.saved else {}
             sources.frozen = frozen.FrozenWeights(trainer.lightning_module, known, startup.as_built)
@@ -228,14 +234,19 @@ class ResumeController:
         return fit_loop.batches_done(trainer) if hit_limit and not fit_loop.epoch_is_complete(trainer) else 0
 
     def _save_if_due(self, batch: int) -> None:
-        self._saver.queue.raise_failure()
+        must_exit = self._sigterm.poll(has_failed=self._saver.has_failed())
         is_due, is_milestone = self._saver.poll()
-        must_exit = self._sigterm.poll()
-        if (is_due or must_exit or self._journal.wants_save) and self._has_unsaved_steps:
-            self._saver.save(self._sources, batch, milestone=is_milestone)
-            self._saved_batches = fit_loop.batches_started(self._trainer)
-            self._journal.after_save()
         if must_exit:
-            self._saver.wait()
+            if self._needs_final_save():  # after a failure this raises
+                self._save(batch, milestone=is_milestone, final=True)
+                self._saver.wait()
             self._journal.close()
             self._sigterm.exit()
+        if (is_due or self._journal.wants_save) and self._has_unsaved_steps:
+            self._saver.wait()
+            self._save(batch, milestone=is_milestone, final=False)
+
+    def _save(self, batch: int, *, milestone: bool, final: bool) -> None:
+        self._saver.save(self._sources, batch, milestone=milestone, final=final)
+        self._saved_batches = fit_loop.batches_started(self._trainer)
+        self._journal.after_save()

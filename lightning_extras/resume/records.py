@@ -18,7 +18,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_extras._compat.stock_callbacks import around_name_check
-from lightning_extras.checkpoints import discovery, storage
+from lightning_extras.checkpoints import discovery, reading, storage
+from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.distributed import run_on_rank_zero
 from lightning_extras.resume.stock_callbacks import callbacks_of
 
@@ -26,6 +27,15 @@ JOURNAL = ".lightning_extras_journal"
 _EVENTS = "tfevents"  # TensorBoard reads any file with this in its name
 
 EventSizes = dict[str, dict[str, int]]  # by folder and name
+
+
+@contextlib.contextmanager
+def _only_warning(task: str) -> Iterator[None]:
+    """Warn if the storage fails in this block. Tidy records are not worth a run."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001  # each back end has errors of its own
+        warnings.warn(f"AutoResume: could not {task}, so a rerun may repeat some records: {error!r}", stacklevel=1)
 
 
 def _tensorboards(trainer: Trainer) -> list[TensorBoardLogger]:
@@ -38,9 +48,12 @@ def _event_files(folder: str) -> dict[str, int]:
 
 def event_sizes(trainer: Trainer) -> EventSizes:
     """Return how much the TensorBoard loggers have written so far."""
+    sizes = {}
     for logger in _tensorboards(trainer):
-        logger.experiment.flush()
-    return {logger.log_dir: _event_files(logger.log_dir) for logger in _tensorboards(trainer)}
+        with _only_warning("list TensorBoard's files"):
+            logger.experiment.flush()
+            sizes[logger.log_dir] = _event_files(logger.log_dir)
+    return sizes
 
 
 def rewind_events(trainer: Trainer, sizes: EventSizes) -> None:
@@ -135,7 +148,7 @@ class Journal:
             abandoned=False,
         )
         self._write()
-        is_ours_too = storage.join(self._folder, os.path.basename(path)) == storage.absolute(path)
+        is_ours_too = storage.join(self._folder, os.path.basename(path)) == absolute(path)
         self.wants_save |= is_ours_too and discovery.has_lightnings_name(path) and not callback.save_weights_only
         return False
 
@@ -152,19 +165,21 @@ class Journal:
     def close(self) -> None:
         """Remove the journal, after a save that makes it needless."""
         is_needed = any(entry["abandoned"] for entry in self._files.values())
-        if self._trainer.is_global_zero and not is_needed and storage.exists(self._path):
-            storage.remove(self._path)
+        if self._trainer.is_global_zero and not is_needed:
+            with _only_warning(f"remove {self._path!r}"):
+                storage.remove(self._path)
 
     def _read(self) -> dict[str, Any] | None:
-        if not storage.exists(self._path) or storage.find_damage(self._path):
+        if not storage.exists(self._path) or reading.find_damage(self._path):
             return None
-        with storage.open_state(self._path) as file:
+        with storage.open_to_read(self._path) as file:
             return dict(torch.load(file, weights_only=True))
 
     def _write(self) -> None:
         if self._trainer.is_global_zero:
             content = {"has_saved": self._has_saved, "first_sizes": self._first_sizes, "files": self._files}
-            storage.write(content, self._path)
+            with _only_warning(f"write {self._path!r}"):
+                storage.write(content, self._path)
 
 
 def _tracked(callback: ModelCheckpoint) -> set[str]:

@@ -11,11 +11,13 @@ from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.checkpoints import discovery, storage
-from lightning_extras.checkpoints.background import SaveQueue
+from lightning_extras.checkpoints.claim import FolderClaim
+from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.checkpoints.writers import ShardWriter, choose_writer
 from lightning_extras.distributed import gather, run_on_rank_zero
 from lightning_extras.resume import ending, random_state, recipe, records, state, stock_callbacks
+from lightning_extras.resume.attempts import SaveAttempts, SaveRequest
+from lightning_extras.resume.finite import FiniteCheck
 from lightning_extras.resume.flags import Flags
 from lightning_extras.resume.frozen import FrozenWeights
 from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
@@ -49,8 +51,7 @@ class Saver:
 
     def __init__(self, trainer: Trainer, settings: ResumeSettings, startup: Startup) -> None:
         self._trainer, self._settings, self._startup = trainer, settings, startup
-        self.queue = SaveQueue(settings.background)
-        self._writer = choose_writer(trainer.strategy, settings.folder, self.queue)
+        self._writer = choose_writer(trainer.strategy, settings.folder, settings.background)
         self._is_sharded = isinstance(self._writer, ShardWriter)
         if self._is_sharded and not settings.save_frozen:
             raise ValueError(
@@ -59,13 +60,25 @@ class Saver:
             )
         self._triggers: list[Trigger] = []
         self._milestone_trigger: Trigger | None = None
-        self._milestones: set[str] = set()
+        self._finite: FiniteCheck | None = None
+        self._attempts: SaveAttempts | None = None  # from the first epoch on
         self._before_end: dict[str, Any] | None = None  # empty on the ranks that write nothing
         self._ends_at_milestone = False
 
-    def start(self) -> None:
-        """Begin to count, once the run's length is known."""
-        trainer, settings = self._trainer, self._settings
+    def start(self, claim: FolderClaim) -> None:
+        """Begin to count, once the run's length is known and the module is as training will find it."""
+        trainer, settings, startup = self._trainer, self._settings, self._startup
+        if settings.check_finite:
+            self._finite = FiniteCheck(trainer, startup.saved["nonfinite"] if startup.saved else {})
+        self._attempts = SaveAttempts(
+            settings,
+            self._writer,
+            claim,
+            self._finite,
+            resumed=startup.path,
+            spare=absolute(startup.path) if startup.path and startup.is_explicit else None,
+            is_rank_zero=trainer.is_global_zero,
+        )
         self._triggers = [Trigger(settings.every, trainer, "AutoResume: every", on_all_ranks=True)]
         if settings.every.unit == "epochs" and math.isinf(trainer.num_training_batches):
             self._triggers.append(Trigger(STREAM_INTERVAL, trainer, "AutoResume: every", on_all_ranks=True))
@@ -83,9 +96,9 @@ class Saver:
         is_milestone = self._milestone_trigger is not None and self._milestone_trigger.fires(step, epoch)
         return any(fired) or is_milestone, is_milestone
 
-    def save(self, sources: Sources, batch: int, *, milestone: bool) -> None:
-        """Save the run as it stands."""
-        self._write(self._build(sources, batch, finished=False), milestone)
+    def save(self, sources: Sources, batch: int, *, milestone: bool, final: bool) -> None:
+        """Save the run as it stands, after `wait`. If the job ends with this save, it is `final`, and must succeed."""
+        self._write(self._build(sources, batch, finished=False), milestone=milestone, final=final)
         for trigger in self._triggers:
             trigger.restart()  # so that the time of the save doesn't count
 
@@ -107,23 +120,40 @@ class Saver:
         self._before_end = None
 
     def save_the_end(self, sources: Sources, batch: int) -> None:
-        """Save the finished run."""
+        """Save the finished run, after `wait`."""
         checkpoint = self._build(sources, batch, finished=True)
         if self._before_end:
             ending.add_way_back(checkpoint, self._before_end, self._trainer)
         self._before_end = None
-        self._write(checkpoint, self._ends_at_milestone)
+        self._write(checkpoint, milestone=self._ends_at_milestone, final=True)
 
-    def wait(self) -> None:
-        """Block until the last save is written."""
-        run_on_rank_zero(self._trainer.strategy, self.queue.wait, "AutoResume")
+    def has_failed(self) -> bool:
+        """Warn of the trouble that saves have met, and return whether `wait` will raise. It doesn't wait itself."""
+        if self._attempts is not None:
+            self._attempts.show_warnings()
+        return self._writer.queue.has_failed
 
-    def _write(self, checkpoint: dict[str, Any], milestone: bool) -> None:
-        trainer, settings, startup = self._trainer, self._settings, self._startup
-        name = discovery.file_name(trainer.global_step, trainer.current_epoch)
-        spare = storage.absolute(startup.path) if startup.path and startup.is_explicit else None
-        prune = partial(discovery.prune, settings.folder, name, settings.keep, spare, self._milestones)
-        self._writer.save(checkpoint, storage.join(settings.folder, name), then=prune, milestone=milestone)
+    def wait(self) -> bool:
+        """Block until the last save is over, and return whether it was written. If it ends the job, all ranks raise."""
+
+        def finish() -> bool:
+            self._writer.queue.wait()
+            return self._attempts is None or not self._attempts.failures
+
+        is_written = run_on_rank_zero(self._trainer.strategy, finish, "AutoResume")
+        self._writer.queue.wait()  # the other ranks may have shards to write
+        if self._attempts is not None:
+            self._attempts.show_warnings()
+        return is_written
+
+    def close(self) -> None:
+        """Wait for this rank's part of the last save, and free its memory."""
+        self._writer.close()
+
+    def _write(self, checkpoint: dict[str, Any], *, milestone: bool, final: bool) -> None:
+        assert self._attempts is not None
+        request = SaveRequest(self._trainer.global_step, self._trainer.current_epoch, milestone, final)
+        self._writer.submit(checkpoint, partial(self._attempts.save, request=request))
 
     def _build(self, sources: Sources, batch: int, *, finished: bool) -> dict[str, Any]:
         trainer, changes = self._trainer, self._startup.changes
@@ -146,6 +176,7 @@ class Saver:
             objectives=None if objectives == sources.first_objectives else objectives,
             layout=layout,
             frozen=sources.frozen.leave_out(checkpoint) if sources.frozen else {},
+            nonfinite=self._finite.expected if self._finite else {},
             events=records.event_sizes(trainer),
             last_reload=fit_loop.last_reload(trainer),
             validation_log_steps=dict(sources.validation_log_steps or fit_loop.validation_log_steps(trainer)),

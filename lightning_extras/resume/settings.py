@@ -18,6 +18,7 @@ class ResumeSettings:
     background: bool
     applies_changes: bool
     save_frozen: bool
+    check_finite: bool
     rate_was_tuned: bool
     versioned_logs: tuple[str, ...]
 

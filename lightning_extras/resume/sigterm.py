@@ -38,9 +38,12 @@ class SigtermHandler:
             self._received = True
             kill_workers_when_stuck(until=self._uninstalled)
 
-    def poll(self) -> bool:
-        """Return whether all ranks must exit at this step. It waits for no other rank unless they must."""
-        return self._poll.any_rank(self._received)
+    def poll(self, *, has_failed: bool) -> bool:
+        """Return whether all ranks must stop at this step, for the signal or since one `has_failed`.
+
+        It waits for no other rank unless they must.
+        """
+        return self._poll.any_rank(self._received or has_failed)
 
     def has_reached_any_rank(self) -> bool:
         """Wait for all ranks, and return whether any has received the signal."""

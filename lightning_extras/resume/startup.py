@@ -3,23 +3,25 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import DoublePrecision
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.checkpoints import discovery, storage
+from lightning_extras.checkpoints import discovery, reading, storage
+from lightning_extras.checkpoints.filesystems import Location
 from lightning_extras.checkpoints.writers import using_plugin
-from lightning_extras.distributed import run_on_rank_zero
+from lightning_extras.config.errors import list_some
+from lightning_extras.distributed import gather, run_on_rank_zero
 from lightning_extras.resume import ending, frozen, state, stock_callbacks
 from lightning_extras.resume.changes import ChangeCheck
+from lightning_extras.resume.finite import FiniteCheck
 from lightning_extras.resume.settings import ResumeSettings
 from lightning_extras.resume.stock_callbacks import callbacks_of
 
@@ -55,9 +57,7 @@ class Startup:
         """Whether the fit goes on from a file that was saved in this folder, and not from a branch or a copy."""
         return self.saved is not None and not self.is_explicit and self.saved["folder"] == self._settings.folder_id
 
-    def restore(
-        self, restore: Callable[..., None], given: storage.Location | None, weights_only: bool | None = None
-    ) -> None:
+    def restore(self, restore: Callable[..., None], given: Location | None, weights_only: bool | None = None) -> None:
         """Call Lightning's `restore` with our choice of a checkpoint. `given` is Lightning's own choice."""
         self.changes.describe_program()
         self.path, self.is_explicit = run_on_rank_zero(
@@ -66,13 +66,12 @@ class Startup:
         with fit_loop.around_read(self._trainer, self._read) if self.path else contextlib.nullcontext():
             restore(self.path, weights_only)
 
-    def _choose(self, given: storage.Location | None, weights_only: bool | None) -> tuple[str | None, bool]:
-        storage.make_folder(self._folder)  # a folder that can't be written fails now, not after the first epoch
+    def _choose(self, given: Location | None, weights_only: bool | None) -> tuple[str | None, bool]:
         path = None if given is None else str(given)
         is_requeue = path is not None and path == fit_loop.requeue_checkpoint(self._trainer)
         if path is not None and not is_requeue and not self._is_from_on_exception(path):
             if discovery.has_our_name(path):  # any other file may be meant for a plugin of the user's
-                storage.require_valid(path)
+                reading.require_valid(path)
             return path, True
         newest = discovery.newest_valid(self._folder, to_resume=True)
         if newest is None or (path is not None and is_requeue and _step_of(path, weights_only) > newest.step):
@@ -84,12 +83,60 @@ class Startup:
         own = [callback.ckpt_path for callback in callbacks_of(self._trainer, OnExceptionCheckpoint)]
         return path in own or (bool(own) and os.path.basename(path).startswith(ModelCheckpoint.CHECKPOINT_NAME_LAST))
 
-    def _read(self, read: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    def _read_finite(self, read: Callable[[str | None], None]) -> None:
+        """Read the chosen checkpoint. If it is from after a divergence, go back to the newest that is not."""
+        trainer, diverged = self._trainer, {}
+        check = FiniteCheck(trainer, {})  # before the read, in which a strategy loads shards into the module
+        while True:
+            read(self.path)
+            if not (faults := self._find_faults(check)):
+                break
+            diverged[str(self.path)] = f"step {self.checkpoint.get('global_step')} ({faults[0]})"
+            self.path = None
+            if not self.is_explicit:
+                self.path = run_on_rank_zero(trainer.strategy, lambda: self._newest(without=diverged), "AutoResume")
+            if self.path is None:
+                raise FloatingPointError(
+                    f"AutoResume: can't go on from {list_some(list(diverged))}, since the run had diverged by "
+                    f"{list(diverged.values())[-1]}.\nResume from an earlier checkpoint, or start afresh in another "
+                    "folder. If these values are meant, pass check_finite=False."
+                )
+        if diverged:
+            rank_zero_warn(
+                f"AutoResume: passing over {list_some([os.path.basename(path) for path in diverged])}, since the run "
+                f"had diverged by {list(diverged.values())[-1]}. Going on from the last good checkpoint, {self.path!r}."
+            )
+
+    def _newest(self, without: Collection[str]) -> str | None:
+        found = discovery.newest_valid(self._folder, to_resume=True, without=without)
+        return None if found is None else storage.join(self._folder, found.name)
+
+    def _find_faults(self, check: FiniteCheck) -> list[str]:
+        """Return the non-finite tensors of the checkpoint that was just read, on all ranks."""
+        trainer, checkpoint = self._trainer, self.checkpoint
+        if (saved := state.read(checkpoint, self.path)) is not None:
+            check.allow(saved["nonfinite"])
+        if "state_dict" not in checkpoint and trainer.strategy.restore_checkpoint_after_setup:  # it is loaded already
+            optimizers = [list(optimizer.state.values()) for optimizer in trainer.optimizers]
+            checkpoint = {"state_dict": trainer.strategy.lightning_module_state_dict(), "optimizer_states": optimizers}
+        own = check.faults(checkpoint)
+        return [fault for found in gather(own) for fault in found] if trainer.world_size > 1 else own
+
+    def _read(self, read: Callable[..., None], _path: Location, *arguments: Any, **options: Any) -> None:
         trainer = self._trainer
-        # A file that we chose has been verified, and is read as it is, whichever plugin the user has.
-        with contextlib.nullcontext() if self.is_explicit else using_plugin(trainer.strategy, TorchCheckpointIO()):
-            read(*arguments, **options)
-        self.checkpoint = fit_loop.pending_checkpoint(trainer)
+
+        def read_file(path: str | None) -> None:
+            # A file that we chose has been verified, and is read as it is, whichever plugin the user has.
+            with (
+                contextlib.nullcontext() if self.is_explicit else using_plugin(trainer.strategy, reading.PlainReader())
+            ):
+                read(path, *arguments, **options)
+            self.checkpoint = fit_loop.pending_checkpoint(trainer)
+
+        if self._settings.check_finite:
+            self._read_finite(read_file)
+        else:
+            read_file(self.path)
         if self.is_explicit:
             self._warn_of_later_checkpoints(self.checkpoint.get("global_step", 0))
         if (saved := state.read(self.checkpoint, self.path)) is not None:
@@ -161,8 +208,8 @@ def load_for_evaluation(module: nn.Module, load: Callable[..., Any], path: Any, 
 
 def _step_of(path: str, weights_only: bool | None) -> int:
     """Return the step of the checkpoint of a SLURM requeue, whose name doesn't tell, or -1 if it is damaged."""
-    if damage := storage.find_damage(path):
+    if damage := reading.find_damage(path):
         warnings.warn(f"AutoResume: passing over {path!r}, since {damage}.", stacklevel=2)
         return -1
-    with storage.open_state(path) as file:
+    with reading.open_state(path) as file:
         return int(torch.load(file, map_location="meta", weights_only=weights_only)["global_step"])

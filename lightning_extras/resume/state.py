@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_extras.resume.finite import NonFinite
 from lightning_extras.resume.flags import Key
 from lightning_extras.resume.frozen import Digests
 from lightning_extras.resume.layout import Layout
@@ -45,6 +46,7 @@ class RunState(TypedDict):
     objectives: Recipe | None
     layout: Layout
     frozen: Digests
+    nonfinite: NonFinite
     events: EventSizes
     last_reload: float
     validation_log_steps: dict[int, int]
@@ -64,6 +66,8 @@ def read(checkpoint: dict[str, Any], path: str | None) -> RunState | None:
         )
     if state is not None and state["version"] == 1:
         _migrate_from_1(checkpoint[KEY])
+    if state is not None:
+        state.setdefault("nonfinite", {})
     return state
 
 

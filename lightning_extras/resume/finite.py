@@ -1,0 +1,97 @@
+"""Find weights and optimizer states that have turned NaN or infinite."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_extras.checkpoints.forking import forks_allowed
+from lightning_extras.distributed import gather
+from lightning_extras.resume.frozen import WEIGHTS
+
+NonFinite = dict[str, list[str]]  # which of "nan", "inf" and "-inf" a weight holds, by its name
+
+_CHECKED_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+class FiniteCheck:
+    """Compares a checkpoint with the module as it is now. Every rank must create it.
+
+    These are no fault: a kind of value that the same weight holds now, `-inf` in a buffer (a mask may be filled at the
+    first batch), and infinities in a weight that is added later (a quantization observer starts with them).
+
+    Attributes:
+        expected: The values that are no fault, for the weights that hold any.
+    """
+
+    def __init__(self, trainer: Trainer, expected: NonFinite) -> None:
+        weights = trainer.strategy.lightning_module_state_dict()
+        own = {name: kinds for name, value in weights.items() if (kinds := _kinds_in(value))}
+        self._names = {name for name, value in weights.items() if _is_built(value)}
+        self._buffers = {name for name, _ in trainer.lightning_module.named_buffers(remove_duplicate=False)}
+        self.expected: NonFinite = {}
+        for found in [expected, *(gather(own) if trainer.world_size > 1 else [own])]:
+            self.allow(found)
+
+    def allow(self, found: Mapping[str, Any]) -> None:
+        """Take these values for no fault, too."""
+        for name, kinds in found.items():
+            self.expected[name] = sorted({*self.expected.get(name, ()), *kinds})
+
+    def faults(self, checkpoint: Mapping[str, Any]) -> list[str]:
+        """Describe each tensor of a checkpoint that has turned non-finite. Of shards, it reads this rank's."""
+        found = []
+        for key in WEIGHTS:
+            for name, value in checkpoint.get(key, {}).items():
+                if kinds := _kinds_in(value) - self._allowed(name):
+                    found.append(f"{name} holds {max(kinds)}")
+        for path, value in _named_tensors(checkpoint.get("optimizer_states", []), "optimizer_states"):
+            if kinds := _kinds_in(value):
+                found.append(f"{path} holds {max(kinds)}")
+        return found
+
+    def _allowed(self, name: str) -> set[str]:
+        allowed = set(self.expected.get(name, ()))
+        if name not in self._names:
+            allowed |= {"inf", "-inf"}
+        if name in self._buffers:
+            allowed.add("-inf")
+        return allowed
+
+
+def _named_tensors(nest: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(nest, Tensor):
+        yield path, nest
+    elif isinstance(nest, Mapping | list | tuple):
+        for key, item in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
+            yield from _named_tensors(item, f"{path}.{key}")
+
+
+def _is_built(value: Any) -> bool:
+    return isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value) and value.numel() > 0
+
+
+def _kinds_in(value: Any) -> set[str]:
+    """Return which of "nan", "inf" and "-inf" a tensor holds. A finite one is read once, without a copy.
+
+    >>> _kinds_in(torch.tensor([0, -torch.inf])), _kinds_in(torch.ones(2))
+    ({'-inf'}, set())
+    """
+    if hasattr(value, "local_shards"):  # FSDP's kind of shard
+        return {kind for shard in value.local_shards() for kind in _kinds_in(shard.tensor)}
+    if hasattr(value, "to_local"):
+        value = value.to_local()
+    if not _is_built(value) or type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta or value.is_nested:
+        return set()
+    tensor = value.detach() if value.layout == torch.strided else value.detach().to_sparse_coo().coalesce().values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype not in _CHECKED_TYPES:
+        return set()
+    with forks_allowed():
+        if tensor.sum().isfinite():
+            return set()
+    tests = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+    return {kind for kind, test in tests.items() if test(tensor).any()}  # none, if only the sum has overflowed
