@@ -128,7 +128,7 @@ def in_child(function, *arguments):
 
 def saves(rounds, device, quick):
     for title, sizes in (QUICK_STATES if quick else STATES).items():
-        savers = list(SAVERS) if title == next(iter(STATES)) else ["Lightning", "AsyncCheckpointIO", "AutoResume"]
+        savers = list(SAVERS) if title == "shaped like GPT-2" else ["Lightning", "AsyncCheckpointIO", "AutoResume"]
         contenders = {name: partial(in_child, measure_saves, name, sizes, device) for name in savers}
         print_saves(f"{sum(sizes)} MB {title}", take_turns(contenders, rounds))
 

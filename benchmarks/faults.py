@@ -1,7 +1,7 @@
 """A fault campaign: signals at random moments, outages of S3, a full disk, and flipped bits. It needs Linux.
 
     python benchmarks/faults.py [--kills 100] [--terms 30] [--rank-kills 30] [--outages 5] [--full-disks 5]
-                                [--flips 2000] [--longest 25] [--seed 0]
+                                [--flips 2000] [--longest 25] [--width 512] [--seed 0]
 
 A run is signalled again and again, with its loader's workers, until it ends; its weights must then equal those of an
 undisturbed run. It is lost if a process fails, or starts from before a checkpoint that was complete. Runs save at every
@@ -85,7 +85,7 @@ class Net(L.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-def train(folder, seed, *, width=512, workers=0, background=True, job="one", report=None, report_after=0, steps=-1):
+def train(folder, seed, *, width, workers=0, background=True, job="one", report=None, report_after=0, steps=-1):
     """Run the one command of the campaign, and return the weights."""
     L.seed_everything(seed, verbose=False)
     model = Net(width, report, report_after)
@@ -163,7 +163,7 @@ def show_progress(name, done, count):
     print(f"{name}: {min(done, count)} of {count}", file=sys.stderr, flush=True)
 
 
-def signal_campaign(number, count, rng, jobs=("one",)):
+def signal_campaign(number, count, rng, width, jobs=("one",)):
     tally = Counter(dict.fromkeys(["signals", "left a half-written file", "exits with 143", "runs", *FAILURES], 0))
 
     def send(ranks):
@@ -174,7 +174,8 @@ def signal_campaign(number, count, rng, jobs=("one",)):
 
     while tally["signals"] < count and not tally["lost runs"]:
         seed, turn = rng.randrange(2**31), tally["runs"] // len(jobs)
-        options = {"job": jobs[tally["runs"] % len(jobs)], "workers": 2 * (turn % 3 == 2), "background": turn % 2 == 0}
+        job, workers = jobs[tally["runs"] % len(jobs)], 2 if turn % 3 == 2 else 0
+        options = {"job": job, "width": width, "workers": workers, "background": turn % 2 == 0}
         with tempfile.TemporaryDirectory() as name:
             folder, run = Path(name), Path(name, "run")
             expected, length = undisturbed(folder, seed, options)
@@ -299,6 +300,7 @@ def main():
     for name, default in (counts | {"seed": 0}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--longest", type=float, default=25, help="seconds of an outage or a full disk")
+    parser.add_argument("--width", type=int, default=512, help="of the model that is signalled")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -308,11 +310,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         train(folder, 0, width=32, steps=1)  # pays for lazy imports
     gc.freeze()
-    rng = random.Random(arguments.seed)
+    rng, width = random.Random(arguments.seed), arguments.width
     results = {
-        "kill -9": signal_campaign(signal.SIGKILL, arguments.kills, rng),
-        "SIGTERM": signal_campaign(signal.SIGTERM, arguments.terms, rng),
-        "kill -9, two ranks": signal_campaign(signal.SIGKILL, arguments.rank_kills, rng, ("fsdp2", "ddp")),
+        "kill -9": signal_campaign(signal.SIGKILL, arguments.kills, rng, width),
+        "SIGTERM": signal_campaign(signal.SIGTERM, arguments.terms, rng, width),
+        "kill -9, two ranks": signal_campaign(signal.SIGKILL, arguments.rank_kills, rng, width, ("fsdp2", "ddp")),
         "outages of S3": storage_campaign("outages", arguments.outages, arguments.longest, rng, on_s3=True),
         "full disk": storage_campaign("full disks", arguments.full_disks, arguments.longest, rng, on_s3=False),
         "bit flips": flip_campaign(arguments.flips, rng),

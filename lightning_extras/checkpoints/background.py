@@ -46,9 +46,8 @@ class _Buffers:
             )
             for tensor in tensors
         }
-        copies |= {
-            id(one): one.detach().clone() for one in tensors_in(checkpoint) if hasattr(one, "to_local")
-        }  # shards
+        shards = [tensor for tensor in tensors_in(checkpoint) if hasattr(tensor, "to_local")]
+        copies |= {id(shard): shard.detach().clone() for shard in shards}
         return copy.deepcopy(checkpoint, copies)
 
     def _reserve(self, sizes: list[int]) -> list[torch.UntypedStorage]:

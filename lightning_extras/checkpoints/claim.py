@@ -56,11 +56,17 @@ class FolderClaim:
             self._holds = True
             self._write()
         except BaseException:
-            self.__exit__()
+            self.release()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Leave the folder to the next job, if this one has it."""
+        if self.path not in _in_this_process:
+            return
         self._released.set()
         if self._heart.is_alive():
             self._heart.join()

@@ -59,6 +59,7 @@ class ShardWriter:
     def __init__(self, strategy: Strategy, background: bool) -> None:
         self._strategy, self._background = strategy, background
         self.queue = SaveQueue(background)
+        self._rank: int = strategy.global_rank  # type: ignore[attr-defined]
         self._group: Any = None  # for the thread, whose collectives must not mix with those of training
 
     def submit(self, checkpoint: dict[str, Any], save: Save) -> None:
@@ -72,13 +73,14 @@ class ShardWriter:
         self.queue.save(checkpoint, save)
 
     def together(self, work: Callable[[], T]) -> list[T]:
-        result, error = None, None
+        result: Any = None
+        error = None
         try:
             result = work()
         except Exception as own:  # noqa: BLE001  # raised below, once the other ranks know of it
             error = own
         try:
-            outcomes = gather((result, error and _portable(error, self._strategy.global_rank)), self._group)
+            outcomes = gather((result, error and _portable(error, self._rank)), self._group)
         except RuntimeError as lost:
             raise SaveRefusedError(f"AutoResume: a rank has not answered during a save: {lost}") from lost
         failures = [failure for _, failure in outcomes if failure is not None]
@@ -131,7 +133,7 @@ class ShardWriter:
     def _seal_own_files(self, folder: str) -> dict[str, str]:
         """Sync the files that this rank has written, and return their checksums."""
         names = os.listdir(folder) if os.path.isdir(folder) else []
-        own = [name for name in names if shards.rank_of(name) == self._strategy.global_rank]
+        own = [name for name in names if shards.rank_of(name) == self._rank]
         files = [name for name in own if os.path.isfile(os.path.join(folder, name))]
         for name in files:
             storage.sync(os.path.join(folder, name))

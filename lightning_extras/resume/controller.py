@@ -96,6 +96,7 @@ class ResumeController:
             )
         self._phase = Phase.STARTING
         with contextlib.ExitStack() as patches:
+            patches.callback(self._claim.release)
             patches.callback(self._saver.close)
             self._before_training(patches)
             patches.enter_context(self._journal.installed(self._startup.path, is_explicit=self._startup.is_explicit))
@@ -112,9 +113,14 @@ class ResumeController:
                 self._journal.settle()
                 self._saver.save_the_end(self._sources, self._batches_of_unfinished_epoch())
             self._saver.wait()
-            self._journal.close()
+            self._leave_the_folder()
             if self._sigterm.has_reached_any_rank():
                 self._sigterm.exit()
+
+    def _leave_the_folder(self) -> None:
+        """Tidy up after the last save. The ranks meet once more, so that none returns before this is done."""
+        self._journal.close()
+        self._claim.release()
 
     def _before_training(self, patches: contextlib.ExitStack) -> None:
         trainer, startup = self._trainer, self._startup
@@ -240,7 +246,7 @@ class ResumeController:
             if self._needs_final_save():  # after a failure this raises
                 self._save(batch, milestone=is_milestone, final=True)
                 self._saver.wait()
-            self._journal.close()
+            self._leave_the_folder()
             self._sigterm.exit()
         if (is_due or self._journal.wants_save) and self._has_unsaved_steps:
             self._saver.wait()

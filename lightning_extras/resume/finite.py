@@ -28,11 +28,12 @@ class FiniteCheck:
 
     def __init__(self, trainer: Trainer, expected: NonFinite) -> None:
         weights = trainer.strategy.lightning_module_state_dict()
-        own = {name: kinds for name, value in weights.items() if (kinds := _kinds_in(value))}
+        own: dict[str, Any] = {name: kinds for name, value in weights.items() if (kinds := _kinds_in(value))}
         self._names = {name for name, value in weights.items() if _is_built(value)}
         self._buffers = {name for name, _ in trainer.lightning_module.named_buffers(remove_duplicate=False)}
         self.expected: NonFinite = {}
-        for found in [expected, *(gather(own) if trainer.world_size > 1 else [own])]:
+        self.allow(expected)
+        for found in gather(own) if trainer.world_size > 1 else [own]:
             self.allow(found)
 
     def allow(self, found: Mapping[str, Any]) -> None:

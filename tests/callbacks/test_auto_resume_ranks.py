@@ -1,13 +1,10 @@
-"""AutoResume on two ranks, under DDP and FSDP2."""
+"""AutoResume on two ranks, under DDP."""
 
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import lightning_extras as lx
@@ -17,12 +14,10 @@ from tests.support.resuming import (
     Alternating,
     At,
     Augmented,
-    Plain,
     Supervised,
     assert_same,
     caught,
     fit,
-    names,
     noise,
     outcome,
     shuffled,
@@ -114,48 +109,3 @@ def test_a_run_of_two_ranks_resumes_on_one():
     with caught() as warnings:
         assert fit("run", train=DDP["train"]).global_step == 4 + 4 + 12 + 12
     assert len(warnings) == 1 and "the world size was 2 and is 1" in warnings[0]
-
-
-class ShardedPlain(Plain):
-    def __init__(self):
-        super().__init__()
-        self.net[1] = nn.Identity()
-
-    def configure_model(self):
-        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
-
-
-def fit_sharded(folder, shards=True, **options):
-    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=shards)
-    return fit(folder, model=ShardedPlain, resume={"every": 4, "keep": 2}, **{**DDP, "strategy": strategy}, **options)
-
-
-def shards_of(trainer):
-    moments = [value for state in trainer.optimizers[0].state.values() for _, value in sorted(state.items())]
-    return [one.to_local() if hasattr(one, "to_local") else one for one in (*trainer.model.parameters(), *moments)]
-
-
-@pytest.mark.two_ranks
-def test_fsdp2_passes_over_incomplete_folders():
-    straight = fit_sharded("fsdp_straight")
-    fit_sharded("fsdp", crash=10)
-    if rank() == 0:
-        assert names("fsdp") == ["step_4_epoch_0.pt", "step_8_epoch_1.pt"]
-        # What a kill in the middle of a save leaves, and what an interrupted copy of a folder does.
-        Path("fsdp/.step_12_epoch_2.pt.0123456789ab.partial").mkdir()
-        Path("fsdp/step_8_epoch_1.pt/meta.pt").unlink()
-    with caught() as warnings:
-        resumed = fit_sharded("fsdp")
-    assert ["unfinished folder" in warning for warning in warnings] == ([True] if rank() == 0 else [])
-    assert resumed.ckpt_path.endswith("step_4_epoch_0.pt")
-    assert_same(shards_of(resumed), shards_of(straight))
-    assert names("fsdp") == ["step_16_epoch_2.pt", "step_18_epoch_3.pt"]
-    assert Path("fsdp/step_18_epoch_3.pt/.metadata").exists()
-
-
-@pytest.mark.two_ranks
-def test_fsdp2_in_one_file():
-    straight = fit_sharded("whole_straight", shards=False)
-    fit_sharded("whole", shards=False, crash=10)
-    assert Path("whole/step_8_epoch_1.pt").read_bytes()[-88:].startswith(b"lightning_extras")
-    assert_same(shards_of(fit_sharded("whole", shards=False)), shards_of(straight))

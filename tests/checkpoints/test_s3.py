@@ -1,34 +1,55 @@
 """An object store, played by moto on the loopback address."""
 
+import gc
+import json
 import uuid
 
 import fsspec
 import pytest
+import s3fs
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from moto.server import ThreadedMotoServer
 
 import lightning_extras as lx
+from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
-from tests.support.resuming import assert_same, fit, outcome
+from tests.support import run_python
+from tests.support.resuming import At, assert_same, caught, fit, outcome
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:datetime.datetime.utcnow")]
 
 
+class Store:
+    """The server. Its objects outlive a stop."""
+
+    port = 0
+
+    def start(self):
+        self.server = ThreadedMotoServer("127.0.0.1", port=self.port, verbose=False)
+        self.server.start()
+        self.port = self.server.get_host_and_port()[1]
+
+    def stop(self):
+        self.server.stop()
+        self.server._server.server_close()
+
+
 @pytest.fixture(scope="module")
-def endpoint():
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
+def store():
+    store = Store()
+    store.start()
+    yield store
+    store.stop()
 
 
 @pytest.fixture
-def bucket(endpoint, monkeypatch):
+def bucket(store, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    settings = {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
+    settings = {"key": "dummy", "secret": "dummy", "endpoint_url": f"http://127.0.0.1:{store.port}"}
     monkeypatch.setitem(fsspec.config.conf, "s3", {**settings, "client_kwargs": {"region_name": "eu-west-1"}})
     name = f"bucket-{uuid.uuid4().hex}"
     fsspec.filesystem("s3").mkdir(name)
@@ -84,5 +105,67 @@ def test_a_failed_save_leaves_no_object_under_the_name(bucket):
     plugin.save_checkpoint({"step": 1}, f"{bucket}/last.ckpt")
     with pytest.raises(TypeError, match="pickle"):
         plugin.save_checkpoint({"step": (step for step in range(2))}, f"{bucket}/last.ckpt")
+    gc.collect()  # a file object uploads what it has when it is freed
     assert plugin.load_checkpoint(f"{bucket}/last.ckpt") == {"step": 1}
     assert len(other_client().find(bucket)) == 1
+
+
+def test_an_outage_costs_its_saves_but_not_the_run(bucket, store):
+    outage = [At(3, lambda: (wait_for_saves(), store.stop())), At(5, lambda: (wait_for_saves(), store.start()))]
+    options = {"resume": {"every": 2, "keep": None}, "max_epochs": 1}
+    with caught() as warnings:
+        trainer = fit(f"{bucket}/run", callbacks=lambda: outage, **options)
+    assert len(warnings) == 1 and "could not save" in warnings[0] and "step_4_epoch_0.pt" in warnings[0]
+    assert [key.rpartition("/")[2] for key in other_client().find(bucket)] == ["step_2_epoch_0.pt", "step_6_epoch_1.pt"]
+    assert_same(outcome(trainer), outcome(fit("local", **options)))
+
+
+@pytest.mark.parametrize("name", ["seed[12]", "seed*", "seed?", "seed::1"])
+def test_a_name_is_no_pattern(bucket, name):
+    plugin = lx.SafeCheckpointIO()
+    for folder in ("seed1", name):
+        plugin.save_checkpoint({"folder": folder}, f"{bucket}/{folder}/step_1_epoch_0.pt")
+    assert plugin.load_checkpoint(lx.latest_checkpoint(f"{bucket}/{name}")) == {"folder": name}
+    plugin.remove_checkpoint(f"{bucket}/{name}/step_1_epoch_0.pt")
+    assert [f"s3://{key}" for key in other_client().find(bucket)] == [f"{bucket}/seed1/step_1_epoch_0.pt"]
+
+
+def test_a_file_goes_up_under_its_name_without_a_copy(bucket, monkeypatch):
+    calls, call = [], s3fs.S3FileSystem._call_s3
+
+    async def recording(self, method, *arguments, **options):
+        calls.append((method, options.get("Key")))
+        return await call(self, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", recording)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", fsspec.asyn.sync_wrapper(recording))
+    lx.SafeCheckpointIO().save_checkpoint({"step": 1}, f"{bucket}/last.ckpt")
+    assert [one for one in calls if not one[0].startswith(("head", "list"))] == [("put_object", "last.ckpt")]
+
+
+def test_the_parts_of_a_killed_upload_go_at_start_up(bucket):
+    client, name = other_client(), bucket.removeprefix("s3://")
+    for key in ("run/step_9_epoch_1.pt", "other/step_9_epoch_1.pt"):
+        client.call_s3("create_multipart_upload", Bucket=name, Key=key)
+    fit(f"{bucket}/run", max_steps=1)
+    assert [upload["Key"] for upload in client.list_multipart_uploads(name)] == ["other/step_9_epoch_1.pt"]
+
+
+def test_a_save_is_no_part_of_lightnings_transaction(bucket):
+    """Lightning saves inside a transaction on the object that fsspec gives to everyone."""
+    plugin = lx.SafeCheckpointIO(background=True)
+    with pytest.raises(KeyboardInterrupt), fsspec.core.url_to_fs(bucket)[0].transaction:
+        plugin.save_checkpoint({"step": 1}, f"{bucket}/last.ckpt")
+        plugin.teardown()
+        assert other_client().exists(f"{bucket}/last.ckpt")
+        raise KeyboardInterrupt
+    assert plugin.load_checkpoint(f"{bucket}/last.ckpt") == {"step": 1}
+
+
+def test_a_background_save_on_a_scripts_last_line_is_not_lost(bucket, store):
+    """The client looks a host name up in a thread pool, and Python closes those before it waits for threads."""
+    settings = fsspec.config.conf["s3"] | {"endpoint_url": f"http://localhost:{store.port}"}
+    save = f"lx.SafeCheckpointIO(background=True).save_checkpoint({{'step': 1}}, '{bucket}/last.ckpt')"
+    environment = {"FSSPEC_S3": json.dumps(settings), "NO_PROXY": "localhost", "no_proxy": "localhost"}
+    run_python("-c", f"import lightning_extras as lx; {save}", env=environment)
+    assert lx.SafeCheckpointIO().load_checkpoint(f"{bucket}/last.ckpt") == {"step": 1}

@@ -5,9 +5,11 @@ import sys
 import threading
 from pathlib import Path
 
+import lightning as L
 import pytest
 
 from lightning_extras.checkpoints import checksum
+from lightning_extras.checkpoints.background import wait_for_saves
 
 
 @contextlib.contextmanager
@@ -40,3 +42,23 @@ def flip_a_bit(path):
     data = bytearray(Path(path).read_bytes())
     data[len(data) // 2] ^= 4
     Path(path).write_bytes(data)
+
+
+class FullDisk(L.Callback):
+    """Fills the disk for the saves from step `start` up to, but without, step `end`."""
+
+    def __init__(self, start, end, after=1000):
+        self.start, self.end, self.after, self.full = start, end, after, contextlib.ExitStack()
+
+    def on_train_batch_end(self, trainer, *_):
+        wait_for_saves()
+        if trainer.global_step == self.start:
+            self.full.enter_context(full_disk(self.after))
+        if trainer.global_step == self.end:
+            self.full.close()
+
+    def on_exception(self, *_):
+        self.full.close()
+
+    def teardown(self, *_, **__):
+        self.full.close()
