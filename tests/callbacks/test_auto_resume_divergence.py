@@ -130,3 +130,12 @@ def test_both_ranks_stop():
     with pytest.raises(RuntimeError if rank() else FloatingPointError, match="diverged by step 12"):
         fit("run", callbacks=lambda: [Spoil()], **options)
     assert lx.find_latest_step("run") == 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("background", [False, True])
+def test_a_divergence_on_a_gpu(background):
+    options = {"accelerator": "cuda", "devices": 1, "precision": "16-mixed"}
+    with pytest.raises(FloatingPointError, match="by step 12"):
+        fit("run", callbacks=lambda: [Spoil()], resume=EVERY_4 | {"background": background}, **options)
+    assert steps("run") == [8]

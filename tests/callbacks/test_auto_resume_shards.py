@@ -165,3 +165,18 @@ def test_fsdp2_in_one_file():
     fit_sharded("whole", shards=False, crash=10)
     assert Path("whole/step_8_epoch_1.pt").read_bytes()[-88:].startswith(b"lightning_extras")
     assert_same(state_of(fit_sharded("whole", shards=False)), state_of(straight))
+
+
+def resume_on_a_gpu(background):
+    options = {"ranks": 1, "accelerator": "cuda", "resume": {"background": background}, "max_epochs": 1}
+    straight = state_of(fit_sharded("straight", **options))
+    fit_sharded("run", crash=10, **options)
+    flip_a_bit("run/step_8_epoch_0.pt/__0_0.distcp")
+    with pytest.warns(UserWarning, match="checksum of __0_0.distcp"):
+        assert_same(state_of(fit_sharded("run", **options)), straight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("background", [False, True])
+def test_shards_from_a_gpu(background):
+    on_ranks(resume_on_a_gpu, background, ranks=1)

@@ -22,6 +22,7 @@ from examples import digits
 from tests.support import ROOT, make_trainer
 from tests.support.accelerator import DEVICE, install, make_device_trainer, on_cpu
 from tests.support.classification import METRICS, Net, data, expected, loader, logged
+from tests.support.disk_faults import FullDisk
 from tests.support.event_files import histograms, scalars
 from tests.support.monitored import marked, plant
 from tests.support.phases import Gan
@@ -170,6 +171,19 @@ def test_a_run_under_auto_resume_is_exact(like, ranks):
     for crash in (3, 3):  # the second resume is from between the epochs
         fit(ranks, lx.AutoResume("resumed", every=1), At(crash))
     assert_same(fit(ranks, lx.AutoResume("resumed", every=1)), straight)
+
+
+@pytest.mark.in_child
+@pytest.mark.parametrize("background", [False, True])
+def test_a_full_disk_costs_a_save_and_a_divergence_the_run(background):
+    install("cuda")
+    model = Net(optimizer="adamw")
+    spoil = At(6, lambda: model.net.weight.data.fill_(torch.nan))
+    callbacks = [lx.AutoResume("run", every=2, background=background), FullDisk(3, 5), spoil]
+    trainer = make_device_trainer(max_epochs=1, callbacks=callbacks, busy=range(24))
+    with caught() as warnings, pytest.raises(FloatingPointError, match="(?s)by step 6.*step_2_epoch_0"):
+        trainer.fit(model, loader(*data(64)))
+    assert len(warnings) == 1 and "could not save" in warnings[0]
 
 
 @everywhere
