@@ -1,8 +1,11 @@
-"""The patches of torch's optimizers and schedulers, and what the optimizer code knows about Lightning's `lr_find`."""
+"""The patches of torch's optimizers and schedulers, its fast way through many gradients, and Lightning's `lr_find`."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from lightning_extras._compat.names import is_instance_of, require_names
 
@@ -18,6 +21,22 @@ def split_added_groups(optimizer: Any, split: Callable[[dict[str, Any]], list[di
 def _add_parts(optimizer: Any, split: Callable[..., Any], param_group: dict[str, Any]) -> None:
     for part in split(param_group):
         type(optimizer).add_param_group(optimizer, part)
+
+
+@torch.no_grad()
+def multiply_all(grads: list[Tensor], factor: Tensor) -> None:
+    """Multiply gradients in place by one number on the device: a kernel for many, or else one for each."""
+    alike: dict[tuple[torch.device, torch.dtype, torch.layout], list[Tensor]] = {}
+    for grad in grads:
+        local = grad.to_local() if hasattr(grad, "to_local") else grad  # this rank's part of a sharded one
+        alike.setdefault((local.device, local.dtype, local.layout), []).append(local)
+    for (device, dtype, layout), tensors in alike.items():
+        number = factor.to(device, torch.promote_types(dtype, torch.float32))
+        if layout is torch.strided and hasattr(torch, "_foreach_mul_"):
+            torch._foreach_mul_(tensors, number)
+        else:
+            for tensor in tensors:
+                tensor.mul_(number)
 
 
 class SchedulerPatch:

@@ -15,20 +15,37 @@ def can_log_directly(trainer: Trainer) -> bool:
     return shares_dicts and all(has_name(trainer, name) for name in NAMES)
 
 
-def log_step(trainer: Trainer, values: dict[str, Tensor], batch_idx: int, *, directly: bool) -> None:
+def is_due(trainer: Trainer, step_before_batch: int, *, directly: bool) -> bool:
+    """Return whether the loggers get this batch's values."""
+    if directly:
+        return is_logging_step(trainer)
+    every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return every > 0 and trainer.global_step // every > step_before_batch // every
+
+
+def log_losses(trainer: Trainer, values: dict[str, Tensor], batch_idx: int, *, is_due: bool, directly: bool) -> None:
     """Show the values in the progress bar, and give the one called `LOSS` to the callbacks and the loggers too."""
     if not directly:
         has_bar = trainer.progress_bar_callback is not None
         for name, value in values.items():
             trainer.lightning_module.log(name, value, prog_bar=has_bar, logger=None if name == LOSS else False)
         return
-    is_due = is_logging_step(trainer)
     if LOSS in values:
         trainer.callback_metrics[LOSS] = values[LOSS]
         if is_due:
             log_now(trainer, {LOSS: values[LOSS]})
-    if (is_due or batch_idx == 0) and trainer.progress_bar_callback is not None:
+    if values and (is_due or batch_idx == 0) and trainer.progress_bar_callback is not None:
         trainer.progress_bar_metrics.update({name: value.item() for name, value in values.items()})
+
+
+def log_metrics(trainer: Trainer, values: dict[str, Tensor], *, directly: bool) -> None:
+    """Give values that are due to the callbacks and the loggers."""
+    if directly:
+        trainer.callback_metrics.update(values)
+        log_now(trainer, values)
+    else:
+        for name, value in values.items():
+            trainer.lightning_module.log(name, value)
 
 
 def is_logging_step(trainer: Trainer) -> bool:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_extras.config.specs import plain
+from lightning_extras.losses.extras import ExtraLosses
 from lightning_extras.losses.settings import LossSettings
-from lightning_extras.losses.tracker import ExtraLosses, LossTracker
+from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_size_of
 
 
@@ -46,7 +47,8 @@ class LossesContainer:
     ) -> Tensor | None:
         """Return the weighted losses plus the regularization terms, or None if there is nothing to add up."""
         batch = self._tracker.split_batch(outputs, targets, sample_weight, mask)
-        return self._tracker.total(batch, regularization_losses, batch_size_of((targets, outputs)))
+        loss = self._tracker.evaluate(batch, regularization_losses, batch_size_of((targets, outputs)))
+        return None if loss is None else loss.total
 
     def compute(self) -> dict[str, Tensor]:
         """Return the total, then each output's and each term's loss. Under DDP every rank must call it."""

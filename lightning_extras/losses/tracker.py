@@ -1,22 +1,33 @@
 """Compute a batch's total loss over all outputs, and add it to the epoch's sums."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from lightning_extras.losses.extras import ExtraLosses, read_extras, warn_of_missing_gradient
 from lightning_extras.losses.settings import LossSettings, Term
 from lightning_extras.losses.sums import NAMED, TOTAL, UNNAMED, LossSums
 from lightning_extras.outputs.format import OutputFormat
-from lightning_extras.outputs.shapes import upcast
 from lightning_extras.outputs.structure import Form, OutputStructure, SplitBatch, flatten
+from lightning_extras.outputs.sums import Count
 
-ExtraLosses = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | None
+
+class BatchLoss(NamedTuple):
+    """A batch's loss, and what it is the sum of."""
+
+    total: Tensor
+    # For each term of the settings: its value times its factor, and the count that this is a mean over, if it is one.
+    # A term that has no target in this batch, or the factor 0, has None.
+    terms: list[tuple[Tensor, Count | None] | None]
+    extras: list[Tensor]
+    samples: int
 
 
 class LossTracker:
     """The core of `LossesContainer` and `LossMixin`. It matches the settings to the outputs at the first batch."""
+
+    _without_gradient: frozenset[str] = frozenset()  # the terms that it has warned of
 
     def __init__(self, settings: LossSettings) -> None:
         self.sums = LossSums()
@@ -55,24 +66,44 @@ class LossTracker:
         structure = self._structure or self._match(flatten(outputs))
         return structure.split_batch(outputs, targets, weight, mask, self._used)
 
-    def total(self, batch: SplitBatch, extras: ExtraLosses, samples: int, *, track: bool = True) -> Tensor | None:
+    def evaluate(self, batch: SplitBatch, extras: ExtraLosses, samples: int, *, track: bool = True) -> BatchLoss | None:
         """Return the batch's loss. With `track`, add it to the sums, in which `samples` weights the `extras`."""
         total: Tensor | None = None
-        for term in self._terms:
+        terms: list[tuple[Tensor, Count | None] | None] = [None] * len(self._terms)
+        without_gradient = []
+        for index, term in enumerate(self._terms):
             if term.output in batch:
                 value, numerator, count = term.loss.evaluate(*batch[term.output])
                 if track:
                     self.sums.current.add(term.name, numerator.detach(), count)
                 value = value if term.factor_in_total == 1 else value * term.factor_in_total
                 total = value if total is None else total + value
-        if extras is not None:
-            for key, value in _extra_terms(extras, None if total is None else total.device):
-                if track:
-                    self.sums.current.add(key, value.detach() * samples, samples)
-                total = value if total is None else total + value
-        if track and total is not None:
+                if term.factor_in_total != 0:
+                    terms[index] = value, None if term.loss.reduction == "sum" else count
+                    if not value.requires_grad:
+                        without_gradient.append(term.name)
+        added = [] if extras is None else read_extras(extras, None if total is None else total.device, "loss")
+        for name, value, lacks_gradient in added:
+            if track:
+                key = UNNAMED if name == "loss" else f"{NAMED}{name}"
+                self.sums.current.add(key, value.detach() * samples, samples)
+            total = value if total is None else total + value
+            if lacks_gradient:
+                without_gradient.append(name)
+        if total is None:
+            return None
+        if track:
             self.sums.samples += samples
-        return total
+        if track and without_gradient and total.requires_grad:
+            for name in sorted(set(without_gradient) - self._without_gradient):
+                self._without_gradient |= {name}
+                warn_of_missing_gradient(name, "loss")
+        return BatchLoss(total, terms, [term.value for term in added], samples)
+
+    def has_targets(self) -> dict[str, bool]:
+        """Return for each term whether this rank's sums hold a batch in which its output had a target."""
+        scored = {*self.sums.current.pairs, *(name for _, name, _ in self.sums.earlier.pairs)}
+        return {term.name: term.name in scored for term in self._terms}
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's sums, and what the first batch showed, as tensors and builtins."""
@@ -90,22 +121,3 @@ class LossTracker:
         factors = self.sums.factors
         self.sums.load_state_dict(state)
         self.sums.set_factors(factors)  # the weights may have been set anew since the save
-
-
-def _extra_terms(extras: ExtraLosses, device: torch.device | None) -> list[tuple[str, Tensor]]:
-    """Return the key and value of each regularization term. One that is called `loss` is not logged by itself."""
-    if isinstance(extras, Mapping):
-        items = list(extras.items())
-    elif isinstance(extras, Iterable) and not isinstance(extras, Tensor):
-        items = [("loss", item) for item in extras]
-    else:
-        items = [("loss", extras)]
-    terms = []
-    for name, value in items:
-        if isinstance(value, int | float):
-            value = torch.full((), float(value), device=device)
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r}"
-            raise ValueError(f"loss: the added term {name!r} {found}. Give one number for the batch, such as its mean.")
-        terms.append((UNNAMED if name == "loss" else f"{NAMED}{name}", upcast(value.reshape(()))))
-    return terms

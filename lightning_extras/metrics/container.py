@@ -42,7 +42,7 @@ class MetricsContainer:
         ignore_index: PerOutput[int] = None,
         class_dim: PerOutput[int] = None,
     ) -> None:
-        options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
+        options: dict[str, Any] = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
         self._tracker = MetricTracker(MetricSettings.read(metrics, weighted_metrics, output_names, **options))
 
     def update(self, outputs: Any, targets: Any, *, sample_weight: Weights = None, mask: Weights = None) -> None:

@@ -177,6 +177,10 @@ class MetricTracker:
                 stacklevel=2,
             )
 
+    def has_targets(self) -> dict[str, bool]:
+        """Return for each metric whether this rank has given it a batch, for which its output needs a target."""
+        return {entry.metric.name: entry.metric.has_state() for entry in self.entries}
+
     def reset(self) -> None:
         for entry in self.entries:
             entry.metric.reset()

@@ -13,11 +13,13 @@ from torch import Tensor
 from lightning_extras._compat import epoch_log, pickles, step_logging
 from lightning_extras.distributed import alone, gather
 from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.targets import TargetCheck
 from lightning_extras.metrics.settings import MetricSettings
 from lightning_extras.mixins._hooks import HiddenCallback, ensure_callback
 from lightning_extras.mixins._padding import padded_size
 from lightning_extras.mixins._stage_metrics import StageMetrics, run_step, stage_in_step
-from lightning_extras.mixins._stages import NO_LOSSES, NO_METRICS
+from lightning_extras.mixins._stages import NO_LOSSES, NO_METRICS, metrics_of
+from lightning_extras.mixins._update_weights import UpdateWeights
 from lightning_extras.outputs.shapes import upcast
 
 CHECKPOINT_KEY = "lightning_extras_epoch_log"
@@ -31,7 +33,7 @@ def compiler_disabled(method: F) -> F:
 
 
 class EpochLogging(epoch_log.TrainerWatcher):
-    """The base of the mixins that log. It puts `EpochLog` among the callbacks of any Trainer that takes the module."""
+    """The base of the mixins that log. It puts their hidden callbacks on any Trainer that takes the module."""
 
     # `set_loss` and `set_metrics` replace these. They are not submodules, so they add nothing to the `state_dict`.
     _lx_losses, _lx_metrics = NO_LOSSES, NO_METRICS  # for training, and for each stage that has none of its own
@@ -40,6 +42,7 @@ class EpochLogging(epoch_log.TrainerWatcher):
 
     def _lx_attach(self, trainer: Trainer) -> None:
         ensure_callback(trainer, EpochLog)
+        ensure_callback(trainer, UpdateWeights)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(pickles.upgrade_module(state))  # type: ignore[misc]
@@ -63,11 +66,19 @@ class _RunState:
     restored: dict[str, Any] | None = None  # the checkpoint's sums, until training starts
     saves_alone: bool = False  # whether a checkpoint may now be saved without the other ranks
     logs_directly: bool = False
+    modules: list[EpochLogging] = field(default_factory=list)  # those that log in training
+    global_step: int = 0  # at the start of the batch
+    targets: TargetCheck = field(default_factory=TargetCheck)
     patches: ExitStack = field(default_factory=ExitStack)
 
     def run_step(self, *arguments: Any, **keywords: Any) -> Any:
         """Run a step for the current stage. The Tuner's trial runs have none, since it removes the callbacks."""
         return run_step(self.current, *arguments, **keywords)
+
+    def recent_metrics(self) -> StageMetrics | None:
+        """Return the training metrics since the last logged step, if any module has set `on_step`."""
+        wanted = any(metrics_of(module, "train").on_step for module in self.modules)
+        return self.training.recent if wanted else None
 
     def run_requeue_handler(self, handler: Callable[..., Any], *arguments: Any) -> None:
         """Let Lightning's SLURM handler save without the other ranks, which the signal may reach at another point."""
@@ -86,6 +97,7 @@ class EpochLog(HiddenCallback):
 
     def __init__(self) -> None:
         self._run = _RunState(StageMetrics(None, "train"))
+        self._in_bar: dict[str, bool] = {}  # by logged name. Lightning refuses another choice in a later epoch.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EpochLog, ()  # a Trainer is pickled only on its way to new processes, which start a new run
@@ -109,11 +121,18 @@ class EpochLog(HiddenCallback):
         run = self._run
         run.logs_directly = step_logging.can_log_directly(trainer)
         epoch_log.wrap_requeue_handler(trainer.strategy, run.run_requeue_handler)
+        run.modules = [module for module in pl_module.modules() if isinstance(module, EpochLogging)]
+        recent = run.training.recent = StageMetrics(pl_module, "train")
+        if pl_module.automatic_optimization:
+            run.training.updates = ensure_callback(trainer, UpdateWeights)
+            run.training.updates.start_run(trainer)
         restored, run.restored = run.restored, None
         if restored is not None and len(restored["ranks"]) == trainer.world_size:
             run.epoch = restored["epoch"]
             run.training.load_state_dict(restored["ranks"][trainer.global_rank])
-        elif restored is not None and trainer.is_global_zero:
+            if "recent" in restored:
+                recent.load_state_dict(restored["recent"][trainer.global_rank])
+        elif restored is not None and restored["epoch"] is not None and trainer.is_global_zero:
             warnings.warn(
                 f"The checkpoint lacks the running sums of {trainer.world_size} ranks, so the training values of the "
                 "resumed epoch cover only the batches that remain.",
@@ -125,19 +144,34 @@ class EpochLog(HiddenCallback):
         if batch_idx == 0 or trainer.current_epoch != run.epoch:  # a resume may skip on_train_epoch_start
             run.training.reset()
             run.epoch = trainer.current_epoch
-        run.current = run.training
+        run.current, run.global_step = run.training, trainer.global_step
+        if run.training.updates is not None:
+            run.training.updates.start_batch(batch_idx)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._run.current, values = None, self._run.training.step_values
-        if values and not trainer.barebones:
-            step_logging.log_step(trainer, values, batch_idx, directly=self._run.logs_directly)
-            values.pop(step_logging.LOSS, None)  # the next batch may have no loss
+        run = self._run
+        run.current, values, updates = None, run.training.step_values, run.training.updates
+        if updates is not None and (loss := updates.end_batch()) is not None:
+            values[step_logging.LOSS] = loss
+        if trainer.barebones:
+            return
+        is_due = step_logging.is_due(trainer, run.global_step, directly=run.logs_directly)
+        step_logging.log_losses(trainer, values, batch_idx, is_due=is_due, directly=run.logs_directly)
+        values.pop(step_logging.LOSS, None)  # the next batch may have no loss
+        if is_due and updates is not None and trainer.loggers:  # logging waits for the device anyway
+            updates.warn_if_inexact()
+        if is_due and (recent := run.recent_metrics()) is not None:
+            with alone(trainer.world_size == 1):
+                metrics = {f"train_{name}_step": value for name, value in recent.compute(for_step=True).items()}
+            recent.reset()
+            step_logging.log_metrics(trainer, metrics, directly=run.logs_directly)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run
         run.current = None  # a hook may have cut the last batch short
         if run.epoch == trainer.current_epoch:
             self._log(run.training, trainer)
+            run.targets.warn()
         if trainer.is_last_batch:  # otherwise max_steps cut the epoch short, and a later run may finish it
             run.training.reset()
             run.epoch = None
@@ -178,6 +212,7 @@ class EpochLog(HiddenCallback):
                 warnings.simplefilter("ignore", UserWarning)
             for stage in stages.values():
                 self._log(stage, trainer)
+        self._run.targets.warn()  # only now, since each loader may have the targets of another output
 
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
@@ -188,13 +223,17 @@ class EpochLog(HiddenCallback):
             return
         with alone(trainer.world_size == 1):
             values = stage.compute()
+            if not trainer.sanity_checking:
+                self._run.targets.note(stage.has_targets())
         suffix = "" if stage.dataloader_idx is None or in_batch else f"/dataloader_idx_{stage.dataloader_idx}"
         shows_all = stage.stage != "train" and len(values) <= 4
         for name, value in values.items():
+            key = f"{stage.stage}_{name}{suffix}"
+            in_bar = shows_all or name == "loss" or ("loss" not in values and name.endswith("loss"))
             stage.root.log(
-                f"{stage.stage}_{name}{suffix}",
+                key,
                 value.to(stage.root.device),  # NCCL syncs no CPU tensor
-                prog_bar=shows_all or name == "loss" or ("loss" not in values and name.endswith("loss")),
+                prog_bar=self._in_bar.setdefault(key, in_bar),
                 on_step=False,
                 on_epoch=True,
                 add_dataloader_idx=in_batch,
@@ -210,10 +249,13 @@ class EpochLog(HiddenCallback):
         run = self._run
         if run.restored is not None:  # saved again before training went on
             checkpoint[CHECKPOINT_KEY] = run.restored
-        elif run.epoch is not None:
-            state = run.training.state_dict()
-            ranks = [state] if run.saves_alone or trainer.world_size == 1 else gather(state)
-            checkpoint[CHECKPOINT_KEY] = {"format": FORMAT, "epoch": run.epoch, "ranks": ranks}
+        elif (recent := run.recent_metrics()) is not None or run.epoch is not None:
+            stages = {"ranks": run.training} if recent is None else {"ranks": run.training, "recent": recent}
+            checkpoint[CHECKPOINT_KEY] = {"format": FORMAT, "epoch": run.epoch}
+            for key, stage in stages.items():
+                state = stage.state_dict()
+                is_alone = run.saves_alone or trainer.world_size == 1
+                checkpoint[CHECKPOINT_KEY][key] = [state] if is_alone else gather(state)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         restored = self._run.restored = checkpoint.get(CHECKPOINT_KEY) if trainer.state.fn == "fit" else None

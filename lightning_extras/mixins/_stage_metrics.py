@@ -12,6 +12,7 @@ from lightning_extras.distributed import gather
 from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.metrics.tracker import MetricTracker
 from lightning_extras.mixins._stages import losses_of, metrics_of
+from lightning_extras.mixins._update_weights import UpdateWeights
 from lightning_extras.outputs.sums import Means
 
 _IN_STEP: ContextVar[StageMetrics | None] = ContextVar("stage_metrics", default=None)
@@ -35,6 +36,8 @@ class StageMetrics:
         self.root, self.stage, self.dataloader_idx = root, stage, dataloader_idx
         self.padded_size = 0  # the size of this step's batch if its last sample only fills up the ranks, or else 0
         self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, for the progress bar and the loggers
+        self.recent: StageMetrics | None = None  # in training, the metrics since the last logged step
+        self.updates: UpdateWeights | None = None  # in training under automatic optimization
         self._trackers: dict[str, Trackers] = {}  # by the module's path under `root`
         self._paths = {id(root): ""}
         self._restored: dict[str, Any] = {}  # saved states that no tracker has loaded yet
@@ -64,8 +67,8 @@ class StageMetrics:
         trackers.metrics.load_state_dict(self._restored.pop(f"{path}:metrics", {}), self.root.device)
         return trackers
 
-    def compute(self) -> dict[str, Tensor]:
-        """Return the values over all ranks. Every rank must call it."""
+    def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
+        """Return the values over all ranks, or `for_step` only the metrics. Every rank must call it."""
         paths = [*self._trackers, *(key.rpartition(":")[0] for key in self._restored)]
         values: dict[str, Tensor] = {}
         for path in sorted({path for rank in gather(paths) for path in rank}):
@@ -73,12 +76,20 @@ class StageMetrics:
             if path not in self._trackers and path in (modules := dict(self.root.named_modules())):
                 self.trackers(modules[path])
             losses, means, metrics = self._trackers.get(path) or self._create(path, None)
-            for computed in (losses.sums.compute(), means.compute(), metrics.compute()):
+            parts = [] if for_step else [losses.sums.compute(), means.compute()]
+            for computed in (*parts, metrics.compute(for_step=for_step)):
                 if twice := computed.keys() & values.keys():
                     name = f"{self.stage}_{min(twice)}"
                     raise ValueError(f"Two values would be logged as {name!r}. Rename a metric or a term.")
                 values |= computed
         return values
+
+    def has_targets(self) -> dict[str, bool]:
+        """Return for the logged name of each loss and metric whether its output has had a target on this rank."""
+        found: dict[str, bool] = {}
+        for losses, _, metrics in self._trackers.values():
+            found |= losses.has_targets() | metrics.has_targets()
+        return {f"{self.stage}_{name}": has_target for name, has_target in found.items()}
 
     def reset(self) -> None:
         """Forget the sums, but keep what the metrics learned from their first batch."""
@@ -102,6 +113,8 @@ class StageMetrics:
 
 def run_step(stage: StageMetrics | None, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Call `step`, and let the mixins add to `stage` until it returns."""
+    if stage is not None and stage.updates is not None:
+        stage.updates.start_step()
     token = _IN_STEP.set(stage)
     try:
         return step(*arguments, **keywords)

@@ -1,6 +1,6 @@
 """`AlternatingMixin`: optimizers that take turns, each on a loss of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 
 from lightning_extras.config.errors import suggest
 from lightning_extras.config.values import flag
-from lightning_extras.mixins._epoch_log import EpochLogging
+from lightning_extras.distributed import has_peers
+from lightning_extras.losses.extras import read_extras, warn_of_missing_gradient
+from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
+from lightning_extras.mixins._stage_metrics import stage_in_step
 from lightning_extras.mixins.optimizer import OptimizerMixin
-from lightning_extras.optim.inspection import needs_closure, scaler_of
+from lightning_extras.optim.inspection import needs_closure, parameters_of, scaler_of
 from lightning_extras.optim.phases import AlternatingOptimizer, Phases
 from lightning_extras.optim.to_lightning import for_automatic_optimization
 from lightning_extras.outputs.structure import batch_size_of
@@ -23,6 +26,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
     """`OptimizerMixin` for GANs and architecture search. Write `phase_loss`, and the Trainer does the rest."""
 
     _lx_phases: Phases | None = None
+    _lx_without_gradient: frozenset[tuple[str, str]] = frozenset()  # the phases and terms that it has warned of
 
     def set_phases(self, phases: Sequence[str], *, same_batch: bool = False) -> None:
         """Set the order of the turns, as labels of the optimizers.
@@ -37,8 +41,12 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         if self._lx_optimizer_setups is not None:
             self._lx_checked_phases()
 
-    def phase_loss(self, phase: str, batch: Any) -> Tensor:
-        """Return the loss that the optimizer labelled `phase` minimizes. Override this."""
+    def phase_loss(self, phase: str, batch: Any) -> Tensor | Mapping[str, Tensor] | None:
+        """Return the loss that the optimizer labelled `phase` minimizes. Override this.
+
+        Named terms are added up, and each is logged as `train_<phase>_<name>`. With None, the batch adds nothing to
+        the phase's update, and a turn that has no loss at all makes none.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a method phase_loss(self, phase, batch).")
 
     def configure_optimizers(self) -> Any:
@@ -65,17 +73,18 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         if batch_idx % trainer.accumulate_grad_batches == 0:
             alternating.reset_accumulation()
         for position in alternating.phases.positions(trainer.global_step):
-            alternating.run_phase(position, optimizer.step, optimizer_closure)
+            alternating.run_phase(position, optimizer.step, optimizer_closure, self._lx_on_any_rank)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Return the loss of the phase whose turn it is."""
         module = cast(LightningModule, self)
         trainer, optimizer = module.trainer, cast(AlternatingOptimizer, module.trainer.optimizers[0])
         if optimizer.stepping is not None:
-            loss = self._lx_phase_loss(optimizer.phases.order[optimizer.stepping], batch)
+            loss = self._lx_phase_loss(optimizer, optimizer.stepping, batch)
+            idle = parameters_of(*optimizer.children) if loss is None else optimizer.idle_params(optimizer.stepping)
+            loss = self._lx_empty_loss() if loss is None else loss
             if isinstance(trainer.model, DistributedDataParallel):
                 # DDP waits for a gradient of every parameter. A sum over no elements gives one, and can't be NaN.
-                idle = optimizer.idle_params(optimizer.stepping)
                 loss = loss + sum(param.flatten()[:0].sum() for param in idle if param.requires_grad)
             return loss
 
@@ -85,19 +94,60 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         positions = optimizer.phases.positions(trainer.global_step)
         for position in positions:
             optimizer.switch_gradients(position)
-            loss = self._lx_phase_loss(optimizer.phases.order[position], batch)
+            loss = self._lx_phase_loss(optimizer, position, batch)
+            loss = self._lx_empty_loss() if loss is None else loss
             if position != positions[-1]:
                 with torch.autocast(module.device.type, enabled=False):
                     trainer.strategy.backward(loss / trainer.accumulate_grad_batches, optimizer)
-        return loss
+        return cast(Tensor, loss)
 
-    def _lx_phase_loss(self, phase: str, batch: Any) -> Tensor:
+    def _lx_phase_loss(self, optimizer: AlternatingOptimizer, position: int, batch: Any) -> Tensor | None:
+        phase = optimizer.phases.order[position]
         loss = self.phase_loss(phase, batch)
+        if isinstance(loss, Mapping):
+            loss = self._lx_add_terms(phase, loss, batch_size_of(batch))
+        optimizer.note_batch(position, has_loss=loss is not None)
+        if loss is None:
+            return None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-            raise ValueError(f"phase_loss: the phase {phase!r} returned {got}. Return a tensor with one number.")
+            raise ValueError(
+                f"phase_loss: the phase {phase!r} returned {got}. "
+                "Return a tensor with one number, a mapping of names to such tensors, or None."
+            )
         self._log_mean(f"{phase}_loss", loss, batch_size_of(batch))
         return loss
+
+    @compiler_disabled
+    def _lx_add_terms(self, phase: str, named: Mapping[str, Tensor], batch_size: int) -> Tensor | None:
+        """Log each term, and return their sum. A term called `loss` has no entry beside that."""
+        terms = read_extras(named, cast(LightningModule, self).device, f"phase_loss: {phase}")
+        if not terms:
+            return None
+        total = sum((term.value for term in terms[1:]), terms[0].value)
+        for name, value, lacks_gradient in terms:
+            if name != "loss":
+                self._log_mean(f"{phase}_{name}", value, batch_size)
+            if lacks_gradient and total.requires_grad and (phase, name) not in self._lx_without_gradient:
+                self._lx_without_gradient |= {(phase, name)}
+                warn_of_missing_gradient(name, f"phase_loss: {phase}")
+        return total
+
+    @compiler_disabled
+    def _lx_empty_loss(self) -> Tensor:
+        """Return a zero in place of None, for which Lightning would stop all ranks, or drop the window's gradients."""
+        if (stage := stage_in_step(self)) is not None and stage.updates is not None:
+            stage.updates.note_empty_batch()
+        return torch.zeros((), device=cast(LightningModule, self).device, requires_grad=True)
+
+    def _lx_on_any_rank(self, is_true: bool) -> bool:
+        """Return whether any rank says so. Only a rank that doesn't waits for the device."""
+        module = cast(LightningModule, self)
+        if module.trainer.world_size == 1 or not has_peers():
+            return is_true
+        votes = torch.full((1,), int(is_true), device=module.device)
+        torch.distributed.all_reduce(votes)
+        return is_true or bool(votes)
 
     def _lx_checked_phases(self) -> Phases:
         if self._lx_phases is None or self._lx_optimizer_setups is None:

@@ -5,8 +5,10 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from lightning_extras.config.values import choice
+from lightning_extras.losses.extras import ExtraLosses
 from lightning_extras.losses.settings import LossSettings
-from lightning_extras.losses.tracker import ExtraLosses, LossTracker
+from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._padding import without_repeat
@@ -17,6 +19,8 @@ from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_
 
 class LossMixin(EpochLogging):
     """Adds `set_loss` and `compute_loss`, and logs `train_loss`, `val_loss` and `test_loss` for each epoch."""
+
+    _lx_normalize = "update"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -29,6 +33,7 @@ class LossMixin(EpochLogging):
         weights: PerOutput[float] = None,
         output_names: Sequence[str] | None = None,
         stages: str | Sequence[str] | None = None,
+        normalize: str = "update",
     ) -> None:
         """Choose the losses. A call in the middle of an epoch applies to the batches that follow, and keeps the sums.
 
@@ -37,8 +42,13 @@ class LossMixin(EpochLogging):
             weights: The factor of each output's loss in the total, in the same forms.
             output_names: Names for outputs that are a tensor, a list or a tuple.
             stages: "train", "val", "test" or a list of them. The other stages keep their losses. The default is all.
+            normalize: With "update", an update's gradient is that of the loss over all of its batches and ranks taken
+                at once. With "batch", it is the plain mean over those batches, however many positions count in each.
         """
         chosen = read_stages(stages, "set_loss: stages")
+        normalize = choice(normalize, "set_loss: normalize", ("update", "batch"))
+        if normalize != "update" and "train" not in chosen:
+            raise ValueError(f"set_loss: normalize is for training, but stages is {stages!r}. Set it with 'train'.")
         settings = LossSettings.read(config, weights, output_names, "weights")
         owned = {id(parameter) for parameter in cast(nn.Module, self).parameters()}
         for config_path, loss in specs_in(settings.built, "loss"):
@@ -48,6 +58,8 @@ class LossMixin(EpochLogging):
                     "attribute first: `self.criterion = ...`, then `self.set_loss(self.criterion)`."
                 )
         self._lx_losses, self._lx_stage_losses = replace_stages(losses_of, self, chosen, settings)
+        if "train" in chosen:
+            self._lx_normalize = normalize
 
     @compiler_disabled
     def compute_loss(
@@ -78,11 +90,14 @@ class LossMixin(EpochLogging):
             raise ValueError(f"{type(self).__name__}: no loss is set{where}. Call self.set_loss(...) in __init__.")
         batch = tracker.split_batch(outputs, targets, sample_weight, mask)
         samples = batch_size or batch_size_of(targets if isinstance(targets, Tensor) else (targets, outputs))
-        if stage is None:
-            return tracker.total(batch, extras, samples, track=False)
-        if size := stage.padded_size:  # the sums leave the repeated sample out, but the returned loss includes it
-            tracker.total(without_repeat(batch, size), extras if size > 1 else None, samples - 1)
-        total = tracker.total(batch, extras, samples, track=not size)
-        if total is not None:
-            stage.step_values["train_loss_step"] = total.detach()
-        return total
+        size = 0 if stage is None else stage.padded_size
+        if size:  # the sums leave the repeated sample out, but the returned loss includes it
+            tracker.evaluate(without_repeat(batch, size), extras if size > 1 else None, samples - 1)
+        loss = tracker.evaluate(batch, extras, samples, track=stage is not None and not size)
+        if loss is None:
+            return None
+        if stage is not None:
+            stage.step_values["train_loss_step"] = loss.total.detach()
+            if stage.updates is not None and loss.total.requires_grad:
+                stage.updates.add(self, loss)
+        return loss.total

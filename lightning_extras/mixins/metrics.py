@@ -30,6 +30,7 @@ class MetricsMixin(EpochLogging):
         class_dim: PerOutput[int] = None,
         class_names: PerOutput[Sequence[str]] = None,
         stages: str | Sequence[str] | None = None,
+        on_step: bool = False,
     ) -> None:
         """Choose the metrics. Each stage and loader gets its own copy of them.
 
@@ -47,10 +48,15 @@ class MetricsMixin(EpochLogging):
             class_dim: The class axis, where the shapes leave a doubt.
             class_names: With `["road", "sky"]`, a value for each class logs as `val_iou_road` and not `val_iou_0`.
             stages: "train", "val", "test" or a list of them. The other stages keep their metrics. The default is all.
+            on_step: Also log `train_<name>_step` every `log_every_n_steps`, over the batches since the last time.
         """
         options = {"from_logits": from_logits, "ignore_index": ignore_index, "class_dim": class_dim}
         chosen = read_stages(stages, "set_metrics: stages")
-        settings = MetricSettings.read(config, weighted, output_names, class_names=class_names, **options)
+        settings = MetricSettings.read(
+            config, weighted, output_names, class_names=class_names, on_step=on_step, **options
+        )
+        if on_step and "train" not in chosen:
+            raise ValueError(f"set_metrics: on_step is for training, but stages is {stages!r}. Set it with 'train'.")
         self._lx_metrics, self._lx_stage_metrics = replace_stages(metrics_of, self, chosen, settings)
 
     @compiler_disabled
@@ -65,3 +71,6 @@ class MetricsMixin(EpochLogging):
         tracker = stage.trackers(self).metrics
         batch = tracker.split_batch(outputs, targets, sample_weight, mask)
         tracker.update(without_repeat(batch, stage.padded_size) if stage.padded_size else batch)
+        if tracker.settings.on_step and stage.recent is not None:
+            recent = stage.recent.trackers(self).metrics
+            recent.update(recent.split_batch(outputs, targets, sample_weight, mask))

@@ -45,7 +45,8 @@ class AlternatingOptimizer(CombinedOptimizer):
         self.phases, self._scaler = phases, scaler
         self.stepping: int | None = None  # the position whose update is under way; None while batches accumulate
         self._pair_at = [pairs[label] for label in phases.order]
-        self._accumulating: int | None = None  # the position whose gradients the parameters have
+        self.position: int | None = None  # the position whose gradients the parameters have
+        self._has_loss: dict[int, bool] = {}  # by position: whether any batch since its last update had a loss
         self._set_aside: dict[int, tuple[dict[Tensor, Tensor], float]] = {}  # others' gradients, and their loss scale
         super().__init__(pairs.values())
 
@@ -58,16 +59,20 @@ class AlternatingOptimizer(CombinedOptimizer):
 
     def reset_accumulation(self) -> None:
         """Forget the gradients of an accumulation that was broken off."""
-        self._accumulating, self._set_aside = None, {}
+        self.position, self._set_aside, self._has_loss = None, {}, {}
+
+    def note_batch(self, position: int, *, has_loss: bool) -> None:
+        """Note whether a position has a loss in this batch. If it has none in any, its turn makes no update."""
+        self._has_loss[position] = self._has_loss.get(position, False) or has_loss
 
     def switch_gradients(self, position: int) -> None:
         """Give the parameters the gradients that this position has accumulated."""
-        if position == self._accumulating:
+        if position == self.position:
             return
-        if self._accumulating is not None:
-            own = parameters_of(self._pair_at[self._accumulating].optim)
-            self._set_aside[self._accumulating] = {p: p.grad for p in own if p.grad is not None}, self._loss_scale()
-        self._accumulating = position
+        if self.position is not None:
+            own = parameters_of(self._pair_at[self.position].optim)
+            self._set_aside[self.position] = {p: p.grad for p in own if p.grad is not None}, self._loss_scale()
+        self.position = position
         for param in parameters_of(*self.children):
             param.grad = None
         if position in self._set_aside:
@@ -79,21 +84,22 @@ class AlternatingOptimizer(CombinedOptimizer):
     def _loss_scale(self) -> float:
         return 1.0 if self._scaler is None else self._scaler.get_scale()
 
-    def run_phase(self, position: int, step: Callable[..., Any], closure: Callable[[], Any]) -> None:
+    def run_phase(
+        self, position: int, step: Callable[..., Any], closure: Callable[[], Any], on_any_rank: Callable[[bool], bool]
+    ) -> None:
         """Run one position's update. `step` is Lightning's, with its scaler, hooks and clipping."""
-
-        def evaluate() -> Any:
-            loss = closure()
-            for param in self.idle_params(position):
-                param.grad = None
-            return loss
-
         self.switch_gradients(position)
         self.stepping = position
         try:
-            step(closure=evaluate)
+            loss = closure()
+            has_loss = on_any_rank(self._has_loss.get(position, True))
+            for param in self.idle_params(position) if has_loss else parameters_of(*self.children):
+                param.grad = None
+            if has_loss:
+                step(closure=lambda: loss)
         finally:
-            self.stepping = self._accumulating = None
+            self.stepping = self.position = None
+            self._has_loss.pop(position, None)
         after_update(self._pair_at[position])
 
 

@@ -66,6 +66,14 @@ class Supervised(lx.SupervisedMixin, L.LightningModule):
         return self.net(x)
 
 
+class MeanOfBatches(Supervised):
+    """Accumulates as release 0.1.0 did, which made a smaller update of an epoch's short last window."""
+
+    def __init__(self, optimizer):
+        super().__init__(optimizer)
+        self.set_loss("mse", normalize="batch")
+
+
 class WithHyperparameters(Supervised):
     def __init__(self, optimizer, loss, metrics):
         super().__init__(optimizer, loss, metrics)
@@ -266,7 +274,7 @@ RUNS = {
     ),
     "several_in_warmup": Run(partial(Supervised, SEVERAL), saved_after=3, epochs=4),
     "several_after_warmup": Run(partial(Supervised, SEVERAL), saved_after=17, epochs=4),
-    "several_accumulating": Run(partial(Supervised, SEVERAL), saved_after=18, epochs=4, accumulate=2),
+    "several_accumulating": Run(partial(MeanOfBatches, SEVERAL), saved_after=18, epochs=4, accumulate=2),
     "phases": Run(partial(Phases, same_batch=False)),
     "phases_same_batch": Run(partial(Phases, same_batch=True)),
     "plateau": Run(partial(Supervised, PLATEAU), saved_after=31, epochs=8),
@@ -401,6 +409,13 @@ def test_a_run_that_ignores_its_checkpoint_does_not_pass():
     run, expected = RUNS["partial"], torch.load(STORED / "partial.expected.pt", weights_only=True)
     with pytest.raises(AssertionError, match="rates"):
         assert_continues(fit(run, lx.AutoResume("empty")), expected, run.saved_after)
+
+
+def test_a_stored_run_that_accumulates_goes_on_with_todays_default():
+    run = dataclasses.replace(RUNS["several_accumulating"], model=partial(Supervised, SEVERAL))
+    rates = torch.load(STORED / "several_accumulating.expected.pt", weights_only=True)["rates"]
+    resumed = resume(run, STORED / "several_accumulating.pt")
+    assert resumed["rates"] == {batch: pytest.approx(rates[batch]) for batch in rates if batch >= run.saved_after}
 
 
 def test_a_resumed_run_ends_as_an_undisturbed_one_of_this_release():

@@ -134,8 +134,8 @@ def test_what_cannot_take_turns_is_refused():
     with pytest.raises(ValueError, match="LBFGS can't take turns"):
         make_trainer(max_epochs=1).fit(model, loader())
     model = Darts(False)
-    model.phase_loss = lambda phase, batch: None
-    with pytest.raises(ValueError, match="'architecture' returned None"):
+    model.phase_loss = lambda phase, batch: 0.5
+    with pytest.raises(ValueError, match="'architecture' returned 0.5"):
         make_trainer(max_epochs=1).fit(model, loader())
 
 

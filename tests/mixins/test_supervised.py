@@ -54,7 +54,7 @@ def test_epoch_values_are_those_of_the_whole_data_and_nothing_leaks(options):
 def test_each_epoch_starts_from_nothing():
     class Growing(Net):
         def extra_losses(self, outputs, batch):
-            return {"age": torch.tensor(float(self.current_epoch))}
+            return {"age": 0 * outputs.sum() + self.current_epoch}
 
     trainer = make_trainer(max_epochs=3)
     trainer.fit(Growing(), loader(*data(16)), loader(*data(16)))

@@ -1,0 +1,194 @@
+"""The hidden callback behind `set_loss(normalize="update")`, which weights each batch of an update by its count."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_extras._compat.optimizers import multiply_all
+from lightning_extras.distributed import has_peers
+from lightning_extras.losses.tracker import BatchLoss
+from lightning_extras.losses.window import StepLoss, Window
+from lightning_extras.mixins._hooks import HiddenCallback
+from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.optim.phases import AlternatingOptimizer
+
+NORMALIZE = "_lx_normalize"  # the attribute in which `LossMixin` keeps "update" or "batch"
+# The ranks must agree on the size of what they share before they know their terms. Any further ones have no count.
+_MAX_TERMS = 128
+
+
+@dataclass
+class _Update:
+    """An update whose batches are under way."""
+
+    window: Window
+    is_weighted: bool = False
+    loss_dtype: torch.dtype | None = None  # None until this rank has added a result of `compute_loss`
+
+
+class UpdateWeights(HiddenCallback):
+    """Collects what `compute_loss` gives in a training step, and weights the gradients as a `Window` says.
+
+    It goes before the user's callbacks, so that those see the final gradients in `on_before_optimizer_step`. On one
+    rank without accumulation its hooks are off. `EpochLog` tells it when a run, a batch and a step start.
+    """
+
+    def __init__(self) -> None:
+        self.start_run(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UpdateWeights, ()
+
+    def start_run(self, trainer: Trainer | None) -> None:
+        """Forget any earlier run, and find the modules that have `compute_loss`."""
+        self._trainer: Any = trainer
+        modules = [] if trainer is None else trainer.lightning_module.modules()
+        self._modules = [module for module in modules if hasattr(type(module), NORMALIZE)]
+        self._ranks = trainer.world_size if trainer is not None and has_peers() else 1
+        self._updates: dict[int | None, _Update] = {}  # by the position of the phase
+        self._was_inexact: Tensor | None = None
+        self._has_warned = False
+        self.on_before_backward = self.on_before_optimizer_step = None
+        self.start_batch(0)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.start_run(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.start_run(None)
+
+    def start_batch(self, batch_idx: int) -> None:
+        self._batch_idx = batch_idx
+        self._calls: list[tuple[object, BatchLoss]] = []  # the results of `compute_loss` that await a backward pass
+        self._is_empty = False
+        self._loss: Tensor | None = None  # the sum of the latest such results
+        self._latest: _Update | None = None  # the last update that this batch has taken part in
+
+    def start_step(self) -> None:
+        """Call this before each `training_step`. Phases, and an optimizer such as LBFGS, have several in a batch."""
+        self._calls, self._is_empty = [], False
+        length = self._trainer.accumulate_grad_batches
+        if self._updates and self._batch_idx % length == 0:  # Lightning clears the gradients
+            self._updates = {}
+        if self._modules and (length > 1 or self._ranks > 1):
+            self.on_before_backward, self.on_before_optimizer_step = self._weight_batch, self._correct_gradients
+        else:
+            self.on_before_backward = self.on_before_optimizer_step = None
+
+    def add(self, module: object, loss: BatchLoss) -> None:
+        """Note a result of `compute_loss`. Several before one backward pass count as added up."""
+        total = loss.total.detach()
+        self._loss = self._loss + total if self._calls and self._loss is not None else total
+        self._calls.append((module, loss))
+
+    def note_empty_batch(self) -> None:
+        """Note that the next backward pass is of a zero that stands in for no loss."""
+        self._calls, self._is_empty = [], True
+
+    def end_batch(self) -> Tensor | None:
+        """Return the loss of the update so far, over all ranks, or None if this rank has computed none."""
+        loss, update = self._loss, self._latest
+        self.start_batch(self._batch_idx)  # lets go of the graph
+        return loss if update is None else update.window.loss().to(update.loss_dtype)
+
+    def _weight_batch(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        phase, length = _phase(trainer), trainer.accumulate_grad_batches
+        if phase not in self._updates:
+            slots = 1 + _MAX_TERMS * len(self._modules)
+            self._updates[phase] = _Update(Window(length, self._ranks, slots, trainer.strategy.root_device))
+        update, counted = self._updates[phase], self._counted_modules(trainer)
+        if self._calls:
+            update.loss_dtype = self._calls[0][1].total.dtype
+        if update.loss_dtype is not None:
+            self._latest = update
+        done = self._batch_idx + 1
+        is_last = done % length == 0 or done == trainer.num_training_batches or trainer.is_last_batch
+        weights = update.window.add(self._take_step_loss(counted), is_last=is_last)
+        if counted:
+            update.is_weighted = True
+            for part, weight in weights:
+                tensor = loss if part is None else part
+                if tensor.requires_grad:
+                    tensor.register_hook(partial(_weighted, weight))
+
+    def _counted_modules(self, trainer: Trainer) -> dict[int, int]:
+        """Return the index of each module whose terms are weighted by their counts, by the module's id."""
+        counted = {id(item): index for index, item in enumerate(self._modules) if getattr(item, NORMALIZE) == "update"}
+        if counted and trainer.accumulate_grad_batches > 1 and trainer.strategy.handles_gradient_accumulation:
+            self._warn(f"{type(trainer.strategy).__name__} accumulates the gradients by itself")
+            return {}
+        return counted
+
+    def _take_step_loss(self, counted: dict[int, int]) -> StepLoss:
+        """Give each term a slot by its module, and by its place among all of the module's terms in this step."""
+        step, earlier = StepLoss(is_empty=self._is_empty), Counter[int]()
+        for module, loss in self._calls:
+            index = counted.get(id(module))
+            for place, term in enumerate(loss.terms, earlier[id(module)]):
+                if term is None:
+                    continue
+                value, count = term
+                if index is None or count is None or place >= _MAX_TERMS or not value.requires_grad:
+                    step.uncounted.append(value)
+                else:
+                    step.terms[1 + index * _MAX_TERMS + place] = value, count
+            earlier[id(module)] += len(loss.terms)
+            if index is None:
+                step.uncounted += loss.extras
+            else:
+                step.extras += loss.extras
+            step.samples = max(step.samples, loss.samples)
+        self._calls, self._is_empty = [], False
+        return step
+
+    def _correct_gradients(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        update = self._updates.pop(_phase(trainer), None)
+        if update is None:
+            return
+        if update.loss_dtype is not None:  # the last batch may have had no backward pass
+            self._latest = update
+        if not update.is_weighted or update.window.length == 1:
+            return
+        factor = update.window.correction()
+        if not factor.is_cpu or factor != 1:
+            params = dict.fromkeys(parameters_of(optimizer))
+            multiply_all([param.grad for param in params if param.grad is not None], factor)
+        if not self._has_warned:
+            is_inexact = update.window.is_inexact()
+            self._was_inexact = is_inexact if self._was_inexact is None else self._was_inexact | is_inexact
+            if is_inexact.is_cpu:
+                self.warn_if_inexact()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.warn_if_inexact()
+
+    def warn_if_inexact(self) -> None:
+        """Warn if an update since the last call could not be made exact. This waits for the device."""
+        was_inexact, self._was_inexact = self._was_inexact, None
+        if was_inexact is not None and was_inexact:
+            self._warn("its terms count different positions, or some have no count")
+
+    def _warn(self, reason: str) -> None:
+        had_warned, self._has_warned = self._has_warned, True
+        if not had_warned and self._trainer.is_global_zero:
+            warnings.warn(
+                f"loss: {reason}, so an accumulated update is a mean over its batches, and not that of one big batch. "
+                "Train without accumulation, or accept it with set_loss(..., normalize='batch').",
+                stacklevel=2,
+            )
+
+
+def _phase(trainer: Trainer) -> int | None:
+    optimizer = trainer.optimizers[0]
+    return optimizer.position if isinstance(optimizer, AlternatingOptimizer) else None
+
+
+def _weighted(weight: Tensor, grad: Tensor) -> Tensor:
+    return grad * weight.to(grad.device, grad.dtype)
