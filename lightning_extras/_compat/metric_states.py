@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.classification import BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix
@@ -27,6 +28,35 @@ def r2_sums(metric: Metric) -> list[Tensor]:
     """Return an `R2Score`'s count, and its sums of squared errors, of targets and of squared targets."""
     require_names("r2_score", "torchmetrics", metric, R2_STATES)
     return [getattr(metric, name) for name in R2_STATES]
+
+
+def add_to_r2_sums(metric: Metric, *batch: Tensor) -> None:
+    """Add a batch's sums, which are in the order of `r2_sums`."""
+    set_states(metric, {name: old + new for name, old, new in zip(R2_STATES, r2_sums(metric), batch, strict=True)})
+
+
+def curve_inputs(metric: Any) -> tuple[Any, Any]:
+    """Return the scores and the labels that a metric of an exact curve holds, each a tensor or a list of them."""
+    require_names(type(metric).__name__, "torchmetrics", metric, ["preds", "target"])
+    return metric.preds, metric.target
+
+
+def clear_false_positives(metric: Any, label: int) -> None:
+    """Make a metric of multi-class counts forget that it has seen predictions of one class."""
+    require_names(type(metric).__name__, "torchmetrics", metric, ["fp"])
+    metric.fp = metric.fp * (torch.arange(len(metric.fp), device=metric.fp.device) != label)
+
+
+def widen_states(metric: Metric) -> None:
+    """Convert the metric's 16-bit states to float32, and the values that `reset` gives them."""
+
+    def widened(states: Mapping[str, Any]) -> dict[str, Tensor]:
+        narrow = (torch.float16, torch.bfloat16)
+        return {name: value.float() for name, value in states.items() if getattr(value, "dtype", None) in narrow}
+
+    set_states(metric, widened(metric.metric_state))
+    if has_name(metric, "_defaults"):
+        metric._defaults.update(widened(metric._defaults))
 
 
 def sync_only_if(metric: Metric, condition: Callable[[], bool]) -> None:

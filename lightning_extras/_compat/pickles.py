@@ -43,7 +43,6 @@ _ATTRIBUTES = {
     "strays": "saw_invalid_rows",
     "found": "inferred",
     "takes": "keywords",
-    "by_rank": "uses_argmax",
 }
 
 

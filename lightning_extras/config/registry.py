@@ -1,5 +1,6 @@
 """The names of optimizers, schedulers, losses, metrics, initializers and activations."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,14 +20,21 @@ class _Table:
 
     base: type | None = None
     entries: dict[str, tuple[str, Factory]] = field(default_factory=dict)
+    replaceable: dict[str, tuple[str, Factory]] = field(default_factory=dict)  # used unless `entries` has the name
 
 
 _TABLES = {kind: _Table() for kind in KINDS}
 
 
-def define(kind: str, base: type | None, factories: Mapping[str, Factory]) -> None:
-    """Fill a kind with its built-in names. The module that builds that kind calls this once."""
+def define(
+    kind: str, base: type | None, factories: Mapping[str, Factory], *, replaceable: Mapping[str, Factory] | None = None
+) -> None:
+    """Fill a kind with its built-in names. The module that builds that kind calls this once.
+
+    A name that is new since the first release is `replaceable`, since a program may register its own under that name.
+    """
     _TABLES[kind].base = base
+    _TABLES[kind].replaceable = {normalize(name): (name, factory) for name, factory in (replaceable or {}).items()}
     for name, factory in factories.items():
         register(kind, name, factory)
 
@@ -54,7 +62,8 @@ def names(kind: str) -> list[str]:
     True
     """
     kind = choice(kind, "names: kind", KINDS)
-    offered = {normalize(point.name): point.name for point in _entry_points(kind)}
+    offered = {key: name for key, (name, _) in _TABLES[kind].replaceable.items()}
+    offered |= {normalize(point.name): point.name for point in _entry_points(kind)}
     return sorted((offered | {key: name for key, (name, _) in _TABLES[kind].entries.items()}).values())
 
 
@@ -64,6 +73,8 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     if "." in name:
         found = _imported_class(kind, name.strip(), config_path)
         return found.__name__, found
+    if is_replaceable(kind, name):
+        return table.replaceable[key]
     if key not in table.entries:
         for point in _entry_points(kind):
             if normalize(point.name) == key:
@@ -71,6 +82,17 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     if key not in table.entries:
         raise ValueError(f'{config_path}: unknown name {name!r}. {suggest(name, names(kind))} See lx.names("{kind}").')
     return table.entries[key]
+
+
+def is_replaceable(kind: str, name: str) -> bool:
+    """Return whether `name` is a replaceable built-in one, which neither the program nor a package has taken."""
+    table, key = _TABLES[kind], normalize(name)
+    return key in table.replaceable and key not in table.entries and not _is_offered(kind, key)
+
+
+@functools.cache  # reading the metadata of all packages is slow
+def _is_offered(kind: str, key: str) -> bool:
+    return any(normalize(point.name) == key for point in _entry_points(kind))
 
 
 def are_aliases(kind: str, one: str, other: str) -> bool:

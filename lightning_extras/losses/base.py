@@ -84,6 +84,8 @@ class Loss(nn.Module):
     # Keras averages the last axis of an element-wise loss before any reduction. That matters for "sum" and "none".
     averages_last_axis = False
     pads_labels = False  # whether `shift` fills up the labels, and leaves the outputs whole
+    whole = False  # whether it takes the outputs and targets untouched, even if they are nests
+    is_metric = False
     _needs_cpu = False  # set once the device has turned out to lack a kernel
 
     def __init__(self) -> None:
@@ -137,12 +139,16 @@ class Loss(nn.Module):
 
     def _evaluate_on_device(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> LossResult:
         if outputs.device != self._device:
-            with torch.inference_mode(False):  # or a later fit could not use the moved buffers
-                if widest_float(outputs.device) is torch.float32 and not self._owns_parameters():
-                    self.float()  # class weights from NumPy are float64
-                self.to(outputs.device)
-            self._device = outputs.device
+            self.move_to(outputs.device)
         return self.reduced(self.cast_outputs(outputs), targets, as_weight(weight, outputs), as_mask(mask, outputs))
+
+    def move_to(self, device: torch.device) -> None:
+        """Follow the outputs to their device."""
+        with torch.inference_mode(False):  # or a later fit could not use the moved buffers
+            if widest_float(device) is torch.float32 and not self._owns_parameters():
+                self.float()  # class weights from NumPy are float64
+            self.to(device)
+        self._device = device
 
     def _owns_parameters(self) -> bool:
         return next(self.parameters(), None) is not None

@@ -1,6 +1,7 @@
 """Losses by name."""
 
 import functools
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from lightning_extras.config import registry, specs
 from lightning_extras.config.specs import ResolvedSpec, is_factory, name_of, snake_case
 from lightning_extras.losses import classification, distance, structured
-from lightning_extras.losses.adapters import TORCH_LOSSES, Function, adapt
+from lightning_extras.losses.adapters import TORCH_LOSSES, adapt
 from lightning_extras.losses.base import Loss, as_class_weights
+from lightning_extras.losses.function import Function
 from lightning_extras.outputs.shapes import TensorLike
 from lightning_extras.outputs.structure import Spec
 
@@ -98,8 +100,13 @@ def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
     if not factory and isinstance(spec.target, nn.Module):
         return spec.target
     accepted = specs.accepted_options(spec.target, skip=0 if factory else 2)
-    # `scale` is always ours. A target that takes any keyword gets all of the other options.
-    extra = {"scale"} if accepted is None else options.keys() - (accepted.keys() - {"scale"})
+    if factory and spec.target.__init__ is nn.Module.__init__:  # its signature has **kwargs, but it takes none
+        accepted = {}
+    # `scale` is always ours, and `whole` unless the target names it. One that takes any keyword gets all the others.
+    if accepted is None:
+        extra = {"scale"} if _names_argument(spec.target, "whole") else {"scale", "whole"}
+    else:
+        extra = options.keys() - (accepted.keys() - {"scale"})
     own = {key: options.pop(key) for key in list(options) if key not in extra}
     if "from_logits" in own:  # the output's metrics need to know it too
         options["from_logits"] = own["from_logits"]
@@ -118,6 +125,13 @@ def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
     if not callable(built):
         raise spec.error(f"its factory returned {built!r}. Return a module or a function.")
     return built
+
+
+def _names_argument(target: Any, name: str) -> bool:
+    try:
+        return name in inspect.signature(target).parameters
+    except ValueError:  # written in C, without a signature
+        return False
 
 
 def _terms(terms: Any, config_path: str) -> dict[str, Loss]:
@@ -163,4 +177,5 @@ LOSSES: dict[str, registry.Factory] = {
     **_TORCH,
     **{name: factory for spellings, factory in _KERAS.items() for name in spellings.split()},
 }
-registry.define("loss", nn.Module, LOSSES)
+_ADDED_LATER = {"focal": classification.Focal, "jaccard": structured.Jaccard, "quantile": distance.Quantile}
+registry.define("loss", nn.Module, LOSSES, replaceable=_ADDED_LATER)

@@ -1,5 +1,7 @@
 """The cross-entropies, and the other losses that score classes position by position."""
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,6 +12,7 @@ from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import TensorLike
 
 _LOGITS = OutputFormat("loss", from_logits=True, multilabel=False, has_classes=True)
+_TINY = 1e-30  # stands in for a probability of zero
 
 
 class _MulticlassLoss(Loss):
@@ -77,25 +80,36 @@ def _read_smoothing(value: float) -> float:
 
 
 class CategoricalCrossentropy(_MulticlassLoss):
-    """`F.cross_entropy`: labels are averaged by their class weights, one-hot rows by their count."""
+    """`F.cross_entropy`: labels are averaged by their class weights, one-hot rows by their count.
+
+    `z_loss` is the factor of `logsumexp(logits) ** 2`, which is averaged in the same way.
+    """
 
     default_format = _LOGITS
     weight: Tensor | None
+    z_loss = 0.0
 
-    def __init__(self, weight: TensorLike = None, label_smoothing: float = 0.0) -> None:
+    def __init__(self, weight: TensorLike = None, label_smoothing: float = 0.0, *, z_loss: float = 0.0) -> None:
         super().__init__()
-        self.label_smoothing = _read_smoothing(label_smoothing)
+        self.label_smoothing, self.z_loss = _read_smoothing(label_smoothing), number(z_loss, "z_loss", minimum=0)
         self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         batch = self.classify(outputs, targets, mask)
+        if self.z_loss and (batch.kind == "binary" or not self.format.from_logits):
+            found = "one score for each target" if self.format.from_logits else "probabilities"
+            raise self.format.error(f"z_loss needs a logit for each class, but the outputs are {found}. Leave it out.")
         is_mean = self.reduction in ("mean", "mean_with_sample_weight")
         is_plain_mean = is_mean and weight is None and mask is None and self.weight is None
         if not (is_plain_mean and batch.kind == "labels" and batch.mask is not None and self.format.from_logits):
             return self.reduce(self.costs(batch.fill_masked()), weight)
         if batch.dim == 1:
-            return safe_mean(self.fused_sum(outputs, batch.targets), batch.mask.sum())
-        return safe_mean(self.fused_sum(batch.scores.flatten(0, -2), batch.targets.ravel()), batch.mask.sum())
+            total = self.fused_sum(outputs, batch.targets)
+        else:
+            total = self.fused_sum(batch.scores.flatten(0, -2), batch.targets.ravel())
+        if self.z_loss:
+            total = total + self.z_loss * batch.scores.logsumexp(-1).where(batch.mask, 0).square().sum()
+        return safe_mean(total, batch.mask.sum())
 
     def fused_sum(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return the sum over unweighted labels with torch's own kernel, which is faster than `costs`."""
@@ -107,6 +121,7 @@ class CategoricalCrossentropy(_MulticlassLoss):
     def costs(self, batch: ClassBatch) -> UnreducedLoss:
         """Return the loss of each position, and for class weights what each adds to the denominator."""
         weight = None if self.weight is None else self.class_factors(self.weight, batch, "weight")
+        counts: Tensor | None
         if batch.kind == "binary":
             yes, no = _binary_costs(batch.scores, self.format.from_logits)
             target = _smooth(batch.targets, self.label_smoothing)
@@ -115,10 +130,12 @@ class CategoricalCrossentropy(_MulticlassLoss):
             counts = weight[1] * batch.targets + weight[0] * (1 - batch.targets)
             return UnreducedLoss(weight[1] * target * yes + weight[0] * (1 - target) * no, batch.mask, counts)
         costs = -self.log_probabilities(batch)
-        if weight is None:
-            return UnreducedLoss(_expectation(costs, batch, self.label_smoothing), batch.mask)
-        values = _expectation(costs * weight, batch, self.label_smoothing)
-        return UnreducedLoss(values, batch.mask, weight[batch.targets] if batch.kind == "labels" else None)
+        values = _expectation(costs if weight is None else costs * weight, batch, self.label_smoothing)
+        counts = weight[batch.targets] if weight is not None and batch.kind == "labels" else None
+        if self.z_loss:
+            penalties = self.z_loss * batch.scores.logsumexp(-1).square()
+            values = values + (penalties if counts is None else penalties * counts)
+        return UnreducedLoss(values, batch.mask, counts)
 
 
 class CrossEntropy(CategoricalCrossentropy):
@@ -171,9 +188,13 @@ class KLDivergence(_MulticlassLoss):
     """The divergence of the output's distribution from the target's, summed over the classes."""
 
     def per_position(self, batch: ClassBatch) -> Tensor:
-        logs = batch.scores.log_softmax(-1) if self.format.from_logits else batch.scores.clamp(EPSILON, 1).log()
-        rows = batch.one_hot().clamp(EPSILON, 1)
-        return (rows * (rows.log() - logs)).sum(-1)
+        # Keras clips both sides at 1e-7, which is more than most classes of a large vocabulary have.
+        rows = batch.one_hot().clamp(_TINY, 1)
+        if self.format.from_logits:
+            logs = batch.scores.log_softmax(-1)
+        else:  # only a probability of zero counts as 1e-7, which keeps the loss finite
+            logs = batch.scores.where(batch.scores > _TINY, rows.detach().clamp(max=EPSILON)).log()
+        return (rows * (rows.log() - logs.where(rows > _TINY, 0))).sum(-1)
 
 
 class CategoricalHinge(_MulticlassLoss):
@@ -189,9 +210,12 @@ class CategoricalHinge(_MulticlassLoss):
 
 
 class BinaryCrossentropy(Loss):
-    """Cross-entropy of each score against a yes/no target. `weight` and `pos_weight` are torch's."""
+    """Cross-entropy of each score against a yes/no target. `weight` and `pos_weight` are torch's.
 
-    extra_options = (*Loss.extra_options, "from_logits")
+    A flat list of them runs along the class axis, where torch would take the last axis.
+    """
+
+    extra_options = (*Loss.extra_options, "from_logits", "class_dim")
     default_format = OutputFormat("loss", from_logits=False, multilabel=True, has_classes=True)
     averages_last_axis = True
     weight: Tensor | None
@@ -216,6 +240,8 @@ class BinaryCrossentropy(Loss):
     def _weighted(self, values: Tensor, factors: Tensor | None, option: str) -> Tensor:
         if factors is None:
             return values
+        if factors.ndim == 1 and len(factors) > 1 and values.ndim > 2:
+            factors = factors.view(-1, *[1] * (values.ndim - 1 - self._class_axis(values.shape, len(factors), option)))
         sizes = zip(reversed(factors.shape), reversed(values.shape[1:]), strict=False)
         if factors.numel() > 1 and (factors.ndim >= values.ndim or any(a not in (1, b) for a, b in sizes)):
             raise ValueError(
@@ -223,6 +249,26 @@ class BinaryCrossentropy(Loss):
                 f"{tuple(values.shape)}. Give one number for each column; to weight the positive class use pos_weight."
             )
         return values * (factors if factors.numel() > 1 else factors.reshape(())).to(values.dtype)
+
+    def _class_axis(self, shape: torch.Size, classes: int, option: str) -> int:
+        """Return `class_dim`. If that is unset, the first batch sets it to the one axis that has `classes` entries."""
+        last = len(shape) - 1
+        if self.format.class_dim is not None:
+            return self.format.class_dim % len(shape)
+        fitting = [axis for axis in range(1, len(shape)) if shape[axis] == classes]
+        if not fitting:
+            return last  # the caller reports the mismatch
+        if len(fitting) > 1:
+            problem = (
+                f"{self.format.config_path}.{option}: its {classes} numbers fit axis "
+                f"{' or '.join(map(str, fitting))} of outputs of shape {tuple(shape)}."
+            )
+            if len(shape) > 3:
+                raise ValueError(f"{problem} Add `options: {{class_dim: ...}}`.")
+            # Any batch of sequences may happen to have as many positions as there are labels.
+            warnings.warn(f"{problem} They go on the last. Add `options: {{class_dim: ...}}`.", stacklevel=2)
+        self.format.class_dim = -1 if fitting[-1] == last else fitting[-1]
+        return fitting[-1]
 
 
 class BinaryCrossentropyWithLogits(BinaryCrossentropy):
@@ -234,7 +280,7 @@ class BinaryCrossentropyWithLogits(BinaryCrossentropy):
 class BinaryFocal(Loss):
     """Binary cross-entropy times `(1 - p) ** gamma`, and with `apply_class_balancing` times `alpha` or `1 - alpha`."""
 
-    extra_options = BinaryCrossentropy.extra_options
+    extra_options = (*Loss.extra_options, "from_logits")
     default_format = BinaryCrossentropy.default_format
     averages_last_axis = True
 
@@ -248,10 +294,45 @@ class BinaryFocal(Loss):
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         batch = self.format.binary(outputs, targets, mask).fill_masked()
-        target, probs = _smooth(batch.targets, self.label_smoothing), self.format.probabilities(batch)
-        yes, no = _binary_costs(batch.scores, self.format.from_logits)
-        error = torch.lerp(probs, 1 - probs, target).clamp(min=EPSILON)
-        values = error**self.gamma * (target * yes + (1 - target) * no)
-        if self.balanced:
-            values = values * (target * self.alpha + (1 - target) * (1 - self.alpha))
-        return UnreducedLoss(values, batch.mask)
+        alpha = self.alpha if self.balanced else None
+        return UnreducedLoss(_binary_focal(batch, self.format, alpha, self.gamma, self.label_smoothing), batch.mask)
+
+
+def _binary_focal(
+    batch: ClassBatch, output_format: OutputFormat, alpha: float | None, gamma: float, smoothing: float
+) -> Tensor:
+    target, probs = _smooth(batch.targets, smoothing), output_format.probabilities(batch)
+    yes, no = _binary_costs(batch.scores, output_format.from_logits)
+    error = torch.lerp(probs, 1 - probs, target).clamp(min=EPSILON)
+    values = error**gamma * (target * yes + (1 - target) * no)
+    return values if alpha is None else values * (target * alpha + (1 - target) * (1 - alpha))
+
+
+class Focal(CategoricalFocal):
+    """The binary or the categorical focal loss, by shape. Without `alpha`, each has its own default.
+
+    Several columns with targets of the same shape are one-hot rows, unless `multilabel` is set.
+    """
+
+    extra_options = (*CategoricalFocal.extra_options, "multilabel")
+    default_format = OutputFormat("loss", from_logits=True, has_classes=True)
+
+    def __init__(self, *, alpha: TensorLike = None, gamma: float = 2.0, label_smoothing: float = 0.0) -> None:
+        super().__init__(0.25 if alpha is None else alpha, gamma, label_smoothing)
+        self.given_alpha = None if alpha is None else self.alpha.tolist()
+
+    def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
+        if self.format.multilabel:
+            return self.format.binary(outputs, targets, mask)
+        return self.format.classify(outputs, targets, mask)
+
+    def per_position(self, batch: ClassBatch) -> Tensor:
+        if batch.kind != "binary":
+            return super().per_position(batch)
+        alpha = self.given_alpha
+        if alpha is not None and (isinstance(alpha, list) or not 0 <= alpha <= 1):
+            raise ValueError(
+                f"{self.format.config_path}.alpha: {alpha!r} doesn't fit yes/no targets. "
+                "Give the positive class's weight, as one number from 0 to 1."
+            )
+        return _binary_focal(batch, self.format, alpha, self.gamma, self.label_smoothing)

@@ -1,16 +1,17 @@
-"""Keras' losses that compare an output with a target of the same shape."""
+"""The losses that compare an output with a target of the same shape."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_extras.config.values import integer, number
 from lightning_extras.losses.base import Loss, UnreducedLoss
 from lightning_extras.outputs.format import EPSILON
-from lightning_extras.outputs.shapes import align, and_mask, broadcast_to
+from lightning_extras.outputs.shapes import align, and_mask, broadcast_to, mismatch
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
@@ -85,6 +86,33 @@ class Poisson(Elementwise):
                 )
             self.checked = True
         return result
+
+
+class Quantile(Elementwise):
+    """The pinball loss. With a list of quantiles, the outputs have one more axis, last, with a column for each."""
+
+    def __init__(self, quantile: float | Sequence[float] = 0.5) -> None:
+        listed = quantile if isinstance(quantile, list | tuple) and quantile else [quantile]
+        quantiles = [number(item, "quantile", minimum=0, maximum=1) for item in listed]
+        super().__init__(functools.partial(pinball, quantiles=quantiles))
+        self.columns = len(quantiles)
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        if self.columns > 1:
+            positions = outputs.shape[:-1]
+            if outputs.shape[-1:] != (self.columns,) or targets.shape not in (positions, (*positions, 1)):
+                fix = f"For {self.columns} quantiles, give the outputs one more axis, last, of that size."
+                raise mismatch(outputs.shape, targets.shape, self.format.config_path, fix)
+            targets = targets.reshape(*positions, 1).expand(outputs.shape)
+        return super().unreduced(outputs, targets, mask)
+
+
+def pinball(outputs: Tensor, targets: Tensor, quantiles: Sequence[float]) -> Tensor:
+    errors = targets - outputs
+    if len(quantiles) == 1:
+        return quantiles[0] * errors + (-errors).relu()
+    scaled = [quantile * column for quantile, column in zip(quantiles, errors.unbind(-1), strict=True)]
+    return torch.stack(scaled, -1) + (-errors).relu()
 
 
 class CosineSimilarity(Loss):

@@ -12,7 +12,8 @@ from lightning_extras.config.specs import plain, read_spec
 from lightning_extras.config.values import number
 from lightning_extras.losses.base import Loss
 from lightning_extras.losses.build import make_loss
-from lightning_extras.outputs.structure import Form, OutputStructure, check_names, is_spec, map_specs, specs_in
+from lightning_extras.losses.function import Function
+from lightning_extras.outputs.structure import Form, Node, OutputStructure, check_names, is_spec, map_specs, specs_in
 
 
 class Term(NamedTuple):
@@ -49,8 +50,22 @@ class LossSettings:
     def match(self, form: Form) -> tuple[OutputStructure, list[Term]]:
         """Return the structure of outputs that have this form, and the terms of their loss."""
         structure = OutputStructure(form, self.output_names)
-        losses = structure.per_output(self.built, "loss", is_spec)
+        wholes: list[Node] = []
+
+        def is_loss(value: Any, node: Node) -> bool:
+            if isinstance(value, Loss) and _takes_whole(value, node):
+                wholes.append(node)
+            return is_spec(value, node)
+
+        losses = structure.per_output(self.built, "loss", is_loss)
         weights = structure.per_output(map_specs(self.weights, self.weights_path, number), self.weights_path, is_spec)
+        for node in wholes:
+            if len({weights[index] for index in node.span}) > 1:
+                names = structure.names[node.span.start : node.span.stop]
+                raise ValueError(f"{self.weights_path}: differ among {names}, which share a whole loss. Give it one.")
+            structure.keep_whole(node)
+            for index in node.span[1:]:
+                losses[index] = None
         terms = []
         for index, (output, built, weight) in enumerate(zip(structure.names, losses, weights, strict=True)):
             if built is None:
@@ -70,9 +85,22 @@ class LossSettings:
         return structure, terms
 
 
+def _takes_whole(loss: Loss, node: Node) -> bool:
+    """Return whether the loss takes what is under `node` as it is."""
+    whole = [term.whole for _, _, term in loss.terms()]
+    if any(whole) and not all(whole) and not node.is_leaf:
+        raise loss.format.error(
+            "some of its terms are whole and some are not, but it is given several outputs. "
+            "Key it by one output, or add the whole term in extra_losses."
+        )
+    return all(whole)
+
+
 def _build(spec: Any, config_path: str) -> Loss:
     with torch.inference_mode(False):  # its class weights must be usable in a later fit
         loss = make_loss(read_spec("loss", spec, config_path))
+    if isinstance(loss, Function) and loss.format.ignore_index is None:
+        loss.format.ignore_index = loss.own_ignore_index  # for the output's metrics
     if any(term.reduction == "none" for _, _, term in loss.terms()):
         raise ValueError(f"{config_path}: its reduction is 'none', but training needs one number. Use 'mean' or 'sum'.")
     return loss

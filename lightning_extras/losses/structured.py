@@ -16,15 +16,19 @@ class Tversky(Loss):
     """One minus the overlap, in which false positives cost `alpha` and false negatives `beta`.
 
     The overlap is taken over `axis`, or over the whole batch. The latter is a ratio of sums, and so adds up exactly
-    over an epoch.
+    over an epoch. Each batch adds `smooth` to that ratio's numerator and denominator.
     """
 
     extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel")
     default_format = OutputFormat("loss", has_classes=True)
     epsilon = EPSILON
+    smooth = 0.0
 
-    def __init__(self, alpha: float = 0.5, beta: float = 0.5, axis: int | Sequence[int] | None = None) -> None:
+    def __init__(
+        self, alpha: float = 0.5, beta: float = 0.5, axis: int | Sequence[int] | None = None, *, smooth: float = 0.0
+    ) -> None:
         super().__init__()
+        self.smooth = number(smooth, "smooth", minimum=0)
         self.alpha, self.beta = number(alpha, "alpha", minimum=0), number(beta, "beta", minimum=0)
         axes = axis if isinstance(axis, list | tuple) else [axis]
         self.axes = [] if axis is None else [integer(item, "axis") for item in axes]
@@ -41,7 +45,10 @@ class Tversky(Loss):
         parts = [part if factors is None else part * factors for part in (hits, probs - hits, target - hits)]
         tp, fp, fn = (part.sum(axes) for part in parts)
         present = None if mask is None else mask.expand(probs.shape).any(axes)
-        cost = self.alpha * fp + self.beta * fn + (self.epsilon if present is None else self.epsilon * present)
+        counts = 1 if present is None else present.to(tp.dtype)
+        cost = self.alpha * fp + self.beta * fn + self.epsilon * counts
+        if self.smooth:
+            tp = tp + self.smooth * counts
         result = safe_mean(cost, cost + tp)
         return self.reduce(UnreducedLoss(result.value, present), weight_after) if tp.ndim else result
 
@@ -65,30 +72,48 @@ class Tversky(Loss):
 
 
 class Dice(Tversky):
-    """One minus `2 * |A and B| / (|A| + |B|)`."""
+    """One minus `(2 * |A and B| + smooth) / (|A| + |B| + smooth)`."""
 
     epsilon = EPSILON / 2
 
-    def __init__(self, axis: int | Sequence[int] | None = None) -> None:
-        super().__init__(axis=axis)
+    def __init__(self, axis: int | Sequence[int] | None = None, *, smooth: float = 0.0) -> None:
+        super().__init__(axis=axis, smooth=smooth)
+        self.smooth /= 2  # Tversky's ratio has half of this numerator and denominator
+
+
+class Jaccard(Tversky):
+    """One minus `(|A and B| + smooth) / (|A or B| + smooth)`."""
+
+    def __init__(self, axis: int | Sequence[int] | None = None, *, smooth: float = 0.0) -> None:
+        super().__init__(1.0, 1.0, axis, smooth=smooth)
 
 
 class CTC(Loss):
-    """The CTC loss of `(N, T, C)` logits. Class 0 is the blank, and pads the `(N, S)` labels."""
+    """The CTC loss of `(N, T, C)` logits. Class 0 is the blank. The `(N, S)` labels are padded with 0 or -100.
+
+    With `zero_infinity`, a sample that has too few frames for its labels costs 0, and not infinity.
+    """
 
     extra_options = ("scale", "reduction")
+    zero_infinity = False
+
+    def __init__(self, *, zero_infinity: bool = False) -> None:
+        super().__init__()
+        self.zero_infinity = flag(zero_infinity, "zero_infinity")
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         if outputs.ndim != 3 or targets.ndim != 2 or len(outputs) != len(targets):
             raise mismatch(outputs.shape, targets.shape, self.format.config_path, "ctc takes (N, T, C) and (N, S).")
         frames = torch.full((len(outputs),), outputs.shape[1], device=outputs.device)
-        lengths = (targets != 0).sum(-1)
+        lengths = (targets > 0).sum(-1)
         if mask is not None:  # it marks samples, or the frames that come before the padding
             mask = expand_mask(mask, outputs.shape[:2])
             outputs, frames, mask = outputs.where(mask.unsqueeze(-1), 0), mask.sum(-1), mask.any(-1)
             lengths = lengths * mask
         logs = outputs.log_softmax(-1).transpose(0, 1)
-        return UnreducedLoss(F.ctc_loss(logs, targets.long(), frames, lengths, reduction="none"), mask)
+        labels = targets.long().clamp(min=0)
+        values = F.ctc_loss(logs, labels, frames, lengths, reduction="none", zero_infinity=self.zero_infinity)
+        return UnreducedLoss(values, mask)
 
 
 class Circle(Loss):

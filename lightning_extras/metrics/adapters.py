@@ -1,30 +1,30 @@
 """The adapter that lets a torchmetrics metric take our batches, with masks, logits and ignored labels."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassExactMatch, MulticlassStatScores
-from torchmetrics.text import Perplexity
 
 from lightning_extras._compat import metric_states
 from lightning_extras.config.devices import bincount, device_with_float64
 from lightning_extras.config.nests import map_leaves
 from lightning_extras.distributed import has_peers
-from lightning_extras.metrics import inputs
+from lightning_extras.metrics import families, inputs
 from lightning_extras.metrics.base import OutputMetric
-from lightning_extras.outputs.format import ClassBatch
-from lightning_extras.outputs.shapes import TensorLike, as_mask, upcast
+from lightning_extras.metrics.empty_classes import replacement_for_compute
+from lightning_extras.metrics.families import TASKS, family_of, task_arguments
+from lightning_extras.outputs.format import PADDING, ClassBatch
+from lightning_extras.outputs.precision import float32_by_default, without_autocast
+from lightning_extras.outputs.shapes import TensorLike, as_mask, single_column, upcast
 from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import to_result_dtype
 
-TASKS = ("multiclass", "binary", "multilabel")
-# These take the highest score, so it makes no difference to them whether scores are logits or probabilities.
-_USE_ARGMAX = (MulticlassStatScores, MulticlassConfusionMatrix, MulticlassExactMatch)
 # On an accelerator, batches are held back until there are this many, or they take this much memory.
 _MAX_HELD_BATCHES, _MAX_HELD_BYTES = 256, 64 << 20
 
@@ -40,6 +40,11 @@ class TorchmetricsAdapter(OutputMetric):
 
     held: tuple[OutputBatch, ...] = ()
     held_bytes = 0
+    reads: families.Reads | None = None
+    # Whether a metric of the scores' order gets `ordered_scores` or probabilities. An epoch goes on as it began: with
+    # the former if its first batch had logits, except in an older checkpoint.
+    keeps_order = False
+    _has_warned = False
 
     def __init__(self, source: Metric | Callable[..., Metric], options: Mapping[str, Any]) -> None:
         super().__init__(sync_on_compute=False)
@@ -54,7 +59,7 @@ class TorchmetricsAdapter(OutputMetric):
             self.format.ignore_index = getattr(source, "ignore_index", None)
         else:
             self.factory, self.keywords = source, set(inspect.signature(source).parameters)
-            self.family = self.options.get("task") or (_family(source) if isinstance(source, type) else None)
+            self.family = self.options.get("task") or (family_of(source) if isinstance(source, type) else None)
             if self.keywords & {"task", "num_classes", "num_labels", "num_outputs"}:
                 self._check_options()
             else:
@@ -68,7 +73,7 @@ class TorchmetricsAdapter(OutputMetric):
         errors = []
         for task in tasks:
             try:
-                self._construct(_task_arguments(task, 100))
+                self._construct(task_arguments(task, 100))
                 return
             except ValueError as error:
                 errors.append(error)
@@ -77,7 +82,8 @@ class TorchmetricsAdapter(OutputMetric):
     def _construct(self, inferred: Mapping[str, Any]) -> Metric:
         assert self.factory is not None
         try:
-            return self.factory(**{key: inferred[key] for key in inferred.keys() & self.keywords} | self.options)
+            with torch.inference_mode(False), float32_by_default():  # its state may be updated outside of that mode
+                return self.factory(**{key: inferred[key] for key in inferred.keys() & self.keywords} | self.options)
         except TypeError as error:  # an argument that it needs, or one that the task doesn't take
             raise ValueError(str(error)) from error
 
@@ -85,8 +91,7 @@ class TorchmetricsAdapter(OutputMetric):
         if self.inner is not None:
             return
         self.inferred = dict(inferred)
-        with torch.inference_mode(False):  # its state is updated in place, perhaps outside of inference mode
-            inner = self._construct(inferred)
+        inner = self._construct(inferred)
         metric_states.disable_cache(inner)  # `_count` changes its state without an update
         self._set_inner(inner)
 
@@ -95,9 +100,30 @@ class TorchmetricsAdapter(OutputMetric):
         parts = self._parts().values()
         for part in parts:
             metric_states.sync_only_if(part, has_peers)
-        families = [_family(type(part)) for part in parts]
-        self.family = next((family for family in families if family != "wrappers"), None)
-        self.uses_argmax = any(isinstance(part, _USE_ARGMAX) for part in parts)
+        found = [family_of(type(part)) for part in parts]
+        self.family = next((family for family in found if family != "wrappers"), None)
+
+    def _build_for_task(self, task: str | None, size: int) -> None:
+        # Its own checks of the arguments would wait for the device at every batch.
+        inferred = {**task_arguments(task, max(size, 2)), "validate_args": False}
+        if task == "multiclass" and 0 <= self.format.ignored < size:
+            inferred["ignore_index"] = self.format.ignored  # so that it leaves this class out of its average
+        elif task == "multilabel":
+            inferred["ignore_index"] = PADDING  # which then marks the missing labels
+        is_large = task == "multiclass" and families.may_run_out_of_memory(size)
+        if is_large and families.counts_pairs(self._construct(task_arguments(task, 100))):
+            raise self.format.error(
+                f"{self.label} counts each pair of the {size:,} classes, which takes {8 * size**2 / 1e9:.0f} GB. "
+                "Use accuracy, balanced_accuracy, precision, recall or f1_score."
+            )
+        self._build_once(inferred)
+        if unused := families.unused_options(self.factory, self.inner, self.options):
+            self._warn(f"{self.label} has a {task} task here, on which {unused} has no effect. Leave that out.")
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{self.format.config_path}: {message}", stacklevel=2)
 
     def _parts(self) -> dict[str, Metric]:
         """Return the inner metric and those inside it, by module path."""
@@ -109,6 +135,8 @@ class TorchmetricsAdapter(OutputMetric):
         if not self.is_placed or self.inner.device != device:
             with torch.inference_mode(False):
                 self.inner.to(device)
+                for part in self._parts().values():  # a Trainer converts a metric that is an attribute of its module
+                    metric_states.widen_states(part)
                 if self._sums_in_float64():
                     self.inner.set_dtype(torch.float64)
             self.is_placed = True
@@ -116,6 +144,13 @@ class TorchmetricsAdapter(OutputMetric):
     def _sums_in_float64(self) -> bool:
         """Return whether to use float64. Sums of squares cancel in float32 when the targets are far from zero."""
         return self.family == "regression" and self.factory is not None
+
+    @contextlib.contextmanager
+    def _full_precision(self, device: torch.device) -> Iterator[None]:
+        """Compute in float32 at least. Autocast stays on for a metric that has a network inside."""
+        has_network = self.factory is None and next(self.parameters(), None) is not None
+        with float32_by_default(), contextlib.nullcontext() if has_network else without_autocast(device):
+            yield
 
     def _working_device(self, device: torch.device) -> torch.device:
         return device if self.factory is None else device_with_float64(device)
@@ -167,7 +202,7 @@ class TorchmetricsAdapter(OutputMetric):
     def _can_count(self) -> bool:
         if self.inner is None or not metric_states.is_confusion_matrix(self.inner):
             return False
-        return self.inner.ignore_index in (None, self.format.ignored)
+        return self.inner.ignore_index in (None, PADDING, self.format.ignored)
 
     def _count(self, batch: OutputBatch) -> None:
         """Add the batch to the metric's confusion matrix, without a wait for the device."""
@@ -185,36 +220,66 @@ class TorchmetricsAdapter(OutputMetric):
     def _update_now(self, batch: OutputBatch) -> None:
         device = self._working_device(batch.outputs.device)
         batch = batch.map(lambda tensor: tensor.to(device))
-        if not batch.outputs.is_floating_point() or self.family not in (*TASKS, "classification", "segmentation"):
-            outputs, targets = self._plain_inputs(batch)
-            self._build_once({"num_outputs": outputs.shape[1] if outputs.ndim > 1 else 1})
-        elif self.family == "segmentation":
-            self.format.has_classes = True
-            outputs, targets = inputs.segmentation_inputs(self, batch._replace(outputs=upcast(batch.outputs)))
-            self._build_once(_task_arguments(None, outputs.shape[1]))
-        else:
-            outputs, targets = inputs.drop_masked(self, self._class_inputs(batch))
-        if self.inner is None or not targets.numel():
+        arguments = self._arguments(batch)
+        if self.inner is None or not arguments[1].numel():
             return
         self._place(device)
         self.has_data = True
-        if self.batch_values is None:
-            self.inner.update(outputs, targets)
-        else:
-            self.batch_values.append(self.inner(outputs, targets))
+        with self._full_precision(device):
+            if self.batch_values is None:
+                self.inner.update(*arguments)
+            else:
+                self.batch_values.append(self._update_and_compute(self.inner, arguments))
+
+    def _update_and_compute(self, inner: Metric, arguments: Sequence[Tensor]) -> Any:
+        """Add the batch, and return its own value."""
+        if (compute := self._replacement_for_compute()) is None:
+            return inner(*arguments)
+        alone = self._construct(self.inferred).to(inner.device)
+        metric_states.sync_only_if(alone, lambda: False)
+        inner.update(*arguments)
+        alone.update(*arguments)
+        return compute(alone)
+
+    def _arguments(self, batch: OutputBatch) -> Sequence[Tensor]:
+        """Return what the inner metric takes for this batch, and build that metric if this is the first."""
+        if self.family == "regression":
+            return self._regression_inputs(batch)
+        if not batch.outputs.is_floating_point() or self.family not in (*TASKS, "classification", "segmentation"):
+            return self._plain_inputs(batch)
+        if self.family == "segmentation":
+            self.format.has_classes = True
+            outputs, targets = inputs.segmentation_inputs(self, batch._replace(outputs=upcast(batch.outputs)))
+            self._build_once(task_arguments(None, outputs.shape[1]))
+            return outputs, targets
+        classes = self._class_inputs(batch)
+        return inputs.drop_masked(self, self.inner, classes)
 
     def _class_inputs(self, batch: OutputBatch) -> ClassBatch:
         self.format.has_classes = True
         batch = batch._replace(outputs=upcast(batch.outputs))
         task, dim = inputs.find_task(self, self.family, batch)
         if self.inner is None:
-            size = 1 if dim is None else batch.outputs.shape[dim]
-            # Its own checks of the arguments would wait for the device at every batch.
-            inferred = {**_task_arguments(task, max(size, 2)), "validate_args": False}
-            if task == "multiclass" and 0 <= self.format.ignored < size:
-                inferred["ignore_index"] = self.format.ignored  # so that it leaves this class out of its average
-            self._build_once(inferred)
-        return inputs.class_inputs(self, batch, task, dim, any_scale=self.uses_argmax)
+            self._build_for_task(task, 1 if dim is None else batch.outputs.shape[dim])
+        if self.reads is None:
+            parts = [part for part in self._parts().values() if family_of(type(part)) != "wrappers"]
+            if any(getattr(part, "multidim_average", None) == "samplewise" for part in parts):
+                raise self.format.error(f"{self.label} gets flattened positions, so multidim_average must be 'global'.")
+            self.reads = families.what_is_read(parts)
+        if not self.has_data:
+            self.keeps_order = bool(self.format.from_logits)
+        reads = "probabilities" if self.reads == "order" and not self.keeps_order else self.reads
+        return inputs.class_inputs(self, batch, task, dim, reads)
+
+    def _regression_inputs(self, batch: OutputBatch) -> Sequence[Tensor]:
+        rows = inputs.regression_rows(self.format, batch, in_float64=self._sums_in_float64())
+        self._build_once({"num_outputs": rows.outputs.shape[1]})
+        assert self.inner is not None
+        shape = tuple(batch.outputs.shape)
+        is_unclear = len(shape) > 3 and self.format.class_dim is None and single_column(shape) is None
+        if is_unclear and not families.pools_values(self.inner):
+            self._warn(f"{self.label} takes the last axis of {shape} for the columns. Name their axis in class_dim.")
+        return inputs.regression_inputs(self, self.inner, rows)
 
     def _plain_inputs(self, batch: OutputBatch) -> tuple[Tensor, Tensor]:
         if self.family == "classification":
@@ -222,9 +287,9 @@ class TorchmetricsAdapter(OutputMetric):
                 f"{self.label} finds its task from scores, but the outputs are {batch.outputs.dtype}. "
                 "Pass the scores, or set `task` and `num_classes`."
             )
-        if self.family == "regression":
-            return inputs.regression_inputs(self.format, batch, in_float64=self._sums_in_float64())
-        return inputs.plain_inputs(self.format, batch, as_sequence=isinstance(self.inner, Perplexity))
+        outputs, targets = inputs.plain_inputs(self, self.inner, batch)
+        self._build_once({"num_outputs": outputs.shape[1] if outputs.ndim > 1 else 1})
+        return outputs, targets
 
     # Results and state
 
@@ -235,7 +300,14 @@ class TorchmetricsAdapter(OutputMetric):
         """Do the work of `compute`, which torchmetrics would make warn if the state was restored and not updated."""
         self._flush()
         self.check_one_hot()
-        return torch.tensor(torch.nan) if self.inner is None else _as_result(metric_states.compute_quietly(self.inner))
+        compute = self._replacement_for_compute()
+        if self.inner is None or (compute is not None and not self.has_data and not has_peers()):
+            return torch.tensor(torch.nan)
+        with self._full_precision(self.inner.device):
+            return _as_result((compute or metric_states.compute_quietly)(self.inner))
+
+    def _replacement_for_compute(self) -> Callable[[Metric], Tensor] | None:
+        return None if self.factory is None else replacement_for_compute(self.inner)  # the user's object stays as it is
 
     def reset(self) -> None:
         super().reset()
@@ -250,12 +322,15 @@ class TorchmetricsAdapter(OutputMetric):
     def running_state(self) -> dict[str, Any]:
         self._flush()
         states = {path: part.metric_state for path, part in self._parts().items()} if self.has_data else None
-        return {**super().running_state(), "found": self.inferred, "states": map_leaves(_copy_to_cpu, states)}
+        found = {**self.inferred, "keeps_order": self.keeps_order}
+        return {**super().running_state(), "found": found, "states": map_leaves(_copy_to_cpu, states)}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
         super().load_running_state(state, device)
-        if state["found"]:
-            self._build_once(state["found"])
+        inferred = dict(state["found"])
+        self.keeps_order = inferred.pop("keeps_order", False)
+        if inferred:
+            self._build_once(inferred)
         if state["states"] is not None:
             self.has_data, self.restored, self.is_placed = True, True, False
             for path, part in self._parts().items():
@@ -276,22 +351,9 @@ class TorchmetricsAdapter(OutputMetric):
         return self._value()
 
 
-def _family(kind: type) -> str | None:
-    """Return a class's task if it is one of torchmetrics' for classification, or else the name of its subpackage."""
-    for base in kind.__mro__:
-        package, _, family = base.__module__.partition(".")
-        if package == "torchmetrics" and base is not Metric:
-            return next((task for task in TASKS if base.__name__.lower().startswith(task)), family.partition(".")[0])
-    return None
-
-
-def _task_arguments(task: str | None, size: int) -> dict[str, Any]:
-    """Return the arguments that give a torchmetrics class its task and its number of columns."""
-    names = {"binary": [], "multilabel": ["num_labels"]}.get(task or "", ["num_classes", "num_outputs"])
-    return {"task": task, **dict.fromkeys(names, size)}
-
-
 def _as_result(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_result, value))
     return to_result_dtype(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 

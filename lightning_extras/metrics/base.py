@@ -1,5 +1,6 @@
 """The base classes of all metrics, which add an output format and state that can be saved and merged over ranks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -65,7 +66,11 @@ class OutputMetric(Metric):
 
     def exceeds(self, batch: ClassBatch, threshold: float) -> Tensor:
         """Return where the prediction is positive."""
-        return (self.format.probabilities(batch) if 0 < threshold < 1 else batch.scores) > threshold
+        if not self.format.from_logits or not 0 < threshold < 1:
+            return batch.scores > threshold
+        if batch.kind == "binary":
+            return batch.scores > math.log(threshold / (1 - threshold))
+        return self.format.probabilities(batch) > threshold
 
     def is_multilabel(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> bool:
         """Return whether each column has its own yes/no target. Without the option, the first batch decides."""
@@ -77,7 +82,10 @@ class OutputMetric(Metric):
         if kind == "binary" or dim is None:
             return False
         if self.looks_one_hot is None:
-            invalid = checks.invalid_distributions(upcast(targets).movedim(dim, -1))
+            rows = upcast(targets).movedim(dim, -1)
+            invalid = checks.invalid_distributions(rows)
+            if self.format.ignore_index not in (None, 0, 1):
+                invalid &= (rows != self.format.ignore_index).any(-1)  # a row that is ignored whole shows nothing
             masks_single_labels = mask is not None and mask.shape == targets.shape
             self.looks_one_hot = not masks_single_labels and not and_mask(invalid, mask).any()
         return not self.looks_one_hot

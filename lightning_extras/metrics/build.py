@@ -15,7 +15,7 @@ from lightning_extras.config.values import flag
 from lightning_extras.losses.adapters import TORCH_LOSSES
 from lightning_extras.losses.build import LOSSES, make_loss
 from lightning_extras.losses.distance import Cosine
-from lightning_extras.metrics import confusion, means, perplexity, r2
+from lightning_extras.metrics import confusion, images, means, perplexity, r2
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.outputs.format import OPTIONS
@@ -51,7 +51,7 @@ def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None 
     target = unwrapped(spec.target)
     name = target.label if isinstance(target, OutputMetric) else name_of(spec)
     if isinstance(target, Metric) or (isinstance(target, type) and issubclass(target, Metric)):
-        metric = _from_metric(spec, name)
+        metric = _from_metric(_with_given_nones(spec, config, overrides or {}), name)
     elif kind == "metric" and spec.name and spec.name not in _BUILT_IN and is_factory(spec):
         metric = _from_factory(spec)
     else:
@@ -61,12 +61,22 @@ def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None 
     return metric
 
 
+def _with_given_nones(spec: ResolvedSpec, config: Any, overrides: dict[str, Any]) -> ResolvedSpec:
+    """Put back an `average` or `reduction` of None. It asks for the single values, where other Nones mean "default"."""
+    if not isinstance(unwrapped(spec.target), type):
+        return spec
+    given = {**config, **(config.get("options") or {})} if isinstance(config, dict) else {}
+    given |= overrides
+    keys = given.keys() & {"average", "reduction"} & _keywords(spec.target).keys()
+    return replace(spec, options=spec.options | {key: None for key in keys if given[key] is None})
+
+
 def _kind_of(name: Any) -> str:
     """Return the registry table to look `name` up in. A loss that the user registered can serve as a metric."""
     if not isinstance(name, str) or normalize(name) in _KNOWN:
         return "metric"
     listed = {kind: normalize(name) in map(normalize, registry.names(kind)) for kind in ("metric", "loss")}
-    return "loss" if listed["loss"] and not listed["metric"] else "metric"
+    return "loss" if listed["loss"] and (not listed["metric"] or registry.is_replaceable("metric", name)) else "metric"
 
 
 def _from_loss(spec: ResolvedSpec) -> OutputMetric:
@@ -152,4 +162,5 @@ _OURS: dict[str, registry.Factory] = {
 _CANDIDATES = (_TORCHMETRICS, LOSSES, {name: factory for names, factory in _OURS.items() for name in names.split()})
 _KNOWN = {normalize(name): (name, factory) for table in _CANDIDATES for name, factory in table.items()}
 _BUILT_IN = dict(_KNOWN.values())
-registry.define("metric", Metric, _BUILT_IN)
+_ADDED_LATER = {"balanced_accuracy": confusion.BalancedAccuracy, "psnr": images.PSNR, "ssim": images.SSIM}
+registry.define("metric", Metric, _BUILT_IN, replaceable=_ADDED_LATER)

@@ -21,19 +21,21 @@ STATISTICS: dict[str, tuple[tuple[int, ...], tuple[int, ...] | None]] = {
     "false_negatives": ((0, 0, 1, 0), None),
     "true_negatives": ((0, 0, 0, 1), None),
 }
+_AVERAGES = ("binary", "micro", "macro", "weighted", "none")
 
 
 class Confusion(SummedMetric):
     """A statistic of the confusion counts.
 
     `total` has the four counts of each class, and `count` is above zero for the classes that a macro average covers:
-    every column of a multi-label output, and otherwise those that were true or predicted at least once.
+    each column of a multi-label output that had a target, and otherwise those that were true or predicted at least once
+    and are not ignored. The average None is "binary" for two classes, and else "none".
     """
 
-    def __init__(self, statistic: str, average: str = "binary", threshold: float = 0.5) -> None:
+    def __init__(self, statistic: str, average: str | None = "binary", threshold: float = 0.5) -> None:
         super().__init__()
         self.statistic, self.threshold = statistic, self.read_threshold(threshold)
-        self.average = choice(average, "average", ("binary", "micro", "macro", "weighted", "none"))
+        self.average = None if average is None else choice(average, "average", _AVERAGES)
         self.format.has_classes = True
 
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
@@ -53,10 +55,13 @@ class Confusion(SummedMetric):
             # A micro average needs no class axis, which is ambiguous above rank 2.
             dim = None if self.average == "micro" else self.format.layout(outputs, targets)[1]
             return self._multilabel_counts(batch, factors, dim)
-        if batch.kind != "binary" and batch.scores.shape[-1] > 2:
-            self._require_average(f"{batch.scores.shape[-1]} classes")
-        counts, seen = self._multiclass_counts(batch, factors)
-        return (counts[:, 1:], seen[1:]) if self.average == "binary" else (counts, seen)
+        classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
+        if classes > 2:
+            self._require_average(f"{classes} classes")
+        counts, seen = self._multiclass_counts(batch, factors, classes)
+        if 0 <= self.format.ignored < classes:
+            seen = seen * (torch.arange(classes, device=seen.device) != self.format.ignored)
+        return (counts[:, 1:], seen[1:]) if classes == 2 and self.average in ("binary", None) else (counts, seen)
 
     def _require_average(self, found: str) -> None:
         if self.average == "binary":
@@ -70,10 +75,9 @@ class Confusion(SummedMetric):
         others = [axis for axis in range(predicted.ndim) if axis != dim]
         cells = (predicted & true, predicted & ~true, ~predicted & true, ~predicted & ~true)
         counts = torch.stack([(factors * cell).sum(others) for cell in cells]).reshape(4, -1)
-        return counts, torch.ones_like(counts[0])
+        return counts, counts.sum(0)
 
-    def _multiclass_counts(self, batch: ClassBatch, factors: Tensor) -> tuple[Tensor, Tensor]:
-        classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
+    def _multiclass_counts(self, batch: ClassBatch, factors: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         if batch.kind == "binary":
             predicted = self.exceeds(batch, self.threshold)
         elif self.threshold == 0.5:
@@ -103,5 +107,23 @@ class Confusion(SummedMetric):
         if self.average == "macro":
             return values[count > 0].mean()
         if self.average == "weighted":
-            return (values * support).sum() / support.sum().where(support.sum() > 0, 1)
-        return values if self.average == "none" else values[0]
+            weighted = (values * support)[count > 0].sum() / support.sum().where(support.sum() > 0, 1)
+            return weighted.where(count.any(), torch.nan)
+        return values if self.average == "none" or len(values) > 1 else values[0]
+
+
+class BalancedAccuracy(Confusion):
+    """The mean recall of the classes that occur among the targets."""
+
+    higher_is_better = True
+    extra_options = ("from_logits", "ignore_index", "class_dim", "shift")
+
+    def __init__(self, threshold: float = 0.5) -> None:
+        super().__init__("recall", "none", threshold)
+
+    def is_multilabel(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> bool:
+        return False  # multi-label targets then raise, as they do for accuracy
+
+    def from_sums(self, total: Tensor, count: Tensor) -> Tensor:
+        recalls = super().from_sums(total, count)
+        return recalls[total[0] + total[2] > 0].mean() if total.ndim else recalls

@@ -1,5 +1,6 @@
 """Metrics that are means over positions: the accuracies, and any loss or function."""
 
+import warnings
 from typing import ClassVar
 
 import torch
@@ -30,6 +31,7 @@ class Accuracy(SummedMetric):
 
     higher_is_better = True
     extra_options: ClassVar[tuple[str, ...]] = ("from_logits", "ignore_index", "class_dim", "shift")
+    _has_warned = False
 
     def __init__(self, threshold: float = 0.5) -> None:
         super().__init__()
@@ -43,6 +45,13 @@ class Accuracy(SummedMetric):
         batch = self.arrange(outputs, targets, mask)
         if batch.kind == "binary":
             return _count_correct(self.exceeds(batch, self.threshold) == (batch.targets > 0.5), weight, batch.mask)
+        if self.threshold != 0.5 and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{self.format.config_path}: threshold is {self.threshold:g}, but has no effect where the highest of "
+                "several scores wins. Leave it out, or use binary_accuracy on one score for each target.",
+                stacklevel=2,
+            )
         correct = batch.scores.argmax(-1) == batch.labels()
         only_padding_is_masked = mask is None and batch.kind == "labels" and self.format.ignored < 0
         if only_padding_is_masked and weight is None and batch.mask is not None:
@@ -63,7 +72,7 @@ class BinaryAccuracy(Accuracy):
 
 
 class TopK(SummedMetric):
-    """The fraction of positions at which fewer than `k` classes score higher than the true one."""
+    """The fraction of positions whose true class has one of the `k` highest scores. Of equal ones the first wins."""
 
     higher_is_better = True
     extra_options = Accuracy.extra_options
@@ -79,8 +88,11 @@ class TopK(SummedMetric):
 
     def correct(self, batch: ClassBatch) -> Tensor:
         labels = batch.labels() if batch.mask is None else batch.labels().where(batch.mask, 0)
-        score = batch.scores.gather(-1, labels.unsqueeze(-1))
-        return ((batch.scores > score).sum(-1) < self.k) & ~score.squeeze(-1).isnan()
+        labels = labels.unsqueeze(-1)
+        score = batch.scores.gather(-1, labels)
+        is_earlier = torch.arange(batch.scores.shape[-1], device=labels.device) < labels
+        is_ahead = (batch.scores > score) | ((batch.scores == score) & is_earlier)
+        return (is_ahead.sum(-1, dtype=torch.int32) < self.k) & ~score.squeeze(-1).isnan()
 
 
 class CategoricalAccuracy(TopK):
@@ -103,7 +115,7 @@ class LossMean(SummedMetric):
         for term in self.terms:
             if term.reduction != "batchmean":
                 term.reduction = "mean_with_sample_weight"
-            term.format.warns = False
+            term.format.warns, term.is_metric = False, True
 
     def inherit_format(self, other: OutputFormat) -> None:
         super().inherit_format(other)

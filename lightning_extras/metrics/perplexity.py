@@ -22,11 +22,13 @@ class Perplexity(LossMean):
         loss = CrossEntropy()
         loss.name, loss.format.from_logits = "perplexity", None
         super().__init__(loss)
-        self.knows_format = False
+        self.knows_format = self.takes_probabilities = False
 
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
         if not self.knows_format:
             self._complete_format(outputs, targets, mask)
+        if self.takes_probabilities:  # the loss would clip them at 1e-7, which is likely enough among 50,000 classes
+            outputs = upcast(outputs).log()
         return super().batch_sums(outputs, targets, weight, mask)
 
     def _complete_format(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> None:
@@ -39,7 +41,8 @@ class Perplexity(LossMean):
             rows, _ = output_format.classify(upcast(outputs), targets, mask, any_scale=True).drop_masked()
             if not len(rows):
                 return  # every position is masked, so the next batch decides
-            output_format.from_logits = bool(invalid_distributions(rows).any())
+            self.takes_probabilities = not invalid_distributions(rows).any()
+            output_format.from_logits = True
         self.knows_format = True
 
     def from_sums(self, total: Tensor, count: Tensor) -> Tensor:

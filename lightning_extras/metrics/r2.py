@@ -1,4 +1,4 @@
-"""The coefficient of determination, also for very small targets."""
+"""The coefficient of determination, also for very small targets and for missing ones."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 from torch import Tensor
 
-from lightning_extras._compat.metric_states import r2_sums
+from lightning_extras._compat.metric_states import add_to_r2_sums, r2_sums
 
 
 class R2Score(torchmetrics.R2Score):
@@ -18,16 +18,28 @@ class R2Score(torchmetrics.R2Score):
         super().__init__(*arguments, **options)
         r2_sums(self)  # raise now if they can't be read
 
+    def update(self, preds: Tensor, target: Tensor, known: Tensor | None = None) -> None:
+        """Add `(N,)` or `(N, outputs)` values. Each column counts the rows in which it is `known`."""
+        if known is None:
+            count = torch.full(target.shape[1:], len(target), device=target.device)
+        else:
+            count, preds, target = known.sum(0), preds.where(known, 0), target.where(known, 0)
+        add_to_r2_sums(self, count, (target - preds).square().sum(0), target.sum(0), target.square().sum(0))
+
     def compute(self) -> Tensor:
         count, errors, target_sum, target_squares = r2_sums(self)
+        count = count.expand(errors.shape)  # an older checkpoint has one count for all columns
         variation = target_squares - target_sum.square() / count
         # Constant targets vary only by rounding. As in scikit-learn, they score 1 if they are met and else 0.
         varies = variation > 8 * torch.finfo(variation.dtype).eps * target_squares
         use_formula = varies | variation.isnan() | errors.isnan()
         scores = torch.where(use_formula, 1 - errors / variation, (errors == 0).to(errors.dtype))
-        if self.multioutput == "variance_weighted" and varies.any():
-            scores = (scores * variation * varies).sum() / (variation * varies).sum()
-        elif self.multioutput != "raw_values":
-            scores = scores.mean()
         freedom = count - 1 - self.adjusted
-        return (1 - (1 - scores) * (count - 1) / freedom).where(freedom > 0, torch.nan)
+        has_score = freedom > 0  # a column with too few targets is left out of an average
+        scores = (1 - (1 - scores) * (count - 1) / freedom).where(has_score, torch.nan)
+        if self.multioutput == "raw_values":
+            return scores
+        scores, weights = scores[has_score], (variation * varies)[has_score]
+        if self.multioutput == "variance_weighted" and weights.any():
+            return (scores * weights).sum() / weights.sum()
+        return scores.mean()

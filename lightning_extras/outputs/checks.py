@@ -2,6 +2,7 @@
 
 import warnings
 
+import torch
 from torch import Tensor
 
 # Loose enough for rows that were computed in bfloat16.
@@ -38,6 +39,8 @@ def check_logits(rows: Tensor, config_path: str) -> None:
 
 def check_targets(kind: str, targets: Tensor, classes: int, config_path: str) -> None:
     """Raise if the targets are not valid yes/no values, one-hot rows or labels, as `kind` requires."""
+    if targets.isnan().any():
+        raise ValueError(f"{config_path}: some targets are NaN. Leave them out with `mask=~targets.isnan()`.")
     if kind == "rows" and invalid_distributions(targets).any():
         raise not_one_hot(config_path)
     if kind == "binary" and ((targets < 0) | (targets > 1)).any():
@@ -47,6 +50,11 @@ def check_targets(kind: str, targets: Tensor, classes: int, config_path: str) ->
         )
     if kind == "labels" and targets.is_floating_point() and (targets != targets.round()).any():
         raise ValueError(f"{config_path}: the targets have the shape of class labels, but are not whole numbers.")
+    if kind == "labels" and targets.is_floating_point() and classes - 1 > 2 / torch.finfo(targets.dtype).eps:
+        raise ValueError(
+            f"{config_path}: the labels are {targets.dtype}, which can't tell {classes} classes apart. "
+            "Give them as integers, which no precision setting converts."
+        )
     if kind == "labels" and (targets.min().item() < 0 or targets.max().item() >= classes):
         raise ValueError(
             f"{config_path}: the labels run {_span(targets)}, but the outputs have {classes} classes. "

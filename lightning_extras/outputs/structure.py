@@ -101,13 +101,18 @@ def check_names(names: Sequence[str] | str | None) -> list[str] | None:
 
 @dataclasses.dataclass
 class Node:
-    """One output, or a list or mapping of them. `span` holds the indices of the outputs under it."""
+    """One output, or a list or mapping of them. `span` holds the indices of the outputs under it.
+
+    A node that `is_whole` goes to one loss as it is. Its first output then stands for it.
+    """
 
     span: range
     children: list[Node]
     keyed: dict[str, Node]
     is_leaf: bool = False
     is_mapping: bool = False
+    is_whole: bool = False
+    name: str = ""
 
 
 class OutputStructure:
@@ -116,6 +121,8 @@ class OutputStructure:
     >>> OutputStructure({"a": [None, None], "b": None}, None).names, OutputStructure([None, None], None).names
     (['a_1', 'a_2', 'b'], ['output_1', 'output_2'])
     """
+
+    _wholes: tuple[Node, ...] = ()
 
     def __init__(self, form: Form, names: Sequence[str] | None) -> None:
         self.form = form
@@ -145,10 +152,19 @@ class OutputStructure:
         items = enumerate(form, 1) if isinstance(form, list) else dict(form).items()
         nodes = {str(key): self._node(item, [*path, str(key)]) for key, item in items}
         keyed = {} if isinstance(form, list) else nodes
-        return Node(range(start, len(self.names)), list(nodes.values()), keyed, is_mapping=isinstance(form, dict))
+        span = range(start, len(self.names))
+        return Node(span, list(nodes.values()), keyed, is_mapping=isinstance(form, dict), name="_".join(path))
+
+    def keep_whole(self, node: Node) -> None:
+        """Make `split_batch` hand on the outputs and targets under `node` as they are, under its first index."""
+        node.is_whole = True
+        self._wholes += (node,)
 
     def prefix(self, index: int) -> str:
         """Return what goes before the names that are logged for an output."""
+        for node in self._wholes:
+            if index in node.span and not node.is_leaf:
+                return "" if node is self.root else f"{node.name}_"
         return f"{self.names[index]}_" if len(self.names) > 1 else ""
 
     def per_output(self, value: Any, config_path: str, is_whole: Callable[[Any, Node], bool]) -> list[Any]:
@@ -198,7 +214,9 @@ class OutputStructure:
         if self.form is None and _is_dense(outputs) and _is_dense(targets) and weight is None and mask is None:
             return {0: OutputBatch(outputs, targets, None, None)}
         leaves: list[Any] = []
-        if (form := flatten(outputs, leaves)) != self.form:
+        if self._wholes:  # what is under those nodes may have another form in each batch
+            leaves = self.per_output(outputs, "outputs", lambda _, node: node.is_whole or node.is_leaf)
+        elif (form := flatten(outputs, leaves)) != self.form:
             raise ValueError(
                 f"outputs: were {self.names} in the first batch and are now {OutputStructure(form, None).names}. "
                 "Keep their structure, with None for an output that a batch lacks."
@@ -208,7 +226,8 @@ class OutputStructure:
         split = {}
         for index, batch in enumerate(map(OutputBatch, leaves, *columns)):
             if index in used and batch.outputs is not None and batch.targets is not None:
-                self._check(self.names[index], batch)
+                if not any(index in node.span for node in self._wholes):
+                    self._check(self.names[index], batch)
                 split[index] = batch
         return split
 
@@ -229,8 +248,8 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_nested
 
 
-def _is_data(value: Any, _: Node) -> bool:
-    if isinstance(value, Tensor):
+def _is_data(value: Any, node: Node) -> bool:
+    if isinstance(value, Tensor) or node.is_whole:
         return True
     return not (isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value))
 

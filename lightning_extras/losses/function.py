@@ -1,0 +1,229 @@
+"""The user's own loss: any function or module that takes outputs and targets."""
+
+import functools
+import numbers
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_extras.config.specs import unwrapped
+from lightning_extras.config.values import flag
+from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss
+from lightning_extras.outputs.precision import float32_by_default
+from lightning_extras.outputs.shapes import (
+    TensorLike,
+    as_mask,
+    as_weight,
+    broadcast_to,
+    expand_mask,
+    is_column_of,
+    upcast,
+)
+from lightning_extras.outputs.structure import batch_size_of, flatten
+
+
+class Function(Loss):
+    """Any `function(outputs, targets)` that returns the batch's mean, or a loss for each sample or position.
+
+    Its `from_logits` and `class_dim` don't change the loss. The output's metrics inherit them. With `whole`, that goes
+    for `ignore_index` and `shift` too.
+    """
+
+    extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel", "whole")
+    own_ignore_index: int | None = None  # the label that the function leaves out by itself
+    _may_warn = True
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.has_parameters = self._owns_parameters()
+        self.gives_mean = False
+        self.own_ignore_index = _ignore_index_of(function)
+        # torch's losses score each position by itself.
+        self._may_warn = not str(getattr(unwrapped(function), "__module__", "")).startswith("torch.")
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        super().configure(options)
+        if "whole" in options:
+            self.whole, self._may_warn = flag(options["whole"], f"{self.format.config_path}.whole"), False
+
+    def evaluate(self, outputs: Any, targets: Any, weight: TensorLike, mask: TensorLike) -> LossResult:
+        if not self.whole:
+            return super().evaluate(outputs, targets, weight, mask)
+        leaves: list[Any] = []
+        flatten(outputs, leaves)
+        device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
+        if device is not None and device != self._device:
+            self.move_to(device)
+        values, samples = self._call(outputs, targets), _count_samples(outputs, targets)
+        if values.ndim:
+            unreduced = UnreducedLoss(values, as_mask(mask, values))
+            return self.reduce(unreduced, as_weight(weight, values))
+        self._refuse_for_one_number(weight, mask)
+        return LossResult(values, values * samples, samples)
+
+    def cast_outputs(self, outputs: Tensor) -> Tensor:
+        return outputs if self.has_parameters or not outputs.is_floating_point() else upcast(outputs)
+
+    def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
+        if is_column_of(outputs.shape, targets.shape):
+            targets = targets.reshape(outputs.shape)
+        given_mask, mask = mask, self.format.mask_ignored(targets, mask)
+        needs_float_targets = type(self.function) is nn.MultiLabelSoftMarginLoss
+        if needs_float_targets or outputs.is_floating_point() == targets.is_floating_point():
+            targets = targets.to(outputs.dtype)
+        may_be_rows = targets.is_floating_point() and outputs.shape == targets.shape  # which no label can mark
+        if self.own_ignore_index is not None and (given_mask is None or not may_be_rows):
+            if given_mask is not None:
+                outputs = self._fill_masked_outputs(outputs, targets, given_mask)
+            return self._with_own_ignore_index(outputs, targets, weight, mask)
+        if self.gives_mean:
+            return self._mean(outputs, targets, weight, mask)
+        values = self._call(*self._fill_masked(outputs, targets, mask))
+        if values.ndim == 0:
+            self.gives_mean = True
+            return self._mean(outputs, targets, weight, mask, values if mask is None else None)
+        self._check_shape(values, outputs)
+        if mask is not None and (parts := _parts_of_values(mask, targets, values)) is not None:
+            mask = parts.all(-1)  # a value counts only if all of its targets do
+            if self._may_warn and (mask != parts.any(-1)).any():
+                self._warn("gives one value for several targets, so that value is left out if any of them is ignored")
+            self._may_warn = False  # the check waits for the device
+        return self.reduce(UnreducedLoss(values, mask), weight)
+
+    def _with_own_ignore_index(
+        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None
+    ) -> LossResult:
+        """Give the function the whole batch, with its own ignored label wherever a position doesn't count."""
+        assert self.own_ignore_index is not None
+        if not targets.is_floating_point() and not 0 <= self.own_ignore_index < 128:
+            targets = targets.long()  # a narrower type may not hold the label
+        if mask is not None:
+            targets = targets.where(broadcast_to(mask, targets.shape), self.own_ignore_index)
+        mask = targets != self.own_ignore_index
+        count = mask.sum()
+        # Where nothing counts, the function may divide 0 by 0. That must reach neither the loss nor a gradient.
+        if outputs.requires_grad and (not count.is_cpu or count == 0):
+            outputs = outputs.where(count > 0, outputs.detach())
+        values = self._call(outputs, targets)
+        if values.ndim == 0:
+            self._refuse_for_one_number(weight, None)
+            values = values.where(count > 0, 0)
+            return LossResult(values, values * count, count)
+        self._check_shape(values, outputs)
+        parts = _parts_of_values(mask, targets, values)
+        return self.reduce(UnreducedLoss(values, mask if parts is None else parts.any(-1)), weight)
+
+    def _fill_masked_outputs(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        """Put a harmless value where the mask is off, so that a NaN there reaches no gradient."""
+        if not outputs.is_floating_point():
+            return outputs
+        if mask.ndim > 1 and outputs.ndim > targets.ndim:
+            mask = expand_mask(mask, targets.shape).unsqueeze(self.format.layout(outputs, targets)[1] or -1)
+        return outputs.where(broadcast_to(mask, outputs.shape), 0.5)
+
+    def _fill_masked(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        if mask is None:
+            return outputs, targets
+        mask = broadcast_to(mask, targets.shape)
+        if outputs.shape == targets.shape and outputs.is_floating_point():
+            outputs = outputs.where(mask, 0.5)
+        return outputs, targets.masked_fill(~mask, 0)
+
+    def _mean(
+        self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None, value: Tensor | None = None
+    ) -> LossResult:
+        """Handle a function that returns one number. `value` is that number, if it is known already."""
+        self._refuse_for_one_number(weight, None)
+        count = targets.numel()  # not samples, so that batches with and without masked positions weigh alike
+        if mask is not None:
+            count = int(expand_mask(mask, targets.shape).sum())
+            if count == 0:
+                zero = outputs.ravel()[:0].sum()  # it is part of the graph, and never NaN
+                return LossResult(zero, zero, 0)
+            if count < targets.numel():
+                outputs, targets = self._drop_masked(outputs, targets, mask)
+        value = self._call(outputs, targets) if value is None else value
+        return LossResult(value, value * count, count)
+
+    def _drop_masked(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        kept = self.format.drop_masked(outputs, targets, mask)
+        if self._may_warn and kept[0].ndim < outputs.ndim:
+            # A loss always warns. A metric, which is free of side effects, can be tried.
+            if not self.is_metric or self._depends_on_shape(outputs, targets, mask):
+                self._warn(
+                    f"returns one number, so it gets only the positions that count: outputs of shape "
+                    f"{tuple(outputs.shape)} are flattened to {tuple(kept[0].shape)}"
+                )
+            self._may_warn = False
+        return kept
+
+    def _depends_on_shape(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> bool:
+        """Return whether flattening a batch changes the function's value, even if no position is dropped."""
+        filled = self._fill_masked(outputs, targets, mask)
+        flat = self.format.drop_masked(*filled, torch.ones_like(mask))
+        return not torch.allclose(self._call(*filled), self._call(*flat), rtol=1e-4, equal_nan=True)
+
+    def _warn(self, problem: str) -> None:
+        warnings.warn(
+            f"{self.format.config_path}: {self.name} {problem}. If it needs the shape, set `whole: true` and leave "
+            "those positions out yourself, or give it an `ignore_index` attribute. `whole: false` ends this warning.",
+            stacklevel=2,
+        )
+
+    def _refuse_for_one_number(self, weight: TensorLike, mask: TensorLike) -> None:
+        if weight is not None:
+            wanted = "take sample weights"
+        elif mask is not None:
+            wanted = "take a mask together with `whole`"
+        elif self.reduction in ("sum", "none"):
+            wanted = f"have the reduction {self.reduction!r}"
+        else:
+            return
+        raise self.format.error(
+            f"{self.name} returns one number for the batch, so it can't {wanted}. "
+            "Make it return one for each sample (reduction='none')."
+        )
+
+    def _check_shape(self, values: Tensor, outputs: Tensor) -> None:
+        if values.shape[:1] != (outputs.shape[:1] or (1,)):
+            raise self.format.error(
+                f"{self.name} returned shape {tuple(values.shape)} for outputs of shape "
+                f"{tuple(outputs.shape)}. Return one number, or one for each sample or position."
+            )
+
+    def _call(self, outputs: Any, targets: Any) -> Tensor:
+        if self.has_parameters or self.whole:  # its inputs keep their 16 bits
+            result = self.function(outputs, targets)
+        else:
+            with float32_by_default():
+                result = self.function(outputs, targets)
+        if isinstance(self.function, nn.AdaptiveLogSoftmaxWithLoss):
+            result = -result.output
+        if isinstance(result, numbers.Real):
+            result = torch.tensor(float(result), dtype=torch.float32, device=getattr(outputs, "device", None))
+        if not isinstance(result, Tensor):
+            raise self.format.error(f"{self.name} returned a {type(result).__name__}. Return a tensor.")
+        return upcast(result)
+
+
+def _ignore_index_of(function: Any) -> int | None:
+    """Return the `ignore_index` that is an attribute of the function, or one of the keywords bound to it."""
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    index = bound.get("ignore_index", getattr(function, "ignore_index", None))
+    return int(index) if isinstance(index, numbers.Integral) and not isinstance(index, bool) else None
+
+
+def _count_samples(outputs: Any, targets: Any) -> int:
+    """Return the size of a batch of any form. A detector's targets are a list with a mapping for each image."""
+    if isinstance(targets, list | tuple) and targets and all(isinstance(item, Mapping) for item in targets):
+        return len(targets)
+    return batch_size_of(targets if isinstance(targets, Tensor) and targets.ndim else (outputs, targets))
+
+
+def _parts_of_values(mask: Tensor, targets: Tensor, values: Tensor) -> Tensor | None:
+    """Return the mask with each value's targets on the last axis, or None if no value has several."""
+    return mask.flatten(values.ndim) if mask.shape == targets.shape and mask.ndim > values.ndim else None
