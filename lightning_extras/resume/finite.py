@@ -13,7 +13,7 @@ from lightning_extras.resume.frozen import WEIGHTS
 
 NonFinite = dict[str, list[str]]  # which of "nan", "inf" and "-inf" a weight holds, by its name
 
-_CHECKED_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_CHECKED_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 class FiniteCheck:
@@ -82,15 +82,21 @@ def _kinds_in(value: Any) -> set[str]:
     """
     if hasattr(value, "local_shards"):  # FSDP's kind of shard
         return {kind for shard in value.local_shards() for kind in _kinds_in(shard.tensor)}
-    if hasattr(value, "to_local"):
-        value = value.to_local()
-    if not _is_built(value) or type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta or value.is_nested:
+    if hasattr(value, "__tensor_flatten__"):  # made of others, as a DTensor and torchao's quantized weights are
+        return {kind for name in value.__tensor_flatten__()[0] for kind in _kinds_in(getattr(value, name))}
+    if not _is_built(value) or value.is_meta or value.is_nested or value.dtype not in _CHECKED_TYPES:
         return set()
-    tensor = value.detach() if value.layout == torch.strided else value.detach().to_sparse_coo().coalesce().values()
+    try:
+        return _read_kinds(value.detach())
+    except NotImplementedError:  # a subclass of Tensor may offer only a few operators
+        return set()
+
+
+def _read_kinds(tensor: Tensor) -> set[str]:
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype not in _CHECKED_TYPES:
-        return set()
     with forks_allowed():
         if tensor.sum().isfinite():
             return set()
