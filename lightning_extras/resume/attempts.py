@@ -60,8 +60,9 @@ class SaveAttempts:
             self._writer.write(checkpoint, path, milestone=request.milestone)
             self._writer.together(lambda: self._prune(name))
 
+        is_first_after_resume = self._is_first and self._last_good is not None  # so the settings have worked before
         try:
-            errors = retries.retry(attempt, patient=request.final or request.milestone)
+            errors = retries.retry(attempt, patient=request.final or request.milestone or is_first_after_resume)
         except Exception as error:
             if self._is_first or request.final or not retries.may_pass(error):
                 raise

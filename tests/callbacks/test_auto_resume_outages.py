@@ -36,14 +36,17 @@ def test_training_goes_on_while_the_disk_is_full(background):
     assert_same(weights(trainer), weights(fit("straight", **options)))
 
 
-def test_a_save_is_tried_again_after_longer_and_longer_waits(monkeypatch):
-    failures, waits, replace = iter([0, 1, 1, 1]), [], os.replace
+@pytest.mark.parametrize(("is_resumed", "tries"), [(False, 4), (True, 7)])
+def test_a_save_is_tried_again_after_longer_and_longer_waits(is_resumed, tries, monkeypatch):
+    if is_resumed:
+        fit("run", crash=2)
+    failures, waits, replace = iter([True] * (tries - 1)), [], os.replace
     monkeypatch.setattr(os, "replace", lambda *paths: fail_with_io_error() if next(failures, 0) else replace(*paths))
     monkeypatch.setattr(retries, "_sleep", waits.append)
     monkeypatch.setattr(retries, "FIRST_WAIT", 0.5)
-    with pytest.warns(UserWarning, match="saved .*step_4_epoch_0.pt' at try 4, after OSError.*no answer"):
+    with pytest.warns(UserWarning, match=f"saved .*step_[23]_epoch_0.pt' at try {tries}, after OSError.*no answer"):
         fit("run", resume={"every": 2}, max_epochs=1)
-    assert waits == [0.5, 1, 2] and steps("run") == [2, 4, 6]
+    assert waits == [0.5, 1, 2, 4, 8, 16][: tries - 1] and lx.find_latest_step("run") == 6
 
 
 @both_modes
