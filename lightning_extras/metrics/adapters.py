@@ -299,7 +299,7 @@ class TorchmetricsAdapter(OutputMetric):
     def _value(self) -> Any:
         """Do the work of `compute`, which torchmetrics would make warn if the state was restored and not updated."""
         self._flush()
-        self.check_one_hot()
+        self.check_targets()
         compute = self._replacement_for_compute()
         if self.inner is None or (compute is not None and not self.has_data and not has_peers()):
             return torch.tensor(torch.nan)

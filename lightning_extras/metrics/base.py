@@ -26,6 +26,7 @@ class OutputMetric(Metric):
 
     full_state_update = False
     restored = False
+    saw_nan_targets: Tensor | None = None
     # The options that it takes beside those of its constructor.
     extra_options: ClassVar[tuple[str, ...]] = tuple(OPTIONS)
 
@@ -51,11 +52,24 @@ class OutputMetric(Metric):
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, any_scale: bool) -> ClassBatch:
         """Arrange a batch in which each position has one true class."""
         batch = self.format.classify(upcast(outputs), targets, mask, any_scale=any_scale)
+        self._note_nan_targets(batch, targets)
         if batch.kind == "rows" and self.format.multilabel is not False:
             # The format checks only the first batch. Later ones are noted without a wait, and `compute` raises.
             invalid = and_mask(checks.invalid_distributions(batch.targets), batch.mask).any()
             self.saw_invalid_rows = invalid if self.saw_invalid_rows is None else invalid | self.saw_invalid_rows
         return batch
+
+    def binary(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
+        """Arrange a batch in which each score has a yes/no target of its own."""
+        batch = self.format.binary(upcast(outputs), targets, mask)
+        self._note_nan_targets(batch, targets)
+        return batch
+
+    def _note_nan_targets(self, batch: ClassBatch, given: Tensor) -> None:
+        """Remember for `compute`, without a wait, whether a yes/no target is NaN. It would count as a no."""
+        if batch.kind == "binary" and given.is_floating_point():
+            found = and_mask(batch.targets.isnan(), batch.mask).any()
+            self.saw_nan_targets = found if self.saw_nan_targets is None else found | self.saw_nan_targets
 
     def read_threshold(self, value: float) -> float:
         """Check a threshold. One that can't be a probability applies to the outputs as they are, as in Keras."""
@@ -90,14 +104,16 @@ class OutputMetric(Metric):
             self.looks_one_hot = not masks_single_labels and not and_mask(invalid, mask).any()
         return not self.looks_one_hot
 
-    def check_one_hot(self) -> None:
-        """Raise if any batch since the last reset had targets that were not one-hot."""
+    def check_targets(self) -> None:
+        """Raise if any batch since the last reset had targets that were NaN or not one-hot."""
+        if self.saw_nan_targets is not None and self.saw_nan_targets:
+            raise checks.nan_targets(self.format.config_path)
         if self.saw_invalid_rows is not None and self.saw_invalid_rows:
             raise checks.not_one_hot(self.format.config_path)
 
     def reset(self) -> None:
         super().reset()
-        self.saw_invalid_rows, self.restored = None, False
+        self.saw_invalid_rows, self.saw_nan_targets, self.restored = None, None, False
 
     def running_state(self) -> dict[str, Any]:
         """Return this rank's state for a checkpoint. `nn.Module` has a `state_dict`, which stays empty."""
@@ -158,7 +174,7 @@ class SummedMetric(OutputMetric):
         set_states(self, {"total": total, "count": count})
 
     def compute(self) -> Tensor:
-        self.check_one_hot()
+        self.check_targets()
         return to_result_dtype(self.from_sums(self.total, self.count))
 
     def running_state(self) -> dict[str, Any]:
@@ -173,6 +189,6 @@ class SummedMetric(OutputMetric):
         return self.total.cpu(), self.count.cpu()
 
     def compute_from(self, states: Sequence[Any]) -> Tensor:
-        self.check_one_hot()
+        self.check_targets()
         merged = merge_sums({"sums": pair} for pair in states if pair is not None)
         return to_result_dtype(self.from_sums(*merged["sums"]))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -50,8 +51,10 @@ def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None 
     spec = specs.read_spec(kind, config, config_path, overrides=overrides)
     target = unwrapped(spec.target)
     name = target.label if isinstance(target, OutputMetric) else name_of(spec)
-    if isinstance(target, Metric) or (isinstance(target, type) and issubclass(target, Metric)):
-        metric = _from_metric(_with_given_nones(spec, config, overrides or {}), name)
+    is_metric = isinstance(target, Metric) or (isinstance(target, type) and issubclass(target, Metric))
+    spec = _with_given_nones(spec, config, overrides or {}, is_metric=is_metric)
+    if is_metric:
+        metric = _from_metric(spec, name)
     elif kind == "metric" and spec.name and spec.name not in _BUILT_IN and is_factory(spec):
         metric = _from_factory(spec)
     else:
@@ -61,14 +64,22 @@ def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None 
     return metric
 
 
-def _with_given_nones(spec: ResolvedSpec, config: Any, overrides: dict[str, Any]) -> ResolvedSpec:
+def _with_given_nones(spec: ResolvedSpec, config: Any, overrides: dict[str, Any], *, is_metric: bool) -> ResolvedSpec:
     """Put back an `average` or `reduction` of None. It asks for the single values, where other Nones mean "default"."""
-    if not isinstance(unwrapped(spec.target), type):
-        return spec
     given = {**config, **(config.get("options") or {})} if isinstance(config, dict) else {}
     given |= overrides
-    keys = given.keys() & {"average", "reduction"} & _keywords(spec.target).keys()
-    return replace(spec, options=spec.options | {key: None for key in keys if given[key] is None})
+    for key in ("average", "reduction") if is_metric else ("average",):
+        if key not in given or given[key] is not None:
+            continue
+        if key in _keywords(spec.target):
+            spec = replace(spec, options={**spec.options, key: None})
+        else:
+            warnings.warn(
+                f"{spec.config_path}: {name_of(spec)} has no option {key!r}, so {key}=None has no effect. Leave it "
+                "out. For a value for each class use recall, precision, f1_score or iou.",
+                stacklevel=2,
+            )
+    return spec
 
 
 def _kind_of(name: Any) -> str:
@@ -81,11 +92,12 @@ def _kind_of(name: Any) -> str:
 
 def _from_loss(spec: ResolvedSpec) -> OutputMetric:
     """Build the running mean of a loss or function."""
-    if "reduction" in spec.options and spec.name in _BUILT_IN and spec.target is not nn.KLDivLoss:
+    is_built_in = spec.name in _BUILT_IN or registry.is_replaceable("loss", spec.name or "")
+    if "reduction" in spec.options and is_built_in and spec.target is not nn.KLDivLoss:
         raise spec.error("a metric is a mean, and has no reduction. Leave that option out.")
     loss = make_loss(spec)
     sets_from_logits = spec.target in (LOSSES["bce_with_logits"], LOSSES["sum"], *TORCH_LOSSES)
-    if spec.name in _BUILT_IN and not sets_from_logits and "from_logits" not in spec.options:
+    if is_built_in and not sets_from_logits and "from_logits" not in spec.options:
         loss.format.from_logits = None  # inherit it from the output's loss, or else take probabilities as Keras does
     return means.RootMean(loss) if spec.target is _RMSE else means.LossMean(loss)
 

@@ -7,7 +7,7 @@ from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice
 from lightning_extras.metrics.base import SummedMetric
 from lightning_extras.outputs.format import ClassBatch
-from lightning_extras.outputs.shapes import broadcast_to, upcast
+from lightning_extras.outputs.shapes import broadcast_to
 from lightning_extras.outputs.sums import Sums
 
 # Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
@@ -41,7 +41,7 @@ class Confusion(SummedMetric):
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
         multilabel = self.is_multilabel(outputs, targets, mask)
         if multilabel:
-            batch = self.format.binary(upcast(outputs), targets, mask)
+            batch = self.binary(outputs, targets, mask)
         else:
             batch = self.classify(outputs, targets, mask, any_scale=True)
         factors = torch.ones((), dtype=widest_float(outputs.device), device=outputs.device).expand(batch.positions)

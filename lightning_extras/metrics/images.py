@@ -6,6 +6,9 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import image
 
+from lightning_extras.config.values import number
+from lightning_extras.outputs.shapes import upcast
+
 
 class PSNR(image.PeakSignalNoiseRatio):
     """The peak signal-to-noise ratio of the mean squared error over all pixels, in decibels."""
@@ -34,13 +37,13 @@ class SSIM(image.StructuralSimilarityIndexMeasure):
         if not self._knows_range:
             _check_unit_range(target, "ssim")
             self._knows_range = True
-        super().update(preds, target)
+        super().update(upcast(preds), target)
 
 
 def _read_range(data_range: Any) -> Any:
-    if isinstance(data_range, list):  # YAML has no tuples
+    if isinstance(data_range, list | tuple):  # YAML has no tuples
         return tuple(data_range)
-    return 1.0 if data_range is None else data_range
+    return 1.0 if data_range is None else number(data_range, "data_range", minimum=1e-12)
 
 
 def _check_unit_range(targets: Tensor, name: str) -> None:

@@ -9,6 +9,7 @@ from torchmetrics.text import Perplexity
 from lightning_extras.config.devices import widest_float
 from lightning_extras.metrics import families
 from lightning_extras.metrics.base import OutputMetric
+from lightning_extras.metrics.images import PSNR, SSIM
 from lightning_extras.metrics.order import ordered_scores
 from lightning_extras.metrics.r2 import R2Score
 from lightning_extras.outputs.format import ClassBatch, OutputFormat
@@ -48,7 +49,7 @@ def class_inputs(
         if classes.kind == "binary":
             scores = torch.stack([1 - scores, scores], -1)
         return ClassBatch("labels", scores, labels, classes.mask, classes.dim)
-    binary = metric.format.binary(outputs, targets, mask)
+    binary = metric.binary(outputs, targets, mask)
     scores, labels = _scores(metric.format, binary, reads), binary.labels()
     if task == "binary" or dim is None:
         return ClassBatch("binary", scores, labels, binary.mask, None)
@@ -103,7 +104,7 @@ def segmentation_inputs(metric: OutputMetric, batch: OutputBatch) -> tuple[Tenso
     """Return predictions and targets as `(N, C, ...)` maps of 0 and 1. Both are 0 where a position doesn't count."""
     outputs, targets, _, mask = batch
     if metric.format.multilabel or metric.format.layout(outputs, targets)[0] == "binary":
-        binary = metric.format.binary(outputs, targets, mask)
+        binary = metric.binary(outputs, targets, mask)
         maps, mask = (metric.exceeds(binary, 0.5), binary.targets > 0.5), binary.mask
     else:
         classes = metric.classify(outputs, targets, mask, any_scale=True)
@@ -138,6 +139,8 @@ def plain_inputs(metric: OutputMetric, inner: Metric | None, batch: OutputBatch)
     if not outputs.is_floating_point():
         return outputs, targets
     outputs = upcast(outputs)
+    if metric.format.from_logits and isinstance(inner, PSNR | SSIM):
+        outputs = outputs.sigmoid()
     return outputs, targets.to(outputs.dtype) if targets.is_floating_point() else targets
 
 

@@ -10,7 +10,7 @@ from lightning_extras.config.values import integer
 from lightning_extras.losses.base import Loss, UnreducedLoss, apply_weights
 from lightning_extras.metrics.base import SummedMetric
 from lightning_extras.outputs.format import ClassBatch, OutputFormat
-from lightning_extras.outputs.shapes import align, expand_mask, shapes_match, upcast
+from lightning_extras.outputs.shapes import align, expand_mask, shapes_match
 from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import Sums
 
@@ -68,7 +68,7 @@ class BinaryAccuracy(Accuracy):
     extra_options = ("from_logits", "ignore_index", "shift")
 
     def arrange(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
-        return self.format.binary(upcast(outputs), targets, mask)
+        return self.binary(outputs, targets, mask)
 
 
 class TopK(SummedMetric):

@@ -40,7 +40,7 @@ def check_logits(rows: Tensor, config_path: str) -> None:
 def check_targets(kind: str, targets: Tensor, classes: int, config_path: str) -> None:
     """Raise if the targets are not valid yes/no values, one-hot rows or labels, as `kind` requires."""
     if targets.isnan().any():
-        raise ValueError(f"{config_path}: some targets are NaN. Leave them out with `mask=~targets.isnan()`.")
+        raise nan_targets(config_path)
     if kind == "rows" and invalid_distributions(targets).any():
         raise not_one_hot(config_path)
     if kind == "binary" and ((targets < 0) | (targets > 1)).any():
@@ -62,10 +62,15 @@ def check_targets(kind: str, targets: Tensor, classes: int, config_path: str) ->
         )
 
 
+def nan_targets(config_path: str) -> ValueError:
+    """Return the error for missing targets that no mask leaves out."""
+    return ValueError(f"{config_path}: some targets are NaN. Leave them out with `mask=~targets.isnan()`.")
+
+
 def not_one_hot(config_path: str) -> ValueError:
     """Return the error for multi-label targets that were given where one-hot rows are needed."""
     return ValueError(
         f"{config_path}: takes one-hot targets, but some rows don't sum to 1. For multi-label targets use the loss "
-        "bce_with_logits and the metric binary_accuracy; dice, precision and the like take `multilabel: true`. "
+        "bce_with_logits and the metric binary_accuracy; focal, dice, precision and the like take `multilabel: true`. "
         "Leave empty rows out with a mask."
     )

@@ -63,6 +63,38 @@ def test_average_none_gives_a_value_for_each_class(name):
     assert_close(lx.build_metric({"name": name, "average": "macro"}, average=None)(scores, labels), expected)
 
 
+def test_average_none_reaches_a_function_and_warns_where_there_is_no_average():
+    def own(outputs, targets, average="macro"):
+        return torch.tensor(float(average is None))
+
+    assert lx.build_metric(own, average=None)(torch.ones(2), torch.ones(2)) == 1
+    with pytest.warns(UserWarning, match="accuracy has no option 'average'"):
+        lx.build_metric("accuracy", average=None)
+
+
+@pytest.mark.parametrize("name", ["accuracy", "binary_accuracy", "f1", "auc"])
+def test_a_target_that_is_nan_in_a_later_batch_raises_unless_it_is_masked(name):
+    metric, scores, targets = lx.build_metric(name), torch.tensor([0.2, 0.9, 0.7]), torch.tensor([0, 1, torch.nan])
+    metric.update(scores, targets, mask=~targets.isnan())
+    assert metric.compute() == 1
+    metric.update(scores, targets)
+    with pytest.raises(ValueError, match="some targets are NaN"):
+        metric.compute()
+
+
+@pytest.mark.parametrize("name", ["psnr", "ssim", "focal"])
+def test_logits_and_their_probabilities_have_the_same_value(name):
+    logits, targets = torch.randn(2, 1, 12, 12), torch.rand(2, 1, 12, 12)
+    expected = lx.build_metric(name)(logits.sigmoid(), targets)
+    assert_close(lx.build_metric(name, from_logits=True)(logits, targets), expected)
+
+
+@pytest.mark.parametrize("name", ["psnr", "ssim"])
+def test_images_may_be_bytes(name):
+    x, y = torch.randint(256, (2, 2, 1, 12, 12), dtype=torch.uint8)
+    assert_close(lx.build_metric(name, data_range=255)(x, y), lx.build_metric(name)(x / 255, y / 255))
+
+
 @pytest.mark.parametrize(
     ("spec", "columns", "words"),
     [
@@ -106,6 +138,7 @@ def test_masked_samples_leave_images_and_maps():
     ("spec", "outputs", "targets", "mask", "words"),
     [
         ("psnr", torch.ones(2, 4), torch.full((2, 4), 255.0), None, "data_range"),
+        ({"name": "psnr", "data_range": 0}, None, None, None, "data_range: 0 is too small"),
         ("ssim", torch.ones(2, 1, 12, 12), -torch.ones(2, 1, 12, 12), None, "data_range"),
         ("signal_noise_ratio", torch.ones(2, 4), torch.ones(2, 4), torch.eye(2, 4), "Mask whole samples"),
         ("multilabel_accuracy", torch.ones(4, 1), torch.ones(4, 1), None, "binary form"),
