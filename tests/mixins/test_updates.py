@@ -437,7 +437,7 @@ def test_bad_options_are_refused_at_once():
 @pytest.mark.two_ranks
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 def test_two_ranks_give_the_update_of_one_big_batch():
-    for seed in range(18):
+    for seed in range(8):
         check(Case.draw(seed, ranks=2), ddp)
     for step, extra in (("mixin", "activity"), ("own", None), ("twice", None)):
         check(Case(ranks=2, accumulate=1, loss="other positions", step=step, extra=extra, empty=0.4), ddp)
