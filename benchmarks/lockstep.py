@@ -40,7 +40,7 @@ class Turns(L.Callback):
         self.following.go.release()
 
 
-def side_by_side(runs, steps, turn=10):
+def side_by_side(runs, steps, turn=10, **trainer_options):
     """Train each (module, loader, callbacks) for about `steps` batches, and return its seconds a step in each turn."""
     turns = [Turns(turn) for _ in runs]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(runs)) as pool:
@@ -56,6 +56,7 @@ def side_by_side(runs, steps, turn=10):
                 enable_checkpointing=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
+                **trainer_options,
             )
             fits.append(pool.submit(trainer.fit, module, loader))
         turns[0].go.release()

@@ -1,4 +1,4 @@
-"""What `MultiOptim` and `HealthMonitor` add to a step, how group building scales, and what the import costs."""
+"""What `MultiOptim`, `HealthMonitor` and exact updates add to a step, how groups scale, and what the import costs."""
 
 import argparse
 import logging
@@ -12,7 +12,7 @@ import torch
 from lockstep import added, side_by_side
 from torch import nn
 from torch.nn import functional as F
-from training_step import Epoch, Silent, WithMixins, make_batches
+from training_step import ByHand, Epoch, Silent, WithMixins, make_batches
 
 import lightning_extras as lx
 
@@ -52,6 +52,14 @@ class Manual(Joined):
         self.lr_schedulers().step()
 
 
+def time_accumulation(width, data, steps):
+    """Print what a batch takes under accumulation, where the mixins weight it by its count and the peers don't."""
+    runs = [(module, data, []) for module in (Silent(width), ByHand(width, fused=True), WithMixins(width))]
+    silent, by_hand, own = side_by_side(runs, steps, turn=12, accumulate_grad_batches=4)
+    print(f"Accumulating 4, W={width}: the mixins add {added(own, by_hand)} to the module by hand")
+    print(f"Accumulating 4, W={width}: they add {added(own, silent)} to one that logs nothing")
+
+
 def time_groups(count):
     model = nn.ModuleDict({part: nn.Sequential(*(nn.Linear(1, 1) for _ in range(count // 4))) for part in "ab"})
     groups = {"odd": {"params": "a.*[13579].*", "lr": 0.1}}
@@ -78,6 +86,7 @@ def main():
     for width in (128, 1024):
         peer, own = side_by_side([(Manual(width), data, []), (Joined(width), data, [])], steps)
         print(f"MultiOptim adds to manual optimization, W={width}: {added(own, peer)}")
+        time_accumulation(width, data, steps)
     monitors = {"none": [], **{mode: [lx.HealthMonitor(on_nonfinite=mode)] for mode in ("raise", "skip")}}
     # Turns of 50 steps, so that each has one of the monitor's logging steps.
     peer, *others = side_by_side([(WithMixins(1024), data, item) for item in monitors.values()], steps, turn=50)
