@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pkgutil
 import re
+import threading
 from pathlib import Path
 
 import lightning as L
@@ -19,6 +20,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
 from examples import digits
+from lightning_extras.checkpoints.background import wait_for_saves
+from lightning_extras.resume.finite import FiniteCheck
 from tests.support import ROOT, make_trainer
 from tests.support.accelerator import DEVICE, install, make_device_trainer, on_cpu
 from tests.support.classification import METRICS, Net, data, expected, loader, logged
@@ -184,6 +187,18 @@ def test_a_full_disk_costs_a_save_and_a_divergence_the_run(background):
     with caught() as warnings, pytest.raises(FloatingPointError, match="(?s)by step 6.*step_2_epoch_0"):
         trainer.fit(model, loader(*data(64)))
     assert len(warnings) == 1 and "could not save" in warnings[0]
+
+
+@pytest.mark.in_child
+def test_a_slow_background_save_is_checked_and_written_during_ordinary_steps(monkeypatch):
+    install("cuda")
+    gate, faults = threading.Event(), FiniteCheck.faults
+    monkeypatch.setattr(FiniteCheck, "faults", lambda *all_: gate.wait(60) and faults(*all_))
+    finish = At(7, lambda: (gate.set(), wait_for_saves()))
+    trainer = make_device_trainer(max_epochs=1, callbacks=[lx.AutoResume("run", every=5), finish], busy=[5])
+    trainer.fit(Net(optimizer="adamw"), loader(*data(64)))
+    assert checked_steps(trainer) == 6
+    assert torch.load("run/step_5_epoch_0.pt")["global_step"] == 5
 
 
 @everywhere

@@ -13,6 +13,7 @@ It knows nothing of streams, pinned memory, real kernels or their rounding. It i
 
 import contextlib
 import functools
+import threading
 import traceback
 from pathlib import Path
 
@@ -66,6 +67,8 @@ class Device(backend_registration._DummyBackendModule):
         self.wait("synchronize")
 
     def wait(self, cause):
+        if threading.current_thread() is not threading.main_thread():
+            return  # it holds up no step: a background save reads its own copy of the state
         self.waits.append(cause)
         if not self.may_wait and not is_called_from(UPSTREAM_WAITS):
             raise AssertionError(f"An ordinary step waits for the device, in {cause}")
