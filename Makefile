@@ -9,10 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py fit --config examples/digits.yaml
 
-test: .venv/.dev
+test: .venv/.dev .venv/timm
 	$(BIN)/python -m pytest -n 2
 
-quick: .venv/.dev
+quick: .venv/.dev .venv/timm
 	$(BIN)/python -m pytest -n 2 -m "not slow and not in_child and not two_ranks"
 
 # The tests that need CUDA, and the benchmarks on it.
@@ -27,6 +27,11 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tests load timm's schedulers alone. It lies apart, since it would bring torchvision, and transformers would import both.
+.venv/timm: .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $@ -c constraints.txt timm
+	touch $@
 
 # torch goes first, so that no other package picks its version. Compiling all that is installed would take minutes.
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt

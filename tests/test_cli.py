@@ -74,6 +74,79 @@ def test_a_whole_spec_replaces_the_earlier_one():
     assert optimizers("--model.optimizer.rest=sgd", text=DEMO)["rest"] == {"name": "sgd"}
 
 
+RECIPE = """
+model:
+  optimizer:
+    matrices: {name: muon, lr: 0.02, params: "net.*", ndim: 2, exclude: net.3.*, clip_norm: 1.0,
+               schedules: {momentum: {name: linear, start: 0.85, end: 0.95, total: 300}}}
+    rest: {name: adamw, lr: 1e-3, no_decay: auto, layer_decay: 0.75,
+           groups: {head: {params: "net.3.*", ndim: [1, 2], lr_scale: 10}},
+           scheduler: {name: cosine, warmup: 5%, options: {min_lr: 1e-6}}}
+"""
+
+
+def test_a_recipe_in_yaml_equals_its_mapping_and_survives_print_config(capsys):
+    expected = Net(optimizer=yaml.safe_load(RECIPE)["model"]["optimizer"])
+    assert build(text=RECIPE).model.optimizer_plan() == expected.optimizer_plan()
+    with pytest.raises(SystemExit):
+        build("--print_config", text=RECIPE)
+    assert optimizers(text=capsys.readouterr().out) == expected._lx_optimizer_config
+
+
+def test_each_field_of_a_recipe_can_be_overridden():
+    changes = {
+        "matrices.ndim=[2, 4]": {"ndim": [2, 4]},
+        "matrices.exclude=net.4.*": {"exclude": ["net.4.*"]},
+        "matrices.clip_norm=2e-1": {"clip_norm": 0.2},
+        "matrices.schedules={momentum: {end: 0.9}}": {
+            "schedules": {"momentum": {"name": "linear", "start": 0.85, "end": 0.9, "total": "300 steps"}}
+        },
+        "rest.layer_decay=0.9": {"layer_decay": 0.9},
+        "rest.layers=net": {"layers": ["net"]},
+        "rest.clip_value=3": {"clip_value": 3},
+        "rest.no_decay=[true, net.3.weight]": {"no_decay": [True, "net.3.weight"]},
+        "rest.groups={head: {ndim: 1, lr_scale: 2}}": {
+            "groups": {"head": {"params": ["net.3.*"], "ndim": [1], "lr_scale": 2}}
+        },
+    }
+    expected = optimizers(text=RECIPE)
+    for override, change in changes.items():
+        expected[override.partition(".")[0]] |= change
+    assert optimizers(*(f"--model.optimizer.{item}" for item in changes), text=RECIPE) == expected
+
+
+def test_one_value_deep_in_a_lone_recipe_can_be_overridden():
+    text = """model: {optimizer: {name: sgd, weight_decay: 1, groups: {head: {params: net.3.*, lr_scale: 2}},
+        schedules: {weight_decay: {name: linear, end: 0.5}}, scheduler: {name: plateau}}}"""
+    overrides = ["groups.head.lr_scale=3", "schedules.weight_decay.end=0.1", "scheduler.interval=validation"]
+    config = optimizers(*(f"--model.optimizer.{item}" for item in overrides), text=text)[""]
+    assert config["groups"] == {"head": {"params": ["net.3.*"], "lr_scale": 3}}
+    assert config["schedules"] == {"weight_decay": {"name": "linear", "end": 0.1}}
+    assert config["scheduler"]["interval"] == "validation"
+
+
+def test_a_class_as_an_option():
+    import pytorch_optimizer
+
+    text = "model: {optimizer: {name: pytorch_optimizer.SAM, lr: 0.1, options: {base_optimizer: torch.optim.SGD}}}"
+    assert pytorch_optimizer.SAM.__name__ in build(text=text).model.optimizer_plan()
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ("scheduler: {name: cosine, min_lr: 1e-6}", "write `options: {min_lr: 1e-06}`"),
+        ("scheduler: {name: cosine, warmup_ratio: 0.1}", "Write `warmup: 10%`"),
+        ("groups: {head: {params: net.3.*, scheduler: cosine}}", "A group follows its optimizer's"),
+        ("schedules: {beta1: {name: linear, ende: 0.5}}", "Did you mean 'end'"),
+    ],
+)
+def test_other_tools_words_get_the_same_advice_in_yaml(capsys, fields, advice):
+    message = " ".join(refusal(capsys, text=f"model: {{optimizer: {{name: adamw, {fields}}}}}").split())
+    assert advice in message
+    assert "Did you mean 'scheduler'" not in message
+
+
 def test_labels_take_bare_names():
     text = "model: {optimizer: {g: {name: adam, params: net.0.*}, d: sgd}}"
     assert optimizers(text=text) == {"g": {"name": "adam", "params": ["net.0.*"]}, "d": {"name": "sgd"}}

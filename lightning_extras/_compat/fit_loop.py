@@ -57,6 +57,11 @@ def check_names(trainer: Trainer, *, exact: bool) -> None:
         require_names("AutoResume's exact=True", "lightning", trainer, EXACT_NAMES)
 
 
+def check_validation_names(trainer: Trainer, feature: str) -> None:
+    """Raise if this release of Lightning lacks a name that `validates_only_to_stop` uses."""
+    require_names(feature, "lightning", trainer, ["fit_loop._data_fetcher", "fit_loop.epoch_loop._should_check_val_fx"])
+
+
 def around_restore(trainer: Trainer, around: Callable[..., None]) -> AbstractContextManager[None]:
     """Intercept the load at the start of a run, which takes `(path, weights_only)`. No hook can change that `path`."""
     return intercept(trainer._checkpoint_connector, "_restore_modules_and_callbacks", around)

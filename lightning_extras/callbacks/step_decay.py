@@ -35,6 +35,10 @@ class StepDecay(Callback):
         # A sharded checkpoint loads only the keys that the groups already have.
         for optimizer in trainer.optimizers:
             for group in optimizer.param_groups:
+                if group.get("lr") is None:
+                    raise ValueError(
+                        f"StepDecay: {type(optimizer).__name__} has no rate to decay. Give it one, or remove StepDecay."
+                    )
                 set_decay(group, group.get(DECAY, 1.0))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -18,7 +18,10 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_extras._compat.cli import read_override
 from lightning_extras.config.errors import suggest
+from lightning_extras.config.other_tools import advice_on_setting
 from lightning_extras.config.types import (
+    OPTIMIZER_ONLY,
+    CurveSpec,
     GroupSpec,
     InitializerSpec,
     LossSpec,
@@ -27,6 +30,7 @@ from lightning_extras.config.types import (
     OptimizerSpec,
     SchedulerSpec,
     SpecBase,
+    not_in_a_group,
 )
 
 _NAMELESS = "its spec is a bare name or has no name: write it as {name: ...}."
@@ -48,26 +52,40 @@ def _whole_spec_type(spec: type[SpecBase], *, min_fields: int) -> Any:
     return type(spec.__name__, (base,), {"__new__": new, "__annotations__": types, "__module__": __name__})
 
 
-def _unknown_fields(value: Any, path: tuple[str, ...], known: list[str]) -> Iterator[str]:
-    """Yield a message for each key of a spec in `value` that is not among the `known` fields."""
+def _unknown_fields(value: Any, path: tuple[str, ...], spec: type[SpecBase]) -> Iterator[str]:
+    """Yield a message for each key of a spec in `value` that is not a field of its class."""
     items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
-    is_spec = "name" in items or "params" in items
+    is_spec = "name" in items or "params" in items or (path[-2:-1] == ("groups",) and spec is OptimizerSpec)
     for key, item in items.items():
-        if is_spec and key not in known:
-            yield _unknown_field((*path, str(key)), item, known)
+        if is_spec and (message := _unknown_field((*path, str(key)), item, spec)):
+            yield message
         elif key != "options" and isinstance(item, Mapping | list):
-            yield from _unknown_fields(item, (*path, str(key)), known)
+            yield from _unknown_fields(item, (*path, str(key)), spec)
 
 
-def _unknown_field(path: tuple[str, ...], value: Any, known: list[str]) -> str:
-    hint = suggest(path[-1], known)
-    return f"{'.'.join(path)}: no such field (given {value!r}). {hint} Other arguments go under `options`."
+def _unknown_field(path: tuple[str, ...], value: Any, spec: type[SpecBase]) -> str | None:
+    """Return the message for the key at the end of `path` in a config of `spec`s, or None if it is a field."""
+    key, advice = path[-1], None
+    if spec is OptimizerSpec:
+        advice = advice_on_setting(key, value)
+        if path[-2:-1] == ("scheduler",):
+            spec = SchedulerSpec
+        elif path[-3:-2] == ("schedules",):
+            spec = CurveSpec
+        elif path[-3:-2] == ("groups",):
+            spec = GroupSpec
+            advice = not_in_a_group(key) if key in OPTIMIZER_ONLY else advice
+    known = [field.name for field in dataclasses.fields(spec)]
+    if key in known:
+        return None
+    advice = advice or f"{suggest(key, known)} Other arguments go under `options`."
+    return f"{'.'.join(path)}: no such field (given {value!r}). {advice}"
 
 
 class _Explainer(type):
     """The last member of each union. It accepts no value, and only adds our message to jsonargparse's errors."""
 
-    known: list[str]
+    spec: type[SpecBase]
 
     def __instancecheck__(cls, value: Any) -> bool:
         if override := read_override(value):
@@ -75,18 +93,17 @@ class _Explainer(type):
             path = tuple(key.split("."))
             if "options" in path[:-1]:
                 raise ValueError(f"{key}: under a label, `options` can be set only as a whole: options='{{...}}'.")
-            if path[-1] not in cls.known:
-                raise ValueError(_unknown_field(path, given, cls.known))
+            if message := _unknown_field(path, given, cls.spec):
+                raise ValueError(message)
             raise ValueError(f"{key}: {given!r} has the wrong type, or {_NAMELESS}")
         if isinstance(value, Mapping | list):
-            raise ValueError(next(_unknown_fields(value, (), cls.known), f"A field has the wrong type, or {_NAMELESS}"))
+            raise ValueError(next(_unknown_fields(value, (), cls.spec), f"A field has the wrong type, or {_NAMELESS}"))
         return False
 
 
-def _config_type(spec: type[SpecBase], *nested: type[SpecBase], listed: bool = False) -> Any:
+def _config_type(spec: type[SpecBase], *, listed: bool = False) -> Any:
     """Return the union of all spellings of a config: a name, a spec, labelled specs and, if `listed`, lists of them."""
-    known = list(dict.fromkeys(field.name for item in (spec, *nested) for field in dataclasses.fields(item)))
-    explainer = _Explainer("Checked", (), {"known": known, "__module__": __name__})
+    explainer = _Explainer("Checked", (), {"spec": spec, "__module__": __name__})
     item: Any = Name | spec | None
     # Lists come before the named tuples, which would take their items for fields.
     flat = GenericAlias(list, item)  # on its own first, or `+=` would append to each item
@@ -105,7 +122,7 @@ if TYPE_CHECKING:
     MetricsConfig = str | MetricSpec | Mapping[str, Any] | list[Any]
     InitializerConfig = str | InitializerSpec | Mapping[str, Any]
 else:
-    OptimizerConfig = _config_type(OptimizerSpec, GroupSpec, SchedulerSpec)
+    OptimizerConfig = _config_type(OptimizerSpec)
     LossConfig = _config_type(LossSpec, listed=True)
     MetricsConfig = _config_type(MetricSpec, listed=True)
     InitializerConfig = _config_type(InitializerSpec)

@@ -21,14 +21,18 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     >>> suggest("zzz", ["adamw", "sgd"])
     "Choose from 'adamw', 'sgd'."
     """
-    spellings = {normalize(choice): choice for choice in choices}
-    near = difflib.get_close_matches(normalize(str(word))[:200], spellings, n=3)
-    if near:
-        return f"Did you mean {' or '.join(repr(spellings[key]) for key in near)}?"
-    if not spellings:
+    others = list({normalize(choice): choice for choice in choices if choice != word}.values())
+    if near := nearest(word, others):
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    if not others:
         return "There are none to choose from."
-    listed = ", ".join(map(repr, list(spellings.values())[:12]))
-    return f"Choose from {listed}{', ...' if len(spellings) > 12 else '.'}"
+    return f"Choose from {', '.join(map(repr, others[:12]))}{', ...' if len(others) > 12 else '.'}"
+
+
+def nearest(word: object, choices: Iterable[str], *, likeness: float = 0.6) -> list[str]:
+    """Return up to three choices that are spelt much like `word`, the nearest first."""
+    spellings = {normalize(choice): choice for choice in choices}
+    return [spellings[key] for key in difflib.get_close_matches(normalize(str(word))[:200], spellings, 3, likeness)]
 
 
 def list_some(items: Sequence[str], limit: int = 3) -> str:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -31,9 +31,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
-    """Return every parameter once, in the model's order, with all of its clean names (a tied weight has several)."""
-    names: dict[nn.Parameter, list[str]] = {}
+def clean_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module that is no wrapper, after the clean prefix of its members' names, such as "net.0."."""
     prefixes: dict[str, str] = {}  # for each module's path, the clean prefix of its children
     wrappers: set[str] = set()
     for path, module in model.named_modules(remove_duplicate=False):
@@ -42,9 +41,16 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
         prefixes[path] = f"{prefix}{own}." if path and parent not in wrappers else prefix
         if unwrap(module) is not module:
             wrappers.add(path)
-            continue
+        else:
+            yield prefixes[path], module
+
+
+def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """Return every parameter once, in the model's order, with all of its clean names (a tied weight has several)."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for prefix, module in clean_modules(model):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            names.setdefault(parameter, []).append(prefixes[path] + name)
+            names.setdefault(parameter, []).append(prefix + name)
     return names
 
 

@@ -1,13 +1,14 @@
 """The names of optimizers, schedulers, losses, metrics, initializers and activations."""
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
+from lightning_extras.config.dotted_paths import find_loaded, is_hugging_face_schedule
 from lightning_extras.config.errors import normalize, suggest
+from lightning_extras.config.other_tools import advice_on_name
 from lightning_extras.config.values import choice
 
 Factory = Callable[..., Any]
@@ -71,7 +72,7 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     """Return the listed spelling of `name`, and its factory."""
     table, key = _TABLES[kind], normalize(name)
     if "." in name:
-        found = _imported_class(kind, name.strip(), config_path)
+        found = _imported(kind, name.strip(), config_path)
         return found.__name__, found
     if is_replaceable(kind, name):
         return table.replaceable[key]
@@ -80,7 +81,8 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
             if normalize(point.name) == key:
                 register(kind, point.name, point.load())
     if key not in table.entries:
-        raise ValueError(f'{config_path}: unknown name {name!r}. {suggest(name, names(kind))} See lx.names("{kind}").')
+        advice = advice_on_name(kind, name) or f'{suggest(name, names(kind))} See lx.names("{kind}").'
+        raise ValueError(f"{config_path}: unknown name {name!r}. {advice}")
     return table.entries[key]
 
 
@@ -109,23 +111,19 @@ def _entry_points(kind: str) -> metadata.EntryPoints:
     return metadata.entry_points(group=f"lightning_extras.{kind}")
 
 
-def _imported_class(kind: str, path: str, config_path: str) -> type:
-    """Find a class without importing anything, since the path may come from a checkpoint."""
+def _imported(kind: str, path: str, config_path: str) -> Any:
+    """Return the class of that kind, or Hugging Face's schedule, that a dotted path names."""
     base = _TABLES[kind].base
     if base is None:
         raise ValueError(
             f"{config_path}: {path!r} is a dotted path, but {kind}s are not classes. Use lx.register for it."
         )
-    module_name, _, attribute = path.rpartition(".")
-    if module_name not in sys.modules:
-        raise ValueError(
-            f"{config_path}: {path!r} is in a module that the program has not imported. "
-            f"Add `import {module_name}` to it."
-        )
-    members = vars(sys.modules[module_name])  # not getattr: a lazy module would import
-    fitting = {key: item for key, item in members.items() if isinstance(item, type) and issubclass(item, base)}
-    if attribute not in fitting:
-        raise ValueError(
-            f"{config_path}: {path!r} is not a loaded {base.__name__} class. {suggest(attribute, fitting)}"
-        )
-    return fitting[attribute]
+    if advice := advice_on_name(kind, path):
+        raise ValueError(f"{config_path}: {advice}")
+
+    def fits(item: Any) -> bool:
+        if isinstance(item, type):
+            return issubclass(item, base)
+        return kind == "scheduler" and is_hugging_face_schedule(item)
+
+    return find_loaded(path, fits, f"{base.__name__} class", config_path)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 import yaml
 
 from lightning_extras.config import registry
-from lightning_extras.config.errors import suggest
+from lightning_extras.config.errors import nearest, suggest
 from lightning_extras.config.types import SpecBase
 from lightning_extras.config.values import read_numbers
 
@@ -91,9 +92,12 @@ def read_spec(
     config_path: str,
     *,
     fields: Collection[str] = (),
+    later_fields: Collection[str] = (),
     overrides: Mapping[str, Any] | None = None,
 ) -> ResolvedSpec:
     """Look up a spec's name, and sort its keys into `fields` and options. `overrides` are a factory's keywords.
+
+    `later_fields` are those that the first release passed on as options. See `take_later_fields`.
 
     >>> spec = read_spec("optimizer", {"name": "AdamW", "lr": "1e-3", "no_decay": True}, "opt", fields=["no_decay"])
     >>> spec.name, spec.fields, spec.options
@@ -104,10 +108,10 @@ def read_spec(
         raise ValueError(
             f"{config_path}: the mapping with keys {list(spec)} has no 'name'. Add the {kind}'s name to it."
         )
-    given = spec if isinstance(spec, dict) else {"name": spec}
-    target = given.pop("name")
-    given = merge_options(given, config_path)
-    given |= _without_none(plain(overrides or {}, config_path))
+    flat = spec if isinstance(spec, dict) else {"name": spec}
+    target = flat.pop("name")
+    keywords = _without_none(plain(overrides or {}, config_path))
+    given = merge_options(flat, config_path) | keywords
 
     name = None
     if isinstance(target, str):
@@ -118,7 +122,17 @@ def read_spec(
             "'name' has one ('name' can't be a label)."
         )
     own = {key: given.pop(key) for key in fields if key in given}
+    own |= take_later_fields(given, _without_none(flat) | keywords, later_fields, target)
     return ResolvedSpec(config_path, name, target, own, read_numbers(given))
+
+
+def take_later_fields(
+    options: dict[str, Any], flat: Mapping[str, Any], fields: Collection[str], target: Any
+) -> dict[str, Any]:
+    """Move these fields out of `options`, unless they came from under `options` or `target` has such an argument."""
+    given = [key for key in fields if flat.get(key) is not None]
+    arguments = named_arguments(target) if given else {}
+    return {key: options.pop(key) for key in given if key not in arguments}
 
 
 def merge_options(mapping: Mapping[str, Any], config_path: str) -> dict[str, Any]:
@@ -151,19 +165,42 @@ def accepted_options(factory: Callable[..., Any], *, skip: int = 0) -> dict[str,
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
+def named_arguments(factory: Any) -> dict[str, inspect.Parameter]:
+    """Return the arguments that `factory` names. A class that takes `**kwargs` may hand them to its base classes."""
+    named: dict[str, inspect.Parameter] = {}
+    for item in [factory, *getattr(unwrapped(factory), "__mro__", ())[1:]]:
+        try:
+            parameters = inspect.signature(item).parameters.values()
+        except (TypeError, ValueError):  # an instance, or written in C
+            break
+        for parameter in parameters:
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                named.setdefault(parameter.name, parameter)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return named
+
+
 def check_options(
-    spec: ResolvedSpec, *, skip: int = 0, also: Collection[str] = (), supplied: Collection[str] = ()
+    spec: ResolvedSpec,
+    *,
+    skip: int = 0,
+    also: Collection[str] = (),
+    supplied: Collection[str] = (),
+    advise: Callable[[str, Any], str | None] = lambda key, value: None,
 ) -> None:
     """Refuse an option that the spec's factory doesn't take, or the lack of one that it needs.
 
     `also` has further words to suggest, such as the spec's fields. `supplied` has options that the caller will add.
+    `advise` may return a better hint for an unknown option than the nearest word.
     """
     accepted = accepted_options(spec.target, skip=skip)
     if accepted is None:
+        _warn_of_near_misses(spec, also, advise)
         return
     for key, value in spec.options.items():
         if key not in accepted:
-            raise unknown_option(spec, key, [*accepted, *also], describe(spec))
+            raise unknown_option(spec, key, [*accepted, *also], describe(spec), advise(key, value))
         if isinstance(accepted[key].default, bool) and isinstance(value, str):
             raise ValueError(f"{spec.config_path}.{key}: {value!r} is text. Write true or false, without quotes.")
     for key, parameter in accepted.items():
@@ -171,9 +208,27 @@ def check_options(
             raise spec.error(f"{describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
 
 
-def unknown_option(spec: ResolvedSpec, key: str, known: Iterable[str], name: str) -> ValueError:
+def _warn_of_near_misses(spec: ResolvedSpec, also: Collection[str], advise: Callable[[str, Any], str | None]) -> None:
+    """Warn of an option that looks misspelt, and that the factory's `**kwargs` would take without a word."""
+    classes = [value for value in spec.options.values() if isinstance(value, type)]  # a wrapper hands options on
+    known = [*(key for factory in (spec.target, *classes) for key in named_arguments(factory)), *also]
+    for key, value in spec.options.items():
+        if key in known:
+            continue
+        near = nearest(key, known, likeness=0.85)
+        if hint := advise(key, value) or (near and suggest(key, near)):
+            warnings.warn(
+                f"{spec.config_path}: {describe(spec)} names no option {key!r}, but takes any keyword, and so may "
+                f"ignore it. {hint}",
+                stacklevel=2,
+            )
+
+
+def unknown_option(
+    spec: ResolvedSpec, key: str, known: Iterable[str], name: str, advice: str | None = None
+) -> ValueError:
     """Return the error for an option that the spec's factory, which is called `name`, doesn't take."""
-    return spec.error(f"{name} has no option {key!r} (given {spec.options[key]!r}). {suggest(key, known)}")
+    return spec.error(f"{name} has no option {key!r} (given {spec.options[key]!r}). {advice or suggest(key, known)}")
 
 
 def describe(spec: ResolvedSpec) -> str:

@@ -37,7 +37,7 @@ class SchedulerSpec(SpecBase):
 
     Args:
         name: One of `lx.names("scheduler")`.
-        interval: `step` or `epoch`.
+        interval: `step` or `epoch`, or for `plateau` also `validation`.
         warmup: Updates over which the rate rises: 500, "2 epochs" or "5%".
         total: The schedule's length, warm-up included. The default is the run's.
         monitor: The logged value that `plateau` watches.
@@ -53,6 +53,25 @@ class SchedulerSpec(SpecBase):
 
 
 @dataclass
+class CurveSpec(SpecBase):
+    """A schedule for a number other than the rate.
+
+    Args:
+        name: `linear`, `cosine`, `polynomial` or `wsd`.
+        end: The value at the end.
+        start: The value at the first update. The default is each group's own.
+        total: The curve's length: 300, "2 epochs" or "10%". The default is the run's.
+        options: Any other argument of the curve.
+    """
+
+    name: str
+    end: float | None = None
+    start: float | None = None
+    total: int | float | Name | None = None
+    options: dict[str, Any] | None = None
+
+
+@dataclass
 class GroupSpec(SpecBase):
     """Settings for some of an optimizer's parameters.
 
@@ -64,15 +83,21 @@ class GroupSpec(SpecBase):
         betas: The decay rates of the moments.
         eps: The term that keeps divisions finite.
         options: Any other setting of a parameter group.
+        ndim: Narrows `params`, or all parameters, to tensors of this rank, or of these.
+        exclude: Patterns to take out.
+        lr_scale: The group's rate as a multiple of the optimizer's.
     """
 
-    params: list[str] | Name
+    params: list[str] | Name | None = None
     lr: float | None = None
     weight_decay: float | None = None
     momentum: float | None = None
     betas: list[float] | None = None
     eps: float | None = None
     options: dict[str, Any] | None = None
+    ndim: int | list[int] | None = None
+    exclude: list[str] | Name | None = None
+    lr_scale: float | None = None
 
 
 @dataclass
@@ -87,10 +112,17 @@ class OptimizerSpec(SpecBase):
         betas: The decay rates of the moments.
         eps: The term that keeps divisions finite.
         params: Patterns for what it trains. Without them it takes what no other optimizer does.
-        no_decay: True spares parameters under rank 2 from weight decay; or patterns.
+        no_decay: True spares parameters under rank 2 from weight decay, `auto` also the model's choice; or patterns.
         groups: Labelled settings for some of the parameters.
         scheduler: The learning-rate schedule.
         options: Any other argument of the optimizer.
+        ndim: Narrows `params`, or all parameters, to tensors of this rank, or of these.
+        exclude: Patterns to take out.
+        layer_decay: The factor by which the rate shrinks from each layer to the one before.
+        layers: The container of those layers, or a list of them. The default is the longest run of like blocks.
+        clip_norm: The largest norm of this optimizer's gradients.
+        clip_value: The largest size of each number in this optimizer's gradients.
+        schedules: Curves for other numbers than the rate, keyed by `weight_decay`, `momentum`, `beta1` and so on.
     """
 
     name: str
@@ -100,10 +132,30 @@ class OptimizerSpec(SpecBase):
     betas: list[float] | None = None
     eps: float | None = None
     params: list[str] | Name | None = None
-    no_decay: bool | list[str] | Name | None = None
+    no_decay: bool | list[bool | str] | Name | None = None
     groups: dict[str, GroupSpec] | None = None
     scheduler: Name | SchedulerSpec | None = None
     options: dict[str, Any] | None = None
+    ndim: int | list[int] | None = None
+    exclude: list[str] | Name | None = None
+    layer_decay: float | None = None
+    layers: list[str] | Name | None = None
+    clip_norm: float | None = None
+    clip_value: float | None = None
+    schedules: dict[str, CurveSpec] | None = None
+
+
+OPTIMIZER_ONLY = ("scheduler", "schedules", "no_decay", "groups", "layer_decay", "layers", "clip_norm", "clip_value")
+
+
+def not_in_a_group(field: str) -> str:
+    """Return the advice for one of those fields, which only an optimizer has, in a group."""
+    if field == "no_decay":
+        return "A group has none of its own. Write `weight_decay: 0` here, or set it on the optimizer."
+    return (
+        "A group follows its optimizer's. Set it there or, for one of their own, give these parameters another "
+        "optimizer: {head: {name: adamw, params: 'head.*', ...}, rest: ...}."
+    )
 
 
 @dataclass
@@ -161,6 +213,8 @@ class InitializerSpec(SpecBase):
         bias: The initializer of biases, or `keep`.
         seed: Repeats the draw.
         options: Any other argument of the initializer.
+        per_gate: Draws each gate of an LSTM or a GRU as a matrix of its own.
+        forget_bias: The bias of an LSTM's forget gate.
     """
 
     name: str
@@ -168,3 +222,5 @@ class InitializerSpec(SpecBase):
     bias: str | None = None
     seed: int | None = None
     options: dict[str, Any] | None = None
+    per_gate: bool | None = None
+    forget_bias: float | None = None

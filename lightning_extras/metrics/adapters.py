@@ -293,6 +293,12 @@ class TorchmetricsAdapter(OutputMetric):
 
     # Results and state
 
+    def direction(self) -> bool | None:
+        """Return that of the inner metric or, for a wrapper, of the first one inside it that says."""
+        return next(
+            (part.higher_is_better for part in self._parts().values() if part.higher_is_better is not None), None
+        )
+
     def compute(self) -> Any:
         return self._value()
 

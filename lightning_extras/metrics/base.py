@@ -45,6 +45,10 @@ class OutputMetric(Metric):
         """Do what `update` does. A tracker calls this at every step, so a subclass may make it faster."""
         self.update(outputs, targets, weight, mask=mask)
 
+    def direction(self) -> bool | None:
+        """Return whether a higher value is better, or None if that is unknown."""
+        return self.higher_is_better
+
     def shifted(self, batch: OutputBatch) -> OutputBatch:
         """Return the batch with each output beside the target that `shift` gives it."""
         return shifted(batch, self.format)

@@ -63,6 +63,9 @@ class Confusion(SummedMetric):
             seen = seen * (torch.arange(classes, device=seen.device) != self.format.ignored)
         return (counts[:, 1:], seen[1:]) if classes == 2 and self.average in ("binary", None) else (counts, seen)
 
+    def direction(self) -> bool | None:
+        return not self.statistic.startswith("false")
+
     def _require_average(self, found: str) -> None:
         if self.average == "binary":
             raise self.format.error(

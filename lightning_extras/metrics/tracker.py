@@ -47,6 +47,7 @@ class MetricTracker:
         self.entries: list[Entry] = []
         self._structure: OutputStructure | None = None
         self._clone = clone
+        self.higher_is_better: dict[str, bool | None] = {}  # for each value that `compute` has given
         self.configure(settings, LossSettings(), LossSettings())
 
     def configure(self, settings: MetricSettings, losses: LossSettings, training_losses: LossSettings) -> None:
@@ -162,7 +163,7 @@ class MetricTracker:
             for name, value in named:
                 if name in values:
                     raise ValueError(f"metrics: two values are called {name!r}. Give a metric another label.")
-                values[name] = value
+                values[name], self.higher_is_better[name] = value, metric.direction()
         if not for_step and not uses_class_names:
             self._warn_of_unused_class_names(values)
         return values

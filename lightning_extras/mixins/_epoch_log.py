@@ -20,6 +20,7 @@ from lightning_extras.mixins._padding import padded_size
 from lightning_extras.mixins._stage_metrics import StageMetrics, run_step, stage_in_step
 from lightning_extras.mixins._stages import NO_LOSSES, NO_METRICS, metrics_of
 from lightning_extras.mixins._update_weights import UpdateWeights
+from lightning_extras.optim.inspection import children_of, needs_closure
 from lightning_extras.outputs.shapes import upcast
 
 CHECKPOINT_KEY = "lightning_extras_epoch_log"
@@ -62,6 +63,8 @@ class _RunState:
     training: StageMetrics
     evaluation: dict[int | None, StageMetrics] = field(default_factory=dict)  # by dataloader, until they are logged
     current: StageMetrics | None = None  # the stage of the batch that is under way
+    repeats: StageMetrics | None = None  # takes, and never logs, the further evaluations of a batch by SAM or LBFGS
+    has_stepped: bool = False  # in this training batch
     epoch: int | None = None  # the unfinished epoch that the training sums belong to
     restored: dict[str, Any] | None = None  # the checkpoint's sums, until training starts
     saves_alone: bool = False  # whether a checkpoint may now be saved without the other ranks
@@ -73,7 +76,14 @@ class _RunState:
 
     def run_step(self, *arguments: Any, **keywords: Any) -> Any:
         """Run a step for the current stage. The Tuner's trial runs have none, since it removes the callbacks."""
-        return run_step(self.current, *arguments, **keywords)
+        stage = self.current
+        if stage is self.training and self.repeats is not None and stage.updates is not None:
+            if self.has_stepped:
+                stage.updates.keep_loss()
+                stage = self.repeats
+                stage.reset()
+            self.has_stepped = True
+        return run_step(stage, *arguments, **keywords)
 
     def recent_metrics(self) -> StageMetrics | None:
         """Return the training metrics since the last logged step, if any module has set `on_step`."""
@@ -98,6 +108,7 @@ class EpochLog(HiddenCallback):
     def __init__(self) -> None:
         self._run = _RunState(StageMetrics(None, "train"))
         self._in_bar: dict[str, bool] = {}  # by logged name. Lightning refuses another choice in a later epoch.
+        self.higher_is_better: dict[str, bool | None] = {}  # by logged name, for plateau schedules
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EpochLog, ()  # a Trainer is pickled only on its way to new processes, which start a new run
@@ -126,6 +137,9 @@ class EpochLog(HiddenCallback):
         if pl_module.automatic_optimization:
             run.training.updates = ensure_callback(trainer, UpdateWeights)
             run.training.updates.start_run(trainer)
+            if any(needs_closure(child) for optimizer in trainer.optimizers for child in children_of(optimizer)):
+                run.repeats = StageMetrics(pl_module, "train")
+                run.repeats.updates = run.training.updates
         restored, run.restored = run.restored, None
         if restored is not None and len(restored["ranks"]) == trainer.world_size:
             run.epoch = restored["epoch"]
@@ -144,7 +158,7 @@ class EpochLog(HiddenCallback):
         if batch_idx == 0 or trainer.current_epoch != run.epoch:  # a resume may skip on_train_epoch_start
             run.training.reset()
             run.epoch = trainer.current_epoch
-        run.current, run.global_step = run.training, trainer.global_step
+        run.current, run.global_step, run.has_stepped = run.training, trainer.global_step, False
         if run.training.updates is not None:
             run.training.updates.start_batch(batch_idx)
 
@@ -229,6 +243,7 @@ class EpochLog(HiddenCallback):
         shows_all = stage.stage != "train" and len(values) <= 4
         for name, value in values.items():
             key = f"{stage.stage}_{name}{suffix}"
+            self.higher_is_better[key] = stage.higher_is_better(name)
             in_bar = shows_all or name == "loss" or ("loss" not in values and name.endswith("loss"))
             stage.root.log(
                 key,

@@ -1,7 +1,7 @@
 """What `OptimizerMixin` does in a fit: it checks the Trainer's settings, and adds a callback."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -12,16 +12,20 @@ from torch.optim import Optimizer
 from lightning_extras._compat.names import is_instance_of
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.mixins._hooks import HiddenCallback
-from lightning_extras.optim import combined
-from lightning_extras.optim.groups import name_some
-from lightning_extras.optim.inspection import needs_closure, parameters_of, scaler_of
+from lightning_extras.optim import closures, combined
+from lightning_extras.optim.inspection import has_own_state_dict, needs_closure, parameters_of, scaler_of
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.scheduler import Schedule
+from lightning_extras.optim.selection import name_some
+from lightning_extras.optim.setups import OptimizerSetup
+from lightning_extras.optim.value_schedules import ValueSchedules
 from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 
-def check_trainer_settings(module: LightningModule, optimizers: list[Optimizer]) -> None:
+def check_trainer_settings(
+    module: LightningModule, setups: Iterable[OptimizerSetup], optimizers: list[Optimizer]
+) -> None:
     """Refuse Trainer settings with which these optimizers would crash in the first step, or silently train wrongly."""
     trainer = module.trainer
     if len(optimizers) > 1 and trainer.strategy.handles_gradient_accumulation:
@@ -31,9 +35,23 @@ def check_trainer_settings(module: LightningModule, optimizers: list[Optimizer])
         )
     for optimizer in filter(needs_closure, optimizers):
         if scaler_of(trainer) is not None:
-            raise ValueError(combined.CLOSURE_WITH_SCALER.format(type(optimizer).__name__))
+            raise ValueError(closures.CLOSURE_WITH_SCALER.format(type(optimizer).__name__))
         if max(RunLength.of(trainer).accumulation.values()) > 1:
-            raise ValueError(combined.CLOSURE_WITH_ACCUMULATION.format(type(optimizer).__name__))
+            raise ValueError(closures.CLOSURE_WITH_ACCUMULATION.format(type(optimizer).__name__))
+    if is_instance_of(trainer.strategy, "ModelParallelStrategy", "FSDPStrategy"):
+        for optimizer in filter(has_own_state_dict, optimizers):
+            if hasattr(optimizer, "consolidate_state_dict") or "param_groups" not in optimizer.state_dict():
+                raise ValueError(
+                    f"strategy: {type(trainer.strategy).__name__} can't save the state of {type(optimizer).__name__}, "
+                    "which has a form of its own. Use DDP, or an optimizer that is no wrapper."
+                )
+    for setup in setups:
+        if setup.clipping and trainer.gradient_clip_val:
+            raise setup.clipping.error(
+                f"and the Trainer's gradient_clip_val={trainer.gradient_clip_val} would both clip. Keep one of them."
+            )
+        if setup.clipping and is_instance_of(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy"):
+            raise setup.clipping.error(f"can't see all gradients under {type(trainer.strategy).__name__}. Use FSDP2.")
     overrides_clipping = sum("configure_gradient_clipping" in vars(base) for base in type(module).__mro__) > 1
     if trainer.gradient_clip_val and not overrides_clipping:
         embeddings = [item for item in module.modules() if isinstance(item, nn.Embedding | nn.EmbeddingBag)]
@@ -85,13 +103,14 @@ class OptimizerCallback(HiddenCallback):
         if not pl_module.automatic_optimization and len(self._pairs) > 1 and math.isfinite(run.max_steps):
             run = replace(run, max_steps=math.inf, max_epochs=math.inf)  # `max_steps` counts all optimizers together
         for label, pair in self._pairs.items():
-            if not isinstance(pair.sched, Schedule):
-                continue
-            if trainer.fast_dev_run:  # type: ignore[attr-defined]
-                pair.sched.start_dry_run()
-            else:
-                updates_per_step = self._phases.updates_per_step(label) if self._phases else (1,)
-                pair.sched.start(UpdateBudget(run, updates_per_step, (trainer.global_step, trainer.current_epoch)))
+            updates_per_step = self._phases.updates_per_step(label) if self._phases else (1,)
+            for schedule in (pair.sched, pair.value_schedules):
+                if not isinstance(schedule, Schedule | ValueSchedules):
+                    continue
+                if trainer.fast_dev_run:  # type: ignore[attr-defined]
+                    schedule.start_dry_run()
+                else:
+                    schedule.start(UpdateBudget(run, updates_per_step, (trainer.global_step, trainer.current_epoch)))
 
     def _check_left_out(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if not any(param.requires_grad for param in self._left_out):

@@ -84,6 +84,11 @@ class StageMetrics:
                 values |= computed
         return values
 
+    def higher_is_better(self, name: str) -> bool | None:
+        """Return the direction of a metric that `compute` has given, or None if it is unknown or no metric."""
+        known = [trackers.metrics.higher_is_better for trackers in self._trackers.values()]
+        return next((directions[name] for directions in known if name in directions), None)
+
     def has_targets(self) -> dict[str, bool]:
         """Return for the logged name of each loss and metric whether its output has had a target on this rank."""
         found: dict[str, bool] = {}

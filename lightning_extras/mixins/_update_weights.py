@@ -70,6 +70,7 @@ class UpdateWeights(HiddenCallback):
         self._is_empty = False
         self._loss: Tensor | None = None  # the sum of the latest such results
         self._latest: _Update | None = None  # the last update that this batch has taken part in
+        self._kept_loss: Tensor | None = None
 
     def start_step(self) -> None:
         """Call this before each `training_step`. Phases, and an optimizer such as LBFGS, have several in a batch."""
@@ -94,9 +95,16 @@ class UpdateWeights(HiddenCallback):
 
     def end_batch(self) -> Tensor | None:
         """Return the loss of the update so far, over all ranks, or None if this rank has computed none."""
-        loss, update = self._loss, self._latest
+        self.keep_loss()
+        loss = self._kept_loss
         self.start_batch(self._batch_idx)  # lets go of the graph
-        return loss if update is None else update.window.loss().to(update.loss_dtype)
+        return loss
+
+    def keep_loss(self) -> None:
+        """Settle what `end_batch` returns. An optimizer such as SAM goes on to evaluate the batch at other weights."""
+        if self._kept_loss is None:
+            update = self._latest
+            self._kept_loss = self._loss if update is None else update.window.loss().to(update.loss_dtype)
 
     def _weight_batch(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         phase, length = _phase(trainer), trainer.accumulate_grad_batches

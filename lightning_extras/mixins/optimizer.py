@@ -6,15 +6,20 @@ from lightning.pytorch import LightningModule
 
 from lightning_extras._compat.optimizers import lr_finder_of
 from lightning_extras.config.values import flag
+from lightning_extras.mixins._averages import AverageCallback
 from lightning_extras.mixins._hooks import check_order, ensure_callback
 from lightning_extras.mixins._lr_find import LrFindCallback
 from lightning_extras.mixins._optimizer_callback import OptimizerCallback, check_trainer_settings
+from lightning_extras.mixins._plateau import PlateauCallback
+from lightning_extras.optim.averages import averaging_optimizers
+from lightning_extras.optim.factories import is_built
 from lightning_extras.optim.group_values import rates, set_values
 from lightning_extras.optim.optimizers import build_pairs
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.plan import format_plan
-from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, is_built, read_optimizers
+from lightning_extras.optim.scheduler import Schedule
+from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, read_optimizers
 from lightning_extras.optim.to_lightning import as_one_optimizer, for_automatic_optimization, for_manual_optimization
 
 
@@ -44,8 +49,8 @@ class OptimizerMixin:
         self._lx_rate_factor = 1.0
 
     def optimizer_plan(self) -> str:
-        """Return a table of each group's optimizer, parameter count, rate, weight decay and schedule."""
-        return format_plan(self._lx_build_pairs(), cast(LightningModule, self))
+        """Return a table of each group's optimizer, parameter count, rate, weight decay, clipping and schedules."""
+        return format_plan(self._lx_build_pairs(), self._lx_optimizer_setups or {}, cast(LightningModule, self))
 
     def configure_optimizers(self) -> Any:
         """Build what `set_optimizer` was given."""
@@ -75,9 +80,15 @@ class OptimizerMixin:
     def _lx_build_for_fit(self, phases: Phases | None = None) -> dict[str, OptimSched]:
         module, pairs = cast(LightningModule, self), self._lx_build_pairs()
         optimizers = [pair.optim for pair in pairs.values()]
-        check_trainer_settings(module, optimizers)
+        check_trainer_settings(module, (self._lx_optimizer_setups or {}).values(), optimizers)
         ensure_callback(module.trainer, OptimizerCallback).attach(module, pairs, phases)
+        if averaging := averaging_optimizers(optimizers):
+            ensure_callback(module.trainer, AverageCallback).attach(averaging)
+        if plateaus := [pair.sched for pair in pairs.values() if isinstance(pair.sched, Schedule) and pair.monitor]:
+            ensure_callback(module.trainer, PlateauCallback).attach(plateaus)
         if finder := lr_finder_of(module.trainer):
+            for optimizer in averaging:  # the sweep runs without callbacks
+                optimizer.train()
             # This goes ahead of `OptimizerCallback`, so that the schedules start from the suggested rate.
             ensure_callback(module.trainer, LrFindCallback).attach(module, finder, optimizers, self._lx_scale_rates)
         return pairs

@@ -11,26 +11,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_extras.optim.closures import CLOSURE_WITH_ACCUMULATION, CLOSURE_WITH_SCALER, ClosureSteps
 from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.inspection import listed_params, needs_closure, parameters_of
+from lightning_extras.optim.inspection import has_own_state_dict, listed_params, needs_closure, parameters_of
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.states import check_optimizer_state
 
 # Each group holds the index of its optimizer, and its place in the combined list. Callbacks that rebuild the groups
 # keep these keys, and expect a group that they add to come last.
 _OWNER, _PLACE = "lx_owner", "lx_place"
+_OWN_STATES = "lx_children"
 
 SPARSE_CLIPPING = (
     "gradient_clip_val: this torch can't clip sparse gradients that way. "
     "Drop the clipping, build the embedding with sparse=False, or clip the others in configure_gradient_clipping."
-)
-CLOSURE_WITH_SCALER = (
-    "precision: {} evaluates the loss several times in a step, which a gradient scaler doesn't allow. "
-    "Use '32-true' or 'bf16-mixed'."
-)
-CLOSURE_WITH_ACCUMULATION = (
-    "accumulate_grad_batches: {} evaluates the loss several times in a step, and would see only the last batch. "
-    "Use 1, with larger batches."
 )
 
 
@@ -45,7 +39,9 @@ class CombinedOptimizer(Optimizer):
             if all(key in child.defaults for child in self.children):
                 self.defaults[key] = self.children[0].defaults[key]
         self._owner_of_frozen = {param: index for index, pair in enumerate(pairs) for param in pair.frozen_params}
-        self._closure_checks = {child: _ClosureCheck(child) for child in self.children if needs_closure(child)}
+        self._has_cleared_grads = False  # in the latest call of a closure
+        if any(hasattr(child, "consolidate_state_dict") for child in self.children):
+            self.consolidate_state_dict = self._consolidate  # Lightning looks for this name
         names: Counter[str] = Counter()
         for index, child in enumerate(self.children):
             for group in child.param_groups:
@@ -71,7 +67,7 @@ class CombinedOptimizer(Optimizer):
     def param_groups(self, groups: list[Group]) -> None:
         before = set(parameters_of(self))
         for index, child in enumerate(self.children):
-            child.param_groups = [group for group in groups if group[_OWNER] == index]
+            child.param_groups[:] = [group for group in groups if group[_OWNER] == index]  # a wrapper shares the list
         for param in set(parameters_of(self)) - before:
             param.requires_grad_(True)  # a resumed `BaseFinetuning` puts its groups back, but leaves them frozen
 
@@ -101,8 +97,7 @@ class CombinedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients of every child, active or not."""
-        for check in self._closure_checks.values():
-            check.grads_cleared = True
+        self._has_cleared_grads = True
         for child in self.children:
             if set_to_none and type(child).zero_grad is Optimizer.zero_grad:  # its wrappers cost more than its loop
                 for param in parameters_of(child):
@@ -112,19 +107,20 @@ class CombinedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Evaluate `closure` once and step each child. A child such as LBFGS evaluates it as often as it needs."""
-        losses = []
+        steps = ClosureSteps(None if closure is None else partial(self._evaluate, closure), self._check_repeat)
         for child in self.active_children():
-            if child in self._closure_checks:
-                if closure is None:
-                    raise ValueError(CLOSURE_WITH_SCALER.format(type(child).__name__))
-                losses.append(child.step(partial(self._closure_checks[child].evaluate, closure)))
-            else:
-                if closure is not None and not losses:
-                    losses.append(self._evaluate(closure))
-                child.step()
-        return losses[0] if losses else None
+            if closure is None and needs_closure(child):
+                raise ValueError(CLOSURE_WITH_SCALER.format(type(child).__name__))
+            steps.step(child)
+        return steps.loss
+
+    def _check_repeat(self, child: Optimizer) -> None:
+        """Refuse accumulation after a child's own evaluation. Lightning's closure then doesn't call `zero_grad`."""
+        if not self._has_cleared_grads:
+            raise ValueError(CLOSURE_WITH_ACCUMULATION.format(type(child).__name__))
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        self._has_cleared_grads = False
         try:
             with torch.enable_grad():
                 return closure()
@@ -133,36 +129,42 @@ class CombinedOptimizer(Optimizer):
                 raise ValueError(SPARSE_CLIPPING) from error
             raise
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the flat state that `state_dict` gives. FSDP2 passes the argument by this name."""
-        parts = []
+    def _consolidate(self, to: int = 0) -> None:
+        for child in self.children:
+            if hasattr(child, "consolidate_state_dict"):
+                child.consolidate_state_dict(to)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the flat state that one optimizer would have, and the state of each child that has its own form."""
+        state_dict = super().state_dict()
         for index, child in enumerate(self.children):
-            groups = [group for group in state_dict["param_groups"] if group.get(_OWNER) == index]
-            keys = [key for group in groups for key in group["params"] if key in state_dict["state"]]
-            parts.append({"param_groups": groups, "state": {key: state_dict["state"][key] for key in keys}})
-            check_optimizer_state(child, parts[-1], f"optimizer {index} ({type(child).__name__})")
+            if has_own_state_dict(child):
+                state_dict.setdefault(_OWN_STATES, {})[index] = child.state_dict()
+            if hasattr(child, "consolidate_state_dict"):  # its `state` is a stale part of what it last loaded
+                for key in _part_of(state_dict, index)["state"]:
+                    del state_dict["state"][key]
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` gives. FSDP2 passes the argument by this name."""
+        parts = [_part_of(state_dict, index) for index in range(len(self.children))]
+        for index, child in enumerate(self.children):
+            check_optimizer_state(child, parts[index], f"optimizer {index} ({type(child).__name__})")
         if sum(len(part["param_groups"]) for part in parts) != len(state_dict["param_groups"]):
             raise ValueError(f"optimizer: the saved state has more than these {len(parts)} optimizers. Build the same.")
-        for child, part in zip(self.children, parts, strict=True):
-            child.load_state_dict(part)
+        for index, child in enumerate(self.children):
+            child.load_state_dict(state_dict.get(_OWN_STATES, {}).get(index, parts[index]))
+
+
+def _part_of(state_dict: dict[str, Any], index: int) -> dict[str, Any]:
+    """Return one child's part of the flat state."""
+    groups = [group for group in state_dict["param_groups"] if group.get(_OWNER) == index]
+    keys = [key for group in groups for key in group["params"] if key in state_dict["state"]]
+    return {"param_groups": groups, "state": {key: state_dict["state"][key] for key in keys}}
 
 
 # `AutoResume` stores the class's name, and `LearningRateMonitor` may log under it, so it must stay as released.
 CombinedOptimizer.__name__ = "MultiOptimizer"
-
-
-class _ClosureCheck:
-    """Refuses accumulation for an optimizer such as LBFGS. Lightning's closure then doesn't call `zero_grad`."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._name, self.grads_cleared = type(optimizer).__name__, False
-
-    def evaluate(self, closure: Callable[[], Any]) -> Any:
-        self.grads_cleared = False
-        loss = closure()
-        if not self.grads_cleared:
-            raise ValueError(CLOSURE_WITH_ACCUMULATION.format(self._name))
-        return loss
 
 
 class _CombinedState(MutableMapping[Tensor, Any]):

@@ -65,7 +65,8 @@ def _ending_at(final: float, factor: float) -> float:
 
 
 _SHAPES = {"linear": linear, "cosine": cosine, "sqrt": _one_minus_sqrt}
-CURVES = {curve.__name__: curve for curve in (constant, linear, cosine, polynomial, wsd, inverse_sqrt)}
+FALLING_CURVES = {curve.__name__: curve for curve in (linear, cosine, polynomial, wsd)}  # those that have `final`
+CURVES = {"constant": constant, **FALLING_CURVES, "inverse_sqrt": inverse_sqrt}
 
 # The options that are given as durations, with their defaults. None stands for the warm-up's length.
 DURATION_OPTIONS: dict[object, dict[str, str | None]] = {wsd: {"decay": "10%"}, inverse_sqrt: {"timescale": None}}

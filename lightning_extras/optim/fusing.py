@@ -4,8 +4,7 @@ The kernels check little: they crash on sparse gradients, and on the CPU they pa
 are laid out differently. So each group is checked before each step, and one that fails stays unfused from then on.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from lightning_extras.optim.group_values import Group
+from lightning_extras.optim.step_hooks import before_each_update
 
 _FUSED_ON_CPU = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 _FUSED_ON_CUDA = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -37,7 +37,7 @@ def fuse_where_safe(optimizer: Optimizer, given: Iterable[Mapping[str, Any]]) ->
     _unfuse_unsafe_groups(optimizer)
     if all(group["fused"] for group in optimizer.param_groups):
         optimizer.defaults["fused"] = True  # for groups that are added later
-    optimizer.register_step_pre_hook(_check_before_step)
+    before_each_update(optimizer, _prepare_step)
 
 
 def _settings(options: Mapping[str, Any]) -> list[Any]:
@@ -46,21 +46,6 @@ def _settings(options: Mapping[str, Any]) -> list[Any]:
 
 def _holds_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(_holds_tensor, value)))
-
-
-def _check_before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Check the groups now or, if the step has a closure, once that has computed the gradients."""
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if closure is None:
-        _prepare_step(optimizer)
-        return None
-    return args[:1], kwargs | {"closure": partial(_check_after_closure, closure, optimizer)}
-
-
-def _check_after_closure(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
-    loss = closure()
-    _prepare_step(optimizer)
-    return loss
 
 
 def _prepare_step(optimizer: Optimizer) -> None:

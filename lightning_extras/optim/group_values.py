@@ -17,6 +17,26 @@ Group = dict[str, Any]
 DECAY = "lx_decay"  # StepDecay's factor
 _UNDECAYED = "lx_undecayed_lr"  # the rate without that factor
 _FOLLOWS = "lx_follows"  # in a group added later: its given rate, the first group's at that time, and its last rate
+_BETAS = {"beta1": 0, "beta2": 1, "beta3": 2}  # these stand for the items of `betas`
+
+
+def stored_key(key: str) -> str:
+    """Return the key of torch's groups that holds a number.
+
+    >>> stored_key("beta1"), stored_key("momentum")
+    ('betas', 'momentum')
+    """
+    return "betas" if key in _BETAS else key
+
+
+def numbers_in(group: Group) -> dict[str, float]:
+    """Return the settings of a group that are single numbers, and each item of its `betas`."""
+    values = dict(zip(_BETAS, group.get("betas") or (), strict=False)) | group
+    return {
+        key: float(value)
+        for key, value in values.items()
+        if type(value) in (int, float) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
 
 
 def rates(groups: Iterable[Group]) -> list[float]:
@@ -27,10 +47,16 @@ def rates(groups: Iterable[Group]) -> list[float]:
 def set_values(groups: Iterable[Group], key: str, values: Iterable[float]) -> None:
     """Set `key` in each group. A tensor is changed in place, since a compiled or captured step holds on to it."""
     for group, value in zip(groups, values, strict=False):
-        if isinstance(group[key], Tensor):
-            group[key].fill_(value)
+        if key in group or key not in _BETAS:
+            group[key] = _replaced(group[key], value)
         else:
-            group[key] = value
+            betas = list(group["betas"])
+            betas[_BETAS[key]] = _replaced(betas[_BETAS[key]], value)
+            group["betas"] = tuple(betas)
+
+
+def _replaced(old: Any, value: float) -> Any:
+    return old.fill_(value) if isinstance(old, Tensor) else value
 
 
 def set_decay(group: Group, factor: float, *, included: float = 1.0) -> None:
@@ -79,12 +105,13 @@ class ScheduledGroups:
                 yield groups
                 return
             first_rate = float(groups[0]["lr"])
-            self._optimizer.param_groups = groups[: self._count]
+            added = groups[self._count :]
+            del groups[self._count :]  # in place, since a wrapper shares this list with the optimizer inside it
             try:
-                yield groups[: self._count]
+                yield groups
             finally:
-                self._optimizer.param_groups = groups
-            for group in groups[self._count :]:
+                groups += added
+            for group in added:
                 _follow(group, first_rate, float(groups[0]["lr"]))
 
 

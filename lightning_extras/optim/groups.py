@@ -1,19 +1,22 @@
 """Which optimizer, and which of its groups, each parameter belongs to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_extras._compat.optimizers import split_added_groups
-from lightning_extras.config.errors import list_some
-from lightning_extras.config.patterns import Names, select
+from lightning_extras.config.patterns import Names
+from lightning_extras.config.specs import ResolvedSpec, describe
+from lightning_extras.optim.factories import is_built, own_rate
 from lightning_extras.optim.group_values import Group
 from lightning_extras.optim.inspection import listed_params, parameters_of
-from lightning_extras.optim.setups import OptimizerSetup, is_built
+from lightning_extras.optim.layer_decay import Depth
+from lightning_extras.optim.selection import Selection, name_some, without_decay
+from lightning_extras.optim.setups import GroupSetup, OptimizerSetup
 
 
 @dataclass
@@ -25,11 +28,6 @@ class PlannedGroup:
     params: list[nn.Parameter] = field(default_factory=list)
 
 
-def name_some(params: Iterable[nn.Parameter], names: Names) -> str:
-    """Name the first few parameters, for a message."""
-    return list_some([repr(names[param][0]) if names[param] else f"shape {tuple(param.shape)}" for param in params])
-
-
 def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dict[str, list[nn.Parameter]]:
     """Return each optimizer's parameters by label. Each trainable parameter must have exactly one optimizer."""
     owners: dict[Tensor, str] = {}
@@ -39,11 +37,11 @@ def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dic
         if is_built(setup.spec):
             held = set(parameters_of(setup.spec.target))
             wanted = [param for param in names if param in held]
-        elif setup.params is None:
+        elif not setup.selection.is_given:
             rest = label
             continue
         else:
-            wanted = select(names, setup.params, f"{setup.spec.config_path}.params")
+            wanted = setup.selection.choose(names, setup.spec.config_path)
         if twice := [param for param in wanted if param in owners and param.requires_grad]:
             raise ValueError(
                 f"{setup.spec.config_path}.params: {name_some(twice, names)} would also be trained by "
@@ -64,47 +62,57 @@ def assign_parameters(setups: Mapping[str, OptimizerSetup], names: Names) -> dic
     return assigned
 
 
-def plan_groups(label: str, setup: OptimizerSetup, params: list[nn.Parameter], names: Names) -> list[PlannedGroup]:
-    """Split an optimizer's parameters by `groups` and `no_decay`. Those in no labelled group come first."""
+def plan_groups(
+    label: str, setup: OptimizerSetup, params: list[nn.Parameter], names: Names, model: nn.Module | None
+) -> list[PlannedGroup]:
+    """Split an optimizer's parameters by `groups`, `layer_decay` and `no_decay`.
+
+    Those in no labelled group come first, and within each the layers run from the head down.
+    """
     config_path = setup.spec.config_path
     own = {param: names[param] for param in params}
-    group_of: dict[Tensor, str] = {}
-    for group, (patterns, _) in setup.groups.items():
-        matched = select(own, patterns, f"{config_path}.groups.{group}.params")
+    group_of = _labelled_groups(setup, own)
+    depths = setup.layer_decay.depths(model, params, config_path) if setup.layer_decay else {}
+    no_decay = without_decay(setup.no_decay, own, model, f"{config_path}.no_decay")
+    members: dict[tuple[int, Depth, bool], list[nn.Parameter]] = {}
+    for param in params:
+        members.setdefault((group_of.get(param, 0), depths.get(param, Depth()), param in no_decay), []).append(param)
+
+    groups = [("", GroupSetup(Selection(), {})), *setup.groups.items()]
+    rate = cache(partial(_rate_to_scale, setup.spec, params))
+    plan = []
+    for (index, depth, is_spared), chosen in sorted(members.items(), key=lambda item: item[0]):
+        key, group = groups[index]
+        settings = group.settings | ({"weight_decay": 0.0} if is_spared else {})
+        if group.lr_scale is not None:
+            settings["lr"] = rate() * group.lr_scale
+        if setup.layer_decay and depth.steps:
+            settings["lr"] = (settings["lr"] if "lr" in settings else rate()) * setup.layer_decay.factor**depth.steps
+        parts = ["/".join(filter(None, (label, key))) or "default", depth.name, "no_decay" if is_spared else ""]
+        plan.append(PlannedGroup("/".join(filter(None, parts)), settings, chosen))
+    return plan
+
+
+def _labelled_groups(setup: OptimizerSetup, own: Names) -> dict[Tensor, int]:
+    """Return for each parameter in a labelled group the number of that group, from 1."""
+    labels = ["", *setup.groups]
+    group_of: dict[Tensor, int] = {}
+    for index, (label, group) in enumerate(setup.groups.items(), 1):
+        config_path = f"{setup.spec.config_path}.groups.{label}"
+        matched = group.selection.choose(own, config_path)
         if twice := [param for param in matched if param in group_of]:
             raise ValueError(
-                f"{config_path}.groups.{group}.params: {name_some(twice, names)} would also be in the group "
-                f"{group_of[twice[0]]!r}. Narrow the patterns."
+                f"{config_path}.params: {name_some(twice, own)} would also be in the group "
+                f"{labels[group_of[twice[0]]]!r}. Narrow the patterns."
             )
-        group_of.update(dict.fromkeys(matched, group))
-
-    plan: dict[tuple[str | None, bool], PlannedGroup] = {}
-    for key in (None, *setup.groups):
-        name = "/".join(part for part in (label, key) if part) or "default"
-        settings = {} if key is None else setup.groups[key][1]
-        plan[key, False] = PlannedGroup(name, settings)
-        plan[key, True] = PlannedGroup(f"{name}/no_decay", settings | {"weight_decay": 0.0})
-    no_decay = _without_decay(setup, own)
-    for param in params:
-        plan[group_of.get(param), param in no_decay].params.append(param)
-    return [planned for planned in plan.values() if planned.params]
+        group_of.update(dict.fromkeys(matched, index))
+    return group_of
 
 
-def _without_decay(setup: OptimizerSetup, own: Names) -> set[Tensor]:
-    config_path = f"{setup.spec.config_path}.no_decay"
-    if not isinstance(setup.no_decay, bool):
-        return set(select(own, setup.no_decay, config_path))
-    if not setup.no_decay:
-        return set()
-    if lazy := [param for param in own if nn.parameter.is_lazy(param)]:
-        raise ValueError(
-            f"{config_path}: {name_some(lazy, own)} have no shape yet. Run one batch first, or use patterns."
-        )
-    return {param for param, aliases in own.items() if param.ndim < 2 or any(map(_is_bias, aliases))}
-
-
-def _is_bias(name: str) -> bool:
-    return name.rpartition(".")[2] in ("bias", "bias_k", "bias_v")
+def _rate_to_scale(spec: ResolvedSpec, params: list[nn.Parameter]) -> Any:
+    if (rate := own_rate(spec, params)) is None:
+        raise spec.error(f"{describe(spec)} has no rate for lr_scale or layer_decay to multiply. Give it an `lr`.")
+    return rate
 
 
 def expect_frozen(optimizer: Optimizer, plan: list[PlannedGroup]) -> list[Tensor]:

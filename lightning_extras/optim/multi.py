@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from lightning_extras.config.values import integer
-from lightning_extras.optim.inspection import needs_closure, parameters_of
+from lightning_extras.optim.closures import ClosureSteps
+from lightning_extras.optim.inspection import parameters_of
 from lightning_extras.optim.optimizers import build_pairs
 from lightning_extras.optim.pair import OptimSched, after_update, needs_metric, step_scheduler
 from lightning_extras.optim.scheduler import Schedule
@@ -49,10 +50,18 @@ class MultiOptim:
         Schedules that depend on the run's length need `total_steps`, and durations in epochs `steps_per_epoch`.
         """
         steps, batches = _count(total_steps, "total_steps"), _count(steps_per_epoch, "steps_per_epoch")
+        budget = UpdateBudget(RunLength(batches=batches, max_steps=steps))
         multi = cls(build_pairs(model, read_optimizers(config), trainable_only).values())
         for pair in multi:
             if isinstance(pair.sched, Schedule):
-                pair.sched.start(UpdateBudget(RunLength(batches=batches, max_steps=steps)))
+                if pair.sched.setup.on_validation:
+                    raise pair.sched.setup.spec.error(
+                        "`interval: validation` needs lx.OptimizerMixin. In a plain loop, write `interval: epoch`, "
+                        "and call epoch(metric=...) after each validation."
+                    )
+                pair.sched.start(budget)
+            if pair.value_schedules is not None:
+                pair.value_schedules.start(budget)
         return multi
 
     def append(self, optim_sched: OptimSched) -> None:
@@ -88,13 +97,9 @@ class MultiOptim:
         `metric` is for a per-step plateau scheduler.
         """
         self._require_metric(metric, on_epoch=False)
-        for index, pair in enumerate(self):
-            if closure is not None and needs_closure(pair.optim):
-                pair.optim.step(closure)
-            else:
-                if closure is not None and index == 0:
-                    closure()
-                pair.optim.step()
+        steps = ClosureSteps(closure)
+        for pair in self:
+            steps.step(pair.optim)
             after_update(pair, metric)
 
     def epoch(self, epoch: int | None = None, *, metric: Metric = None) -> None:
@@ -118,7 +123,10 @@ class MultiOptim:
 
     def get_lr(self, optim_index: int, param_index: int) -> float:
         """Return the rate of one group of one optimizer."""
-        return float(self[optim_index].optim.param_groups[param_index]["lr"])
+        optimizer = self[optim_index].optim
+        if (rate := optimizer.param_groups[param_index].get("lr")) is None:
+            raise ValueError(f"MultiOptim.get_lr: optimizer {optim_index}, {type(optimizer).__name__}, has no rate.")
+        return float(rate)
 
     def state_dict(self) -> dict[str, Any]:
         """Return `optim_states` and `sched_states`, with None where there is no scheduler."""

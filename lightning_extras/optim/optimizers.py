@@ -7,15 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_extras.config.patterns import Names, clean_name, parameter_names, select
+from lightning_extras.config.patterns import Names, clean_name, parameter_names
 from lightning_extras.config.specs import describe, is_labelled, plain
+from lightning_extras.optim.factories import construct, is_built
 from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.groups import PlannedGroup, assign_parameters, expect_frozen, name_some, plan_groups
-from lightning_extras.optim.inspection import listed_params
+from lightning_extras.optim.groups import PlannedGroup, assign_parameters, expect_frozen, plan_groups
+from lightning_extras.optim.inspection import listed_params, wrapped_by
 from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.scheduler import Schedule
-from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, construct, is_built, read_optimizer
+from lightning_extras.optim.selection import name_some
+from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, read_optimizer
+from lightning_extras.optim.value_schedules import ValueSchedules
 
 
 def build_optimizer(
@@ -44,9 +47,15 @@ def build_optimizer(
             f"optimizer.scheduler: build_optimizer returns no scheduler, so {describe(setup.schedule.spec)!r} would "
             "be lost. Use lx.MultiOptim.from_config or lx.OptimizerMixin."
         )
+    if setup.value_curves:
+        raise ValueError(
+            f"optimizer.schedules: build_optimizer returns no scheduler, so that of {setup.value_curves[0].key!r} "
+            "would be lost. Use lx.MultiOptim.from_config or lx.OptimizerMixin."
+        )
     names: Names
+    model = None
     if isinstance(model_or_params, nn.Module):
-        names = parameter_names(model_or_params)
+        model, names = model_or_params, parameter_names(model_or_params)
     elif isinstance(model_or_params, Tensor):
         raise ValueError("optimizer: got one tensor for the parameters. Put it in a list.")
     else:
@@ -54,16 +63,18 @@ def build_optimizer(
         if any(isinstance(item, dict) for item in items):
             return _from_groups(setup, items, trainable_only)
         names = _names_of(items)
-    if (setup.params or setup.groups or isinstance(setup.no_decay, list)) and not all(names.values()):
+    selections = [setup.selection, *(group.selection for group in setup.groups.values())]
+    has_patterns = any(one.params or one.exclude for one in selections) or isinstance(setup.no_decay, list)
+    if has_patterns and not all(names.values()):
         raise ValueError("optimizer: patterns need the parameters' names. Pass the model, or its named_parameters().")
-    params = select(names, setup.params, "optimizer.params") if setup.params else list(names)
+    params = setup.selection.choose(names, "optimizer")
     if not _included(params, trainable_only):
         raise ValueError("optimizer: there is no trainable parameter. Unfreeze some, or pass trainable_only=False.")
-    return _from_plan(setup, plan_groups("", setup, params, names), names, trainable_only)
+    return _from_plan(setup, plan_groups("", setup, params, names, model), names, trainable_only)
 
 
 def build_pairs(model: nn.Module, setups: Mapping[str, OptimizerSetup], trainable_only: bool) -> dict[str, OptimSched]:
-    """Build each optimizer of a config with its `Schedule`, which the caller must `start`. Return them by label."""
+    """Build each optimizer of a config with its schedules, which the caller must `start`. Return them by label."""
     names = parameter_names(model)
     if not _included(names, trainable_only):
         raise ValueError(
@@ -72,12 +83,15 @@ def build_pairs(model: nn.Module, setups: Mapping[str, OptimizerSetup], trainabl
         )
     pairs = {}
     for label, params in assign_parameters(setups, names).items():
-        plan, schedule = plan_groups(label, setups[label], params, names), setups[label].schedule
-        optimizer = _from_plan(setups[label], plan, names, trainable_only)
+        setup, schedule = setups[label], setups[label].schedule
+        plan = plan_groups(label, setup, params, names, model)
+        optimizer = _from_plan(setup, plan, names, trainable_only)
         if schedule is None:
             pair = OptimSched(optimizer)
         else:
             pair = OptimSched(optimizer, Schedule(optimizer, schedule), schedule.on_epoch, monitor=schedule.monitor)
+        if setup.value_curves:
+            pair.value_schedules = ValueSchedules(optimizer, setup.value_curves)
         if trainable_only:
             pair.frozen_params = expect_frozen(optimizer, plan)
         pairs[label] = pair
@@ -97,17 +111,22 @@ def _from_plan(setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, tr
     if spec.target is torch.optim.Muon and (others := [p for p in params if p.requires_grad and p.ndim != 2]):
         raise spec.error(
             f"muon trains only matrices, not {name_some(others, names)}. "
-            "Give it `params`, and add an optimizer such as adamw for the rest."
+            "Give it `params` and `ndim: 2`, and add an optimizer such as adamw for the rest."
         )
     groups = [{"params": _included(item.params, trainable_only), "name": item.name, **item.settings} for item in plan]
     # If all its parameters are frozen, the optimizer keeps one empty group, since they may join later.
     groups = [group for group in groups if group["params"]] or groups[:1]
     if [group["name"] for group in groups] == ["default"]:
         del groups[0]["name"]
-    optimizer = _construct_fused(setup, groups)
-    if setup.no_decay and "weight_decay" not in optimizer.defaults:
+    optimizer = _construct(setup, groups)
+    if setup.no_decay and not _has_weight_decay(optimizer):
         raise ValueError(f"{spec.config_path}.no_decay: {describe(spec)} has no weight decay. Remove `no_decay`.")
     return optimizer
+
+
+def _has_weight_decay(optimizer: Optimizer) -> bool:
+    """Look into a wrapper too, such as SAM or ZeRO, whose own defaults are only the options that it was given."""
+    return any("weight_decay" in item.defaults for item in (optimizer, *wrapped_by(optimizer)))
 
 
 def _names_of(items: list[Any]) -> Names:
@@ -126,13 +145,15 @@ def _from_groups(setup: OptimizerSetup, given: list[Group], trainable_only: bool
     if setup.spec.fields:
         raise ValueError(f"optimizer.{min(setup.spec.fields)}: the parameters are in groups already. Pass the model.")
     groups = [group | {"params": _included(_names_of(listed_params(group)), trainable_only)} for group in given]
-    return _construct_fused(setup, groups)
+    return _construct(setup, groups)
 
 
-def _construct_fused(setup: OptimizerSetup, groups: list[Group]) -> Optimizer:
-    """Construct the optimizer, and fuse it where that is safe."""
+def _construct(setup: OptimizerSetup, groups: list[Group]) -> Optimizer:
+    """Construct the optimizer with its clipping, and fuse it where that is safe."""
     given = [setup.spec.options, *map(dict, groups)]  # torch adds its defaults to the groups
     optimizer = construct(setup.spec, groups)
+    if setup.clipping:
+        setup.clipping.install(optimizer)
     if isinstance(setup.spec.target, type):  # a partial or another factory may have chosen the kernel
         fuse_where_safe(optimizer, given)
     return optimizer

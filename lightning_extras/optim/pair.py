@@ -6,8 +6,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_extras.config.values import flag
 from lightning_extras.optim.group_values import ScheduledGroups
+from lightning_extras.optim.schedule_setup import refuse_timm_scheduler
 from lightning_extras.optim.scheduler import Schedule
 from lightning_extras.optim.torch_schedulers import Metric, TorchSchedulerAdapter
+from lightning_extras.optim.value_schedules import ValueSchedules
 
 
 class OptimSched:
@@ -35,12 +37,14 @@ class OptimSched:
                 f"OptimSched: sched is a {type(sched).__name__} that doesn't schedule this {type(optim).__name__}. "
                 "Build the scheduler on the optimizer that it is paired with."
             )
+        refuse_timm_scheduler(sched)
         if monitor is not None and not needs_metric(sched):
             raise ValueError(f"OptimSched: monitor is {monitor!r}, but sched is no plateau scheduler. Remove it.")
         self.optim, self.sched, self.monitor = optim, sched, monitor
         self.sched_on_epoch = flag(False if sched_on_epoch is None else sched_on_epoch, "OptimSched: sched_on_epoch")
         self.scheduled_groups = ScheduledGroups(optim)
         self.frozen_params: list[Tensor] = []  # those that a config gives to this optimizer once they are unfrozen
+        self.value_schedules: ValueSchedules | None = None  # from a config
 
 
 def needs_metric(scheduler: LRScheduler | None) -> bool:
@@ -48,6 +52,11 @@ def needs_metric(scheduler: LRScheduler | None) -> bool:
     if isinstance(scheduler, Schedule):
         return scheduler.setup.monitor is not None
     return isinstance(scheduler, ReduceLROnPlateau)
+
+
+def steps_on_validation(pair: OptimSched) -> bool:
+    """Return whether the pair's schedule has `interval: validation`, for which Lightning has no step."""
+    return isinstance(pair.sched, Schedule) and pair.sched.setup.on_validation
 
 
 def step_scheduler(pair: OptimSched, metric: Metric = None) -> None:
@@ -60,7 +69,9 @@ def step_scheduler(pair: OptimSched, metric: Metric = None) -> None:
 
 
 def after_update(pair: OptimSched, metric: Metric = None) -> None:
-    """Move a warm-up on, and step a per-step scheduler."""
+    """Move a warm-up and the other values on, and step a per-step scheduler."""
+    if pair.value_schedules is not None:
+        pair.value_schedules.count_update()
     if isinstance(pair.sched, Schedule) and pair.sched.has_separate_warmup:
         pair.sched.count_update()
     if pair.sched is not None and not pair.sched_on_epoch:

@@ -4,19 +4,26 @@ import copy
 import functools
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_extras.config.descriptions import describe_all, differences, show
 from lightning_extras.optim.curves import CURVES
 from lightning_extras.optim.group_values import Group, ScheduledGroups, rates, set_values
 from lightning_extras.optim.schedule_setup import ScheduleSetup, count_lengths
-from lightning_extras.optim.torch_schedulers import Metric, TorchSchedulerAdapter, continue_plateau, options_of
-from lightning_extras.timing.run_length import RunLength, UpdateBudget
+from lightning_extras.optim.torch_schedulers import (
+    Metric,
+    TorchSchedulerAdapter,
+    continue_plateau,
+    options_of,
+    set_plateau_mode,
+)
+from lightning_extras.timing.run_length import UpdateBudget
 
 _FORMAT = 1
 
@@ -31,7 +38,14 @@ class Schedule(LRScheduler):
     def __init__(self, optimizer: Optimizer, setup: ScheduleSetup) -> None:
         self.optimizer, self.setup = optimizer, setup
         self.base_lrs: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+        if any(rate is None for rate in self.base_lrs):
+            raise setup.spec.error(
+                f"{type(optimizer).__name__} has no rate to schedule. Remove the scheduler, or give it an `lr`."
+            )
+        # For `min_lr`: the optimizer's own rate, and its first group's, before a tuner or a checkpoint changes them.
+        self._built_rates = float(optimizer.defaults.get("lr") or self.base_lrs[0]), float(self.base_lrs[0])
         self.last_epoch = 0  # torch's name for the number of calls of `step`
+        self.directions: Mapping[str, bool | None] = {}  # whether each logged value is better when higher
         self._groups = ScheduledGroups(optimizer)
         self._budget: UpdateBudget | None = None  # None until `start`
         self._saved: dict[str, Any] | None = None  # a loaded position that waits for `start`
@@ -43,6 +57,9 @@ class Schedule(LRScheduler):
         self._lengths: dict[str, int] = {}  # the options that depend on the run's length
         self._initial_lrs: list[float | Tensor] = []  # what a curve multiplies; a tensor keeps its own precision
         self._rates_after_warmup: list[float] = []
+        self._curve_options: dict[str, Any] = {}
+        self._validated_at: int | None = None  # the batch of the last step after a validation
+        self._has_warned = False
 
     @property
     def has_separate_warmup(self) -> bool:
@@ -55,13 +72,14 @@ class Schedule(LRScheduler):
         if self._target is not None:
             budget = replace(budget, start=(0, 0))
         self._budget = replace(budget, start=tuple(saved["start"])) if saved else budget
-        self._warmup, self._lengths = count_lengths(self.setup, self._budget, saved["warmup"] if saved else None)
+        self._warmup, self._lengths = count_lengths(self.setup, self._budget, saved)
         with self._groups.edit() as groups:
             found_groups, found_rates = [dict(group) for group in groups], rates(groups)
             self.base_lrs = saved["base_rates"] if saved else found_rates
             self._rewind(groups)
             if saved:
                 self.last_epoch, self._updates = saved["last_epoch"], saved["updates"]
+                self._validated_at = saved.get("validated_at")
             if self._target is None and saved and saved["lengths"] == self._lengths:
                 # The optimizer's checkpoint has the right values, including any that a callback wrote.
                 self._steps_after_warmup = saved["inner_steps"]
@@ -96,6 +114,7 @@ class Schedule(LRScheduler):
         if old and self._adapter and self.setup.monitor is not None:
             self._steps_after_warmup = old["inner_steps"]
             if old["inner_steps"]:
+                self._set_mode(old["inner"].get("mode", "min"))
                 continue_plateau(self._adapter.scheduler, old["inner"], old["base_rates"])
         elif math.isinf(in_warmup):  # the epochs of a stream can't be counted from its steps
             self._advance(groups, old["inner_steps"] if old else 0)
@@ -117,7 +136,7 @@ class Schedule(LRScheduler):
         durations = (self.setup.warmup, self.setup.total, *self.setup.durations.values())
         if len({duration.unit for duration in durations if duration and duration.amount}) > 1:
             self.setup = replace(self.setup, total=None)  # only the real run can tell whether the others fit into it
-        self.start(UpdateBudget(RunLength(batches=10**8, max_epochs=10**4)))
+        self.start(UpdateBudget.very_long())
 
     def _rewind(self, groups: list[Group]) -> None:
         """Go to the first step after the warm-up, building torch's scheduler anew if the spec names one."""
@@ -128,6 +147,7 @@ class Schedule(LRScheduler):
                 for group in groups:
                     group["initial_lr"] = copy.deepcopy(group["lr"])  # as torch's schedulers do, and callbacks expect
                 self._initial_lrs = [group["initial_lr"] for group in groups]
+                self._curve_options = self._with_final(self.setup.spec.options | self._lengths)
                 self._advance(groups, 0)
             else:
                 self._adapter = TorchSchedulerAdapter.build(self.setup, self.optimizer, self._lengths)
@@ -137,12 +157,23 @@ class Schedule(LRScheduler):
             raise ValueError(f"{self.setup.spec.config_path}: {error}") from error
         self._rates_after_warmup = rates(groups)
 
+    def _with_final(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Replace `min_lr` by `final`, its share of the optimizer's own rate."""
+        if "min_lr" in options:
+            min_lr, (rate, first_rate) = options.pop("min_lr"), self._built_rates
+            if first_rate:
+                rate *= self.base_lrs[0] / first_rate
+            if min_lr > rate:
+                raise ValueError(f"min_lr: {min_lr!r} is above the optimizer's rate, {rate:g}. Lower it.")
+            options["final"] = min_lr / rate if rate else 0.0
+        return options
+
     def _advance(self, groups: list[Group], steps: int, metric: Metric = None) -> None:
         self._steps_after_warmup += steps
         if self._adapter:
             self._adapter.advance(steps, metric)
         else:
-            factor = self.setup.spec.target(self._steps_after_warmup, **(self.setup.spec.options | self._lengths))
+            factor = self.setup.spec.target(self._steps_after_warmup, **self._curve_options)
             set_values(groups, "lr", [float(rate * factor) for rate in self._initial_lrs])
 
     def _warmup_rates(self) -> list[float]:
@@ -161,14 +192,52 @@ class Schedule(LRScheduler):
 
     def step(self, metric: Metric = None) -> None:
         """Take one step of the schedule's interval. During the warm-up, the schedule that follows it stands still."""
-        if self._budget is None:
-            return
+        if self._budget is not None and not self.setup.on_validation:
+            self._step(metric)
+
+    def after_validation(self, metric: Metric, batch: int) -> None:
+        """Take a step of `interval: validation`, unless a resumed run has repeated the validation after `batch`."""
+        if self._budget is not None and batch != self._validated_at:
+            self._validated_at = batch
+            self._step(metric)
+
+    def _step(self, metric: Metric) -> None:
+        self.follow_direction()
         self.last_epoch += 1
         if not self.has_separate_warmup:
             self.count_update()
         if self._updates > self._warmup:
             with self._groups.edit() as groups:
+                was_still = not any(rates(groups))
                 self._advance(groups, 1, metric)
+                self._warn_if_run_out(is_still=was_still and not any(rates(groups)) and any(self.base_lrs))
+
+    def _warn_if_run_out(self, *, is_still: bool) -> None:
+        """Warn once if training goes on at the rate 0, or beyond what the run's length seemed to be."""
+        length = self._lengths.get(self.setup.length_option, math.inf)
+        if self.setup.total is None and self._steps_after_warmup > length:
+            fault = "the run is longer than it seemed at its start, as when reloaded loaders grow"
+        elif is_still and self._steps_after_warmup > 1:
+            fault = "its length is shorter than the run's"
+        else:
+            return
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{self.setup.spec.config_path}: the schedule has run out, and training goes on at the rate "
+                f"{self.get_last_lr()[0]:g}: {fault}. Give it the whole run's length, as in `total`.",
+                stacklevel=2,
+            )
+
+    def follow_direction(self) -> None:
+        """Have a plateau schedule look for a rising value, if that is what `directions` says of the one it watches."""
+        if (is_rising := self.directions.get(self.setup.monitor or "")) is not None:
+            self._set_mode("max" if is_rising else "min")
+
+    def _set_mode(self, mode: str) -> None:
+        spec = self.setup.spec
+        if self._adapter and spec.target is ReduceLROnPlateau and "mode" not in spec.options:
+            set_plateau_mode(self._adapter.scheduler, mode)
 
     def get_last_lr(self) -> list[Any]:
         """Return the rates of the next update."""
@@ -178,7 +247,7 @@ class Schedule(LRScheduler):
         """Return the position, as tensors and builtins."""
         if self._budget is None:
             return {"lx_format": _FORMAT, "position": self._saved}
-        position = {
+        position: dict[str, Any] = {
             "start": list(self._budget.start),
             "warmup": self._warmup,
             "lengths": self._lengths,
@@ -189,6 +258,8 @@ class Schedule(LRScheduler):
             "inner": self._adapter.scheduler.state_dict() if self._adapter else {},
             "options": self._factory_options,
         }
+        if self.setup.on_validation:
+            position["validated_at"] = self._validated_at
         return {"lx_format": _FORMAT, "position": position}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

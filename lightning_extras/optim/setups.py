@@ -2,52 +2,79 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from lightning_extras.config import registry, specs
+from lightning_extras.config import specs
 from lightning_extras.config.nests import to_builtins
-from lightning_extras.config.patterns import read_patterns
 from lightning_extras.config.specs import ResolvedSpec, describe
-from lightning_extras.config.types import OptimizerSpec
+from lightning_extras.config.types import OPTIMIZER_ONLY, OptimizerSpec, not_in_a_group
 from lightning_extras.config.values import number, read_numbers
+from lightning_extras.optim.clipping import Clipping
+from lightning_extras.optim.factories import TORCH_CLASSES, checked, dummy_optimizer, is_built
+from lightning_extras.optim.layer_decay import LayerDecay
 from lightning_extras.optim.schedule_setup import ScheduleSetup, read_schedule
 from lightning_extras.optim.scheduler import Schedule
+from lightning_extras.optim.selection import NoDecay, Selection, read_no_decay
+from lightning_extras.optim.value_schedules import ValueCurve, ValueSchedules, read_value_curves
 
 AnyOptimizerConfig = str | OptimizerSpec | Mapping[str, Any] | Callable[..., Optimizer] | Optimizer
 
 _FIELDS = ("params", "no_decay", "groups", "scheduler")
+_LATER_FIELDS = ("ndim", "exclude", "layer_decay", "layers", "clip_norm", "clip_value", "schedules")
+_LATER_GROUP_FIELDS = ("ndim", "exclude", "lr_scale")
 _COMMON = ("lr", "weight_decay", "momentum", "betas", "eps", "options")
-_TORCH_CLASSES = {
-    name.lower(): member
-    for name in torch.optim.__all__
-    if isinstance(member := getattr(torch.optim, name), type) and issubclass(member, Optimizer) and name != "Optimizer"
-}
-registry.define("optimizer", Optimizer, _TORCH_CLASSES)
+
+
+class GroupSetup(NamedTuple):
+    """A checked group. `settings` are the keys that torch's group gets."""
+
+    selection: Selection
+    settings: dict[str, Any]
+    lr_scale: float | None = None
+
+    def summary(self) -> dict[str, Any]:
+        """Return the settings in one spelling."""
+        return self.selection.summary() | self.settings | ({} if self.lr_scale is None else {"lr_scale": self.lr_scale})
 
 
 @dataclass(frozen=True)
 class OptimizerSetup:
-    """A checked optimizer spec. `groups` has the patterns and the settings of each labelled group."""
+    """A checked optimizer spec."""
 
     spec: ResolvedSpec
-    params: list[str] | None
-    no_decay: bool | list[str]
-    groups: dict[str, tuple[list[str], dict[str, Any]]]
+    selection: Selection
+    no_decay: NoDecay
+    groups: dict[str, GroupSetup]
     schedule: ScheduleSetup | None
+    layer_decay: LayerDecay | None = None
+    clipping: Clipping | None = None
+    value_curves: tuple[ValueCurve, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "params" in state:  # in a module that release 0.1.0 pickled whole
+            state["selection"] = Selection(state.pop("params"))
+            state["groups"] = {key: GroupSetup(Selection(old[0]), old[1]) for key, old in state["groups"].items()}
+        vars(self).update(state)
 
     def summary(self) -> dict[str, Any]:
         """Return the settings in one spelling, as builtins, to compare with those of an earlier run."""
         settings = {
             "name": describe(self.spec),
             **self.spec.options,
-            "params": self.params,
+            **self.selection.summary(),
             "no_decay": self.no_decay or None,
-            "groups": {label: {"params": params, **values} for label, (params, values) in self.groups.items()} or None,
+            "groups": {label: group.summary() for label, group in self.groups.items()} or None,
             "scheduler": self.schedule.summary() if self.schedule else None,
         }
+        if self.layer_decay:
+            settings |= {"layer_decay": self.layer_decay.factor, "layers": self.layer_decay.layers}
+        if self.clipping:
+            settings[self.clipping.field] = self.clipping.limit
+        if self.value_curves:
+            settings["schedules"] = {curve.key: curve.summary() for curve in self.value_curves}
         return {key: to_builtins(value) for key, value in settings.items() if value is not None}
 
 
@@ -56,16 +83,17 @@ def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, Op
     config = specs.plain(config, config_path)
     if not specs.is_labelled(config):
         return {"": read_optimizer(config, config_path)}
-    if not config or set(config) <= {*_FIELDS, *_COMMON}:
+    numbers = [key for key in _LATER_FIELDS if isinstance(config.get(key), int | float)]  # those are no labels
+    if not config or set(config) <= {*_FIELDS, *_COMMON, *numbers}:
         raise ValueError(f"{config_path}: {config!r} has no 'name'. Add one, such as `name: adamw`.")
-    if stray := [key for key in config if key in _COMMON and not isinstance(config[key], dict)]:
-        label = next(key for key in config if key not in _COMMON)
+    if stray := [key for key in config if key in (*_COMMON, *numbers) and not isinstance(config[key], dict)]:
+        label = next(key for key in config if key not in (*_COMMON, *numbers))
         raise ValueError(
             f"{config_path}.{stray[0]}: {config[stray[0]]!r} belongs to no optimizer, since they are labelled. "
             f"Put it under one, as in {config_path}.{label}.{stray[0]}, or give a lone optimizer a `name`."
         )
     setups = {str(label): read_optimizer(spec, f"{config_path}.{label}") for label, spec in config.items()}
-    take_rest = [label for label, setup in setups.items() if setup.params is None and not is_built(setup.spec)]
+    take_rest = [label for label, setup in setups.items() if not setup.selection.is_given and not is_built(setup.spec)]
     if len(take_rest) > 1:
         raise ValueError(
             f"{config_path}: {' and '.join(map(repr, take_rest))} have no `params`, and only one can take the rest. "
@@ -76,12 +104,13 @@ def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, Op
 
 def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> OptimizerSetup:
     """Check one optimizer spec."""
-    spec = specs.read_spec("optimizer", config, config_path, fields=_FIELDS, overrides=overrides)
+    spec = specs.read_spec(
+        "optimizer", config, config_path, fields=_FIELDS, later_fields=_LATER_FIELDS, overrides=overrides
+    )
     fields = spec.fields
     if is_built(spec) and (extra := [*spec.options, *(key for key in fields if key != "scheduler")]):
         raise ValueError(f"{config_path}: the {describe(spec)} is built, so {extra[0]!r} can't apply. Pass its class.")
-    spec = _checked(spec)
-    no_decay = fields.get("no_decay", False)
+    spec = checked(spec, (*_FIELDS, *_LATER_FIELDS))
     groups = fields.get("groups", {})
     if not specs.is_labelled(groups):
         raise ValueError(
@@ -89,71 +118,62 @@ def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | No
         )
     setup = OptimizerSetup(
         spec=spec,
-        params=read_patterns(fields["params"], f"{config_path}.params") if "params" in fields else None,
-        no_decay=no_decay if isinstance(no_decay, bool) else read_patterns(no_decay, f"{config_path}.no_decay"),
+        selection=Selection.read(fields, config_path),
+        no_decay=read_no_decay(fields.get("no_decay", False), f"{config_path}.no_decay"),
         groups={
             str(label): _read_group(spec, group, f"{config_path}.groups.{label}") for label, group in groups.items()
         },
         schedule=read_schedule(fields["scheduler"], f"{config_path}.scheduler") if "scheduler" in fields else None,
+        layer_decay=LayerDecay.read(fields, config_path),
+        clipping=Clipping.read(fields, config_path),
+        value_curves=read_value_curves(fields.get("schedules", {}), f"{config_path}.schedules"),
     )
-    _try_schedule(setup)
+    _refuse_two_curves_for_momentum(setup)
+    _try_schedules(setup)
     return setup
 
 
-def is_built(spec: ResolvedSpec) -> bool:
-    """Return whether the user gave an optimizer instance."""
-    return isinstance(spec.target, Optimizer)
-
-
-def construct(spec: ResolvedSpec, groups: list[Any]) -> Optimizer:
-    """Call the spec's factory, and name the setting if it refuses."""
-    try:
-        optimizer = spec.target(groups, **spec.options)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{spec.config_path}: {describe(spec)} refuses {spec.options or 'this'}: {error}") from error
-    if not isinstance(optimizer, Optimizer):
-        raise ValueError(f"{spec.config_path}: {describe(spec)} returned {optimizer!r}. It must return an Optimizer.")
-    return optimizer
-
-
-def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> tuple[list[str], dict[str, Any]]:
-    if not isinstance(group, dict) or group.get("params") is None:
+def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> GroupSetup:
+    if not isinstance(group, dict) or all(group.get(key) is None for key in ("params", "ndim", "exclude")):
         raise ValueError(f"{config_path}: {group!r} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
+    for key in OPTIMIZER_ONLY:
+        if group.get(key) is not None and key not in specs.named_arguments(owner.target):
+            raise ValueError(f"{config_path}: {key!r} is no setting of a group. {not_in_a_group(key)}")
     settings = specs.merge_options(group, config_path)
-    patterns = read_patterns(settings.pop("params"), f"{config_path}.params")
-    checked = _checked(replace(owner, config_path=config_path, options=owner.options | read_numbers(settings)))
-    return patterns, {key: checked.options[key] for key in settings}
+    fields = specs.take_later_fields(settings, group, _LATER_GROUP_FIELDS, owner.target)
+    if "params" in settings:
+        fields["params"] = settings.pop("params")
+    lr_scale = None
+    if "lr_scale" in fields:
+        lr_scale = number(fields["lr_scale"], f"{config_path}.lr_scale", minimum=0)
+        if "lr" in settings:
+            raise ValueError(f"{config_path}: it has both lr {settings['lr']!r} and lr_scale {lr_scale:g}. Keep one.")
+    as_optimizer = replace(owner, config_path=config_path, options=owner.options | read_numbers(settings))
+    options = checked(as_optimizer, ("params", *_LATER_GROUP_FIELDS)).options
+    return GroupSetup(Selection.read(fields, config_path), {key: options[key] for key in settings}, lr_scale)
 
 
-def _checked(spec: ResolvedSpec) -> ResolvedSpec:
-    """Check the options. torch's own classes are tried on one parameter, since torch checks nothing in a group."""
-    if is_built(spec):
-        return spec
-    specs.check_options(spec, skip=1, also=_FIELDS)
-    for key in ("lr", "weight_decay", "momentum"):
-        if key in spec.options and not isinstance(spec.options[key], torch.Tensor):
-            number(spec.options[key], f"{spec.config_path}.{key}", minimum=0)
-    if isinstance(betas := spec.options.get("betas"), list | tuple):
-        betas = tuple(float(beta) if isinstance(beta, int) else beta for beta in betas)  # torch refuses (0, 0.9)
-        spec = replace(spec, options=spec.options | {"betas": betas})
-    if spec.target in _TORCH_CLASSES.values():
-        if betas is not None and (not isinstance(betas, tuple) or len(betas) != 2):
-            raise ValueError(f"{spec.config_path}.betas: {betas!r} is not two numbers. Write them like [0.9, 0.999].")
-        _dummy_optimizer(spec)
-    return spec
+def _refuse_two_curves_for_momentum(setup: OptimizerSetup) -> None:
+    scheduler = setup.schedule.spec if setup.schedule else None
+    cycles = specs.named_arguments(scheduler.target).get("cycle_momentum") if scheduler else None
+    if scheduler is None or cycles is None or not scheduler.options.get("cycle_momentum", cycles.default):
+        return
+    for curve in setup.value_curves:
+        if curve.key in ("momentum", "beta1"):
+            raise curve.spec.error(
+                f"{describe(scheduler)} sets it too. Give that `options: {{cycle_momentum: false}}`."
+            )
 
 
-def _dummy_optimizer(spec: ResolvedSpec) -> Optimizer:
-    return construct(spec, [torch.zeros(2, 2, device="cpu", requires_grad=True)])
-
-
-def _try_schedule(setup: OptimizerSetup) -> None:
-    """Build a named schedule on a dummy optimizer, so that a bad value stops the program before any data is read."""
+def _try_schedules(setup: OptimizerSetup) -> None:
+    """Build named schedules on a dummy optimizer, so that a bad value stops the program before any data is read."""
+    if setup.spec.target not in TORCH_CLASSES.values() or isinstance(setup.spec.options.get("lr"), torch.Tensor):
+        return  # a schedule would write into that tensor
+    if setup.value_curves and not setup.groups:
+        ValueSchedules(dummy_optimizer(setup.spec), setup.value_curves)
     schedule = setup.schedule
-    if schedule is None or schedule.spec.name is None or setup.spec.target not in _TORCH_CLASSES.values():
+    if schedule is None or schedule.spec.name is None:
         return
     if any(isinstance(value, list | tuple) for value in schedule.spec.options.values()):
         return  # a list may have one value for each group, and the groups aren't known yet
-    if isinstance(setup.spec.options.get("lr"), torch.Tensor):
-        return  # the schedule would write into it
-    Schedule(_dummy_optimizer(setup.spec), schedule).start_dry_run()
+    Schedule(dummy_optimizer(setup.spec), schedule).start_dry_run()

@@ -6,18 +6,25 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.optim.inspection import has_own_state_dict, parameters_of
 
 
 def check_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any], config_path: str) -> None:
     """Refuse a state from another kind of optimizer, or for other parameters; torch would load most of those."""
     fix = "Build the same optimizers as the run that saved it."
+    if "param_groups" not in state:
+        if has_own_state_dict(optimizer):
+            return  # a wrapper's, which it alone can check
+        raise ValueError(
+            f"{config_path}: the saved state has {sorted(state)}, and is no {type(optimizer).__name__}'s. {fix}"
+        )
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     saved_sizes = [len(group["params"]) for group in state["param_groups"]]
     if sizes != saved_sizes:
         raise ValueError(f"{config_path}: its groups have {sizes} parameters, and the saved ones {saved_sizes}. {fix}")
     # Switches are left out, since torch adds new ones from release to release.
     settings = {key for key, value in optimizer.defaults.items() if value is not None and not isinstance(value, bool)}
+    settings &= optimizer.param_groups[0].keys()  # a wrapper may list its own settings among the defaults
     for saved in state["param_groups"]:
         if missing := sorted(settings - set(saved)):
             raise ValueError(f"{config_path}: the saved state lacks {type(optimizer).__name__}'s {missing}. {fix}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from lightning_extras._compat.optimizers import SCHEDULER_PROGRESS
 from lightning_extras.optim.group_values import rates, set_values
-from lightning_extras.optim.schedule_setup import ScheduleSetup
+from lightning_extras.optim.schedule_setup import ScheduleSetup, refuse_timm_scheduler
 
 Metric = float | Tensor | None
 
@@ -36,6 +37,7 @@ class TorchSchedulerAdapter:
         if setup.spec.target is OneCycleLR:
             options.setdefault("max_lr", rates(optimizer.param_groups))
         scheduler = setup.spec.target(optimizer, **options)
+        refuse_timm_scheduler(scheduler)
         if isinstance(scheduler, ReduceLROnPlateau) and setup.monitor is None:
             raise ValueError("a plateau schedule watches a logged value. Add `monitor: val_loss`.")
         return cls(scheduler, needs_metric=setup.monitor is not None)
@@ -70,6 +72,13 @@ def options_of(scheduler: Any) -> dict[str, Any]:
         return [options(item) for item in state] if isinstance(state, list) else state  # SequentialLR has a list
 
     return dict(options(scheduler.state_dict()))
+
+
+def set_plateau_mode(scheduler: Any, mode: str) -> None:
+    """Change the mode of torch's plateau scheduler. What was best in the other mode is forgotten."""
+    if scheduler.mode != mode:
+        worst = -math.inf if mode == "max" else math.inf
+        scheduler.load_state_dict(scheduler.state_dict() | {"mode": mode, "best": worst, "num_bad_epochs": 0})
 
 
 def continue_plateau(scheduler: Any, old_state: dict[str, Any], old_base_rates: list[float]) -> None:

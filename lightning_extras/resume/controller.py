@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning_extras._compat import fit_loop
 from lightning_extras._compat.stock_callbacks import around_setup_optimizers
 from lightning_extras.distributed import run_on_rank_zero
+from lightning_extras.optim.averages import training_point_kept
 from lightning_extras.resume import folder, frozen, random_state, recipe, records, stock_callbacks
 from lightning_extras.resume.flags import Flags
 from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
@@ -212,12 +213,13 @@ class ResumeController:
             self._sources.loaders.start_epoch(positions)
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        """Run a validation. One that only precedes a stop, as for `max_time`, must not move the random state."""
+        """Run a validation. One that only precedes a stop, as for `max_time`, must leave the run as it was."""
         if not fit_loop.validates_only_to_stop(self._trainer):
             return validate()
         device = self._trainer.strategy.root_device
         before = random_state.capture(device)
-        results = validate()
+        with training_point_kept(self._trainer.optimizers):
+            results = validate()
         random_state.restore(before, device)
         return results
 

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer, RMSprop
 
 from lightning_extras.config.descriptions import Changes
-from lightning_extras.optim.group_values import Group, ScheduledGroups, set_values
+from lightning_extras.optim.group_values import Group, ScheduledGroups, set_values, stored_key
 from lightning_extras.optim.inspection import children_of
 from lightning_extras.optim.pair import needs_metric
 from lightning_extras.optim.scheduler import Schedule
@@ -31,7 +31,13 @@ def _is_of_schedule(key: str) -> bool:
 
 
 def _is_of_rates(key: str) -> bool:
-    return _is_of_schedule(key) or _last(key) in ("lr", "max_lr", "min_lr")
+    return _is_of_schedule(key) or _last(key) in ("lr", "max_lr", "min_lr", "lr_scale", "layer_decay")
+
+
+def _scheduled_value(key: str) -> str | None:
+    """Return the key of the groups whose curve in `schedules` has this setting, or None if it is no such setting."""
+    match = re.search(r"(?:^|\.)schedules\.(\w+)\.\w+$", key)
+    return stored_key(match[1]) if match else None
 
 
 @dataclass
@@ -81,6 +87,8 @@ class Reconfiguration:
             is_manual = not self._trainer.lightning_module.automatic_optimization
             # A plateau's best value means nothing for another metric, and under manual steps only their count is known.
             return _last(key) not in ("mode", "monitor", *(["interval"] if is_manual else [])) or old is None
+        if _scheduled_value(key) or _last(key) in ("clip_norm", "clip_value", "lr_scale", "layer_decay"):
+            return True  # the first two aren't in the saved state, and the others show in the groups' rates
         if _last(key) == "momentum" and not old and any(isinstance(one.optimizer, RMSprop) for one in self._built):
             return False  # it has no buffer for that
         return any(_last(key) in values for built in self._built for values in built.values)
@@ -102,8 +110,10 @@ class Reconfiguration:
     def apply(self) -> None:
         """Set the new values. It comes after the loading of the optimizers' states, and before schedules start."""
         for built in self._built:
-            for key in {_last(key) for key in self._changes if not _is_of_rates(key)}:
+            for key in {_last(key) for key in self._changes if not _is_of_rates(key) and not _scheduled_value(key)}:
                 self._set_value(built, key)
+            for key in built.values[0].keys() & map(_scheduled_value, self._changes):  # its curve may have gone
+                set_values(built.optimizer.param_groups, key, [values[key] for values in built.values])
             if self._states is not None and self._has_new_rates(built):
                 with built.groups.edit() as groups:
                     self._set_rates(built, groups, self._states)

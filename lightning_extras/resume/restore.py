@@ -86,7 +86,7 @@ class LoopRestorer:
         for optimizer, saved in zip(self._trainer.optimizers, states, strict=False):
             keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
             for param, key in zip(parameters_of(optimizer), keys, strict=False):
-                for name, value in saved.get("state", {}).get(key, {}).items():
+                for name, value in (saved.get("state", {}).get(key) or {}).items():  # ZeRO leaves None for other ranks
                     loaded = optimizer.state[param].get(name) if isinstance(value, Tensor) and name != "step" else None
                     if isinstance(loaded, Tensor) and value.ndim == 0 < param.ndim and loaded.dtype != value.dtype:
                         optimizer.state[param][name] = value.to(loaded.device)

@@ -21,6 +21,7 @@ from lightning_extras.resume.finite import FiniteCheck
 from lightning_extras.resume.flags import Flags
 from lightning_extras.resume.frozen import FrozenWeights
 from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
+from lightning_extras.resume.loadable import warn_of_unloadable_state
 from lightning_extras.resume.loaders import ResumableLoaders
 from lightning_extras.resume.settings import ResumeSettings
 from lightning_extras.resume.startup import Startup
@@ -63,7 +64,7 @@ class Saver:
         self._finite: FiniteCheck | None = None
         self._attempts: SaveAttempts | None = None  # from the first epoch on
         self._before_end: dict[str, Any] | None = None  # empty on the ranks that write nothing
-        self._ends_at_milestone = False
+        self._ends_at_milestone = self._has_saved = False
 
     def start(self, claim: FolderClaim) -> None:
         """Begin to count, once the run's length is known and the module is as training will find it."""
@@ -152,6 +153,9 @@ class Saver:
 
     def _write(self, checkpoint: dict[str, Any], *, milestone: bool, final: bool) -> None:
         assert self._attempts is not None
+        if not self._has_saved and self._startup.loads_safely:
+            warn_of_unloadable_state(checkpoint)
+        self._has_saved = True
         request = SaveRequest(self._trainer.global_step, self._trainer.current_epoch, milestone, final)
         self._writer.submit(checkpoint, partial(self._attempts.save, request=request))
 

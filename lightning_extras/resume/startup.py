@@ -37,6 +37,7 @@ class Startup:
         is_over: Whether the Trainer's limits leave it so.
         stays_stopped: Whether something other than a limit had ended that run, and still does.
         as_built: The names of the weights that it leaves as the program builds them, or None for all.
+        loads_safely: Whether the user has left torch's safe loader on.
         checkpoint: The checkpoint itself, until training starts.
     """
 
@@ -48,6 +49,7 @@ class Startup:
         self.is_explicit = self.had_finished = self.is_over = self.stays_stopped = False
         self.as_built: set[str] | None = None
         self.checkpoint: dict[str, Any] = {}
+        self.loads_safely = True
         self._fit_has_started = False
         # Their own `setup`, which follows ours, gives these a folder that changes with the logger's version.
         self._without_folder = [one for one in callbacks_of(trainer, ModelCheckpoint) if one.dirpath is None]
@@ -59,6 +61,7 @@ class Startup:
 
     def restore(self, restore: Callable[..., None], given: Location | None, weights_only: bool | None = None) -> None:
         """Call Lightning's `restore` with our choice of a checkpoint. `given` is Lightning's own choice."""
+        self.loads_safely = weights_only is not False
         self.changes.describe_program()
         self.path, self.is_explicit = run_on_rank_zero(
             self._trainer.strategy, lambda: self._choose(given, weights_only), "AutoResume"

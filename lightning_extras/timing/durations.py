@@ -58,6 +58,8 @@ def parse_duration(
             f"{config_path}: {value!r} must be {'zero or more' if allow_zero else 'more than zero'}. {fix}"
         )
     if unit == "steps" and not amount.is_integer():
+        if amount < 1 and "percent" in units:
+            fix = f"For that share of the run, write '{100 * amount:.12g}%'."
         raise ValueError(f"{config_path}: {value!r} is not a whole number of steps. {fix}")
     if unit == "percent" and amount > 100:
         raise ValueError(f"{config_path}: {value!r} is longer than the run. Use 100% or less.")

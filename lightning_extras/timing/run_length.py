@@ -95,6 +95,11 @@ class UpdateBudget:
     updates_per_step: tuple[int, ...] = (1,)
     start: tuple[int, int] = (0, 0)
 
+    @classmethod
+    def very_long(cls) -> UpdateBudget:
+        """Return a budget into which any duration fits, for a check or a `fast_dev_run`."""
+        return cls(RunLength(batches=10**8, max_epochs=10**4))
+
     def updates_between(self, first_step: float, last_step: float) -> float:
         """Return the updates from one of the Trainer's steps to another."""
         if math.isinf(last_step):
@@ -140,8 +145,8 @@ class UpdateBudget:
         return _percent_of(whole, duration.amount)
 
     def to_epochs(self, duration: Duration, whole: float) -> float:
-        """Return `duration` in started epochs, at least one. A percentage is of `whole`."""
-        if duration.unit == "steps":
+        """Return `duration` in started epochs, at least one unless it is zero. A percentage is of `whole`."""
+        if duration.unit == "steps" or duration.amount == 0:
             return self.epochs_started(duration.amount)
         if duration.unit == "epochs":
             return math.ceil(duration.amount)

@@ -29,6 +29,7 @@ from tests.support.disk_faults import FullDisk
 from tests.support.event_files import histograms, scalars
 from tests.support.monitored import marked, plant
 from tests.support.phases import Gan
+from tests.support.recipes import RECIPE, Blocks, unfused
 from tests.support.regression import CONFIG, Configured
 from tests.support.regression import loader as regression_loader
 from tests.support.resuming import TWO, At, Crash, Supervised, assert_same, caught, shuffled
@@ -81,6 +82,26 @@ def test_several_optimizers_train_as_on_the_cpu(like, ranks, make):
     trainer.fit(models[1], regression_loader())
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())
     assert checked_steps(trainer) == 12
+
+
+@everywhere
+def test_a_recipe_and_other_packages_optimizers_train_as_on_the_cpu(like, ranks):
+    import pytorch_optimizer
+    import schedulefree
+
+    inner = {"name": pytorch_optimizer.Lookahead, "optimizer": "sgd", "lr": 0.1, "params": "net.head.*"}
+    configs = [unfused(RECIPE), {"head": inner, "rest": {"name": schedulefree.SGDScheduleFree, "lr": 0.01}}]
+    pairs = [[Configured(config, Blocks()) for _ in range(2)] for config in configs]
+    for model in (model for pair in pairs for model in pair):
+        model.log = lambda *_, **__: None
+    for expected_model, _ in pairs:
+        make_trainer(max_epochs=2).fit(expected_model, regression_loader())
+    install(like)
+    for expected_model, model in pairs:
+        trainer = make_device_trainer(ranks=ranks, max_epochs=2, use_distributed_sampler=False)
+        trainer.fit(model, regression_loader())
+        torch.testing.assert_close(model.state_dict(), expected_model.state_dict(), rtol=0, atol=1e-3)
+        assert checked_steps(trainer) == 12
 
 
 def test_the_list_of_callbacks_below_is_complete():

@@ -91,8 +91,10 @@ def test_percentages_and_the_total_fit_the_run(options, total):
 
 
 def test_a_schedule_holds_its_last_rate_past_its_total():
-    assert rates_of({"name": "cosine", "total": 10, "warmup": "20%"}) == cosine(10, 2) + [0] * 11
-    assert rates_of({"name": "cosine", "total": "2 epochs"}) == cosine(14) + [0] * 7
+    with pytest.warns(UserWarning, match="has run out, and training goes on at the rate 0") as caught:
+        assert rates_of({"name": "cosine", "total": 10, "warmup": "20%"}) == cosine(10, 2) + [0] * 11
+        assert rates_of({"name": "cosine", "total": "2 epochs"}) == cosine(14) + [0] * 7
+    assert sum("has run out" in str(item.message) for item in caught) == 2
     assert len(set(rates_of({"name": "one_cycle", "total": 10})[9:])) == 1
 
 
