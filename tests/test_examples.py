@@ -1,15 +1,17 @@
+import gzip
 import re
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_extras as lx
 from examples import digits, gan
-from tests.support import ROOT, python_process, run_python
+from tests.support import ROOT, make_trainer, python_process, run_python
 from tests.support.event_files import histograms, scalars
 
 CONFIG = f"--config={ROOT / 'examples/digits.yaml'}"
@@ -73,3 +75,31 @@ def test_the_fine_tune_on_a_tiny_model_of_the_same_architecture():
     logged = scalars("runs/finetune/lightning_logs/version_0")
     assert [logged["lr/head/no_decay"][step] for step in (0, 1, 11)] == pytest.approx([1e-3, 2e-3, 1e-3])
     assert logged["lr/embeddings"][1] == pytest.approx(2e-5)
+
+
+def test_the_image_fine_tune_on_a_tiny_model_of_the_same_architecture_resumes_exactly(tmp_path, monkeypatch):
+    import transformers
+
+    from examples import image_finetune
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1, "image_size": 28}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained("tiny")
+    Path("source").mkdir()
+    for split in ("train", "t10k"):
+        for name, header, size in (("images-idx3", 16, 24 * 784), ("labels-idx1", 8, 24)):
+            content = bytes(header) + bytes(torch.randint(10, (size,)).tolist())
+            Path(f"source/{split}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+    monkeypatch.setattr(image_finetune, "URL", (tmp_path / "source").as_uri())
+    arguments = [f"--config={ROOT / 'examples/image_finetune.yaml'}", f"--model.pretrained={tmp_path / 'tiny'}"]
+    arguments += [f"--data.folder={tmp_path / 'data'}", "--data.train=16", "--data.val=8", "--data.batch_size=4"]
+    cli = image_finetune.main(["fit", *arguments, "--trainer.accelerator=cpu"])
+    assert {"test_loss", "test_accuracy"} == set(cli.trainer.callback_metrics)
+    assert re.search(r"default/before_layers/no_decay +AdamW +4 ", cli.model.optimizer_plan())
+
+    def fit(callbacks):
+        torch.manual_seed(0)
+        model = image_finetune.Classifier(**cli.config.fit.model.as_dict())
+        trainer = make_trainer(max_epochs=2, callbacks=[EMAWeightAveraging(decay=0.9), *callbacks])
+        trainer.fit(model, cli.datamodule)
+
+    lx.check_resume(fit, steps=[3])
