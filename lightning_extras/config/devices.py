@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 @functools.cache
@@ -25,14 +26,29 @@ def device_with_float64(device: torch.device) -> torch.device:
     return device if widest_float(device) is torch.float64 else torch.device("cpu")
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Return whether the tensor is under `vmap` or another transform, `jit.trace`, or forward differentiation."""
+    if torch.jit.is_tracing() or torch.func.debug_unwrap(tensor) is not tensor:  # type: ignore[attr-defined,no-untyped-call]
+        return True
+    return tensor.is_floating_point() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Return whether code may branch on the tensor's values: it is on the CPU, and nothing traces or transforms it."""
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu and not is_transformed(tensor)
+
+
 def bincount(keys: Tensor, size: int, mask: Tensor | None = None) -> Tensor:
     """Count each of the numbers below `size`. `torch.bincount` would wait for the device to find the largest key.
 
     >>> bincount(torch.tensor([2, 0, 2, -100]), 4, mask=torch.tensor([True, True, True, False]))
     tensor([1, 0, 2, 0])
     """
-    if keys.is_cpu and mask is None:
-        return torch.bincount(keys.ravel(), minlength=size)
+    if keys.is_cpu:
+        found = torch.bincount((keys if mask is None else keys.where(mask, 0)).ravel(), minlength=size)
+        if mask is not None:
+            found[0] -= keys.numel() - mask.expand(keys.shape).count_nonzero()
+        return found
     counts = keys.new_zeros(size, dtype=torch.int32)  # MPS can't add 64-bit integers by index
     if mask is None:
         ones = counts.new_ones(()).expand(keys.numel())

@@ -85,6 +85,7 @@ class Loss(nn.Module):
     averages_last_axis = False
     pads_labels = False  # whether `shift` fills up the labels, and leaves the outputs whole
     whole = False  # whether it takes the outputs and targets untouched, even if they are nests
+    can_compile = True  # whether `torch.compile` can trace it, with no look at the values
     is_metric = False
     _needs_cpu = False  # set once the device has turned out to lack a kernel
 
@@ -138,9 +139,14 @@ class Loss(nn.Module):
         return LossResult(value.to(outputs.device), total.to(outputs.device), size)
 
     def _evaluate_on_device(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> LossResult:
-        if outputs.device != self._device:
+        if not torch.compiler.is_compiling() and outputs.device != self._device:
             self.move_to(outputs.device)
         return self.reduced(self.cast_outputs(outputs), targets, as_weight(weight, outputs), as_mask(mask, outputs))
+
+    @property
+    def has_run(self) -> bool:
+        """Whether it has had a batch outside of a compiled graph, and so has checked that batch's values."""
+        return self._device is not None
 
     def move_to(self, device: torch.device) -> None:
         """Follow the outputs to their device."""

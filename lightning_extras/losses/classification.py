@@ -8,8 +8,10 @@ from torch.nn import functional as F
 
 from lightning_extras.config.values import flag, number
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_class_weights, safe_mean
+from lightning_extras.losses.large_logits import RowCosts, is_large, row_costs
 from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
-from lightning_extras.outputs.shapes import TensorLike
+from lightning_extras.outputs.shapes import TensorLike, upcast, wide_type
+from lightning_extras.outputs.sharing import detached, shared
 
 _LOGITS = OutputFormat("loss", from_logits=True, multilabel=False, has_classes=True)
 _TINY = 1e-30  # stands in for a probability of zero
@@ -44,14 +46,14 @@ class _MulticlassLoss(Loss):
         return probs.clamp(EPSILON, 1 - EPSILON).log()
 
     def class_factors(self, factors: Tensor, batch: ClassBatch, option: str) -> Tensor:
-        """Check that the option has one factor for each class, and return them in the type of the scores."""
+        """Check that the option has one factor for each class, and return them in the type of the sums."""
         classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
         if factors.shape != (classes,):
             raise ValueError(
                 f"{self.format.config_path}.{option}: has shape {tuple(factors.shape)}, but the outputs have "
                 f"{classes} classes. Give one number for each class."
             )
-        return factors.to(batch.scores.dtype)
+        return factors.to(wide_type(batch.scores))
 
 
 def _expectation(costs: Tensor, batch: ClassBatch, smoothing: float) -> Tensor:
@@ -88,28 +90,58 @@ class CategoricalCrossentropy(_MulticlassLoss):
     default_format = _LOGITS
     weight: Tensor | None
     z_loss = 0.0
+    normalizes = True  # whether it takes the log-softmax of logits
 
     def __init__(self, weight: TensorLike = None, label_smoothing: float = 0.0, *, z_loss: float = 0.0) -> None:
         super().__init__()
         self.label_smoothing, self.z_loss = _read_smoothing(label_smoothing), number(z_loss, "z_loss", minimum=0)
         self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
 
+    def cast_outputs(self, outputs: Tensor) -> Tensor:
+        return outputs  # `reduced` converts them, unless they are large
+
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
+        kind, dim = self.format.layout(outputs, targets)
+        has_labels = kind == "labels" and bool(self.format.from_logits)
+        if has_labels and self.normalizes and is_large(outputs, dim):
+            return self.reduce(self.costs_of_large(outputs, self.classify(outputs, targets, mask)), weight)
+        outputs = upcast(outputs)
         batch = self.classify(outputs, targets, mask)
         if self.z_loss and (batch.kind == "binary" or not self.format.from_logits):
             found = "one score for each target" if self.format.from_logits else "probabilities"
             raise self.format.error(f"z_loss needs a logit for each class, but the outputs are {found}. Leave it out.")
         is_mean = self.reduction in ("mean", "mean_with_sample_weight")
-        is_plain_mean = is_mean and weight is None and mask is None and self.weight is None
-        if not (is_plain_mean and batch.kind == "labels" and batch.mask is not None and self.format.from_logits):
+        if not (has_labels and is_mean and weight is None and mask is None and self.weight is None):
             return self.reduce(self.costs(batch.fill_masked()), weight)
         if batch.dim == 1:
             total = self.fused_sum(outputs, batch.targets)
         else:
             total = self.fused_sum(batch.scores.flatten(0, -2), batch.targets.ravel())
         if self.z_loss:
-            total = total + self.z_loss * batch.scores.logsumexp(-1).where(batch.mask, 0).square().sum()
-        return safe_mean(total, batch.mask.sum())
+            sums = batch.scores.logsumexp(-1)
+            total = total + self.z_loss * (sums if batch.mask is None else sums.where(batch.mask, 0)).square().sum()
+        return safe_mean(total, batch.targets.numel() if batch.mask is None else batch.mask.sum())
+
+    def costs_of_large(self, outputs: Tensor, batch: ClassBatch) -> UnreducedLoss:
+        """Do what `costs` does, for labels among many classes. A perplexity shares the labels' costs with its loss."""
+        logits, labels, mask = batch.scores, batch.targets, batch.mask
+        classes, smoothing = logits.shape[-1], self.label_smoothing
+        weight = None if self.weight is None else self.class_factors(self.weight, batch, "weight")
+        key = ("costs", detached(outputs), batch.dim, labels, mask)
+        if smoothing or self.z_loss or not self.is_metric:
+            of_all = logits.new_ones(classes, dtype=wide_type(logits)) if weight is None and smoothing else weight
+            costs = row_costs(logits, labels, mask, of_all if smoothing else None, log_sum_exp=bool(self.z_loss))
+            shared(key, costs.of_label.detach)
+        else:
+            costs = RowCosts(shared(key, lambda: row_costs(logits, labels, mask).of_label), None, None)
+        counts = None if weight is None else weight[labels if mask is None else labels.where(mask, 0)]
+        values = costs.of_label if counts is None else costs.of_label * counts
+        if costs.of_all is not None:
+            values = values * (1 - smoothing) + costs.of_all * (smoothing / classes)
+        if costs.log_sum_exp is not None:
+            penalties = self.z_loss * costs.log_sum_exp.square()
+            values = values + (penalties if counts is None else penalties * counts)
+        return UnreducedLoss(values, mask, counts)
 
     def fused_sum(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return the sum over unweighted labels with torch's own kernel, which is faster than `costs`."""
@@ -146,6 +178,8 @@ class CrossEntropy(CategoricalCrossentropy):
 
 class NegativeLogLikelihood(CategoricalCrossentropy):
     """`F.nll_loss`. Metrics treat its outputs as logits, since their softmax gives the probabilities."""
+
+    normalizes = False
 
     def log_probabilities(self, batch: ClassBatch) -> Tensor:
         return batch.scores if self.format.from_logits else super().log_probabilities(batch)
@@ -263,11 +297,12 @@ class BinaryCrossentropy(Loss):
                 f"{self.format.config_path}.{option}: its {classes} numbers fit axis "
                 f"{' or '.join(map(str, fitting))} of outputs of shape {tuple(shape)}."
             )
-            if len(shape) > 3:
+            if len(shape) > 3 or torch.compiler.is_compiling():
                 raise ValueError(f"{problem} Add `options: {{class_dim: ...}}`.")
             # Any batch of sequences may happen to have as many positions as there are labels.
             warnings.warn(f"{problem} They go on the last. Add `options: {{class_dim: ...}}`.", stacklevel=2)
-        self.format.class_dim = -1 if fitting[-1] == last else fitting[-1]
+        if not torch.compiler.is_compiling():
+            self.format.class_dim = -1 if fitting[-1] == last else fitting[-1]
         return fitting[-1]
 
 

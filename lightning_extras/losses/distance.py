@@ -78,7 +78,7 @@ class Poisson(Elementwise):
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         result = super().unreduced(outputs, targets, mask)
-        if not self.checked:
+        if not torch.compiler.is_compiling() and not self.checked:
             if (result.values.isnan() & (outputs < 0)).any():
                 raise self.format.error(
                     f"poisson takes rates, but the outputs go down to {outputs.min():.3g}. "

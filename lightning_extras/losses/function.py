@@ -34,6 +34,7 @@ class Function(Loss):
 
     extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel", "whole")
     own_ignore_index: int | None = None  # the label that the function leaves out by itself
+    can_compile = False
     _may_warn = True
 
     def __init__(self, function: Callable[[Tensor, Tensor], Any]) -> None:

@@ -95,6 +95,7 @@ class CTC(Loss):
     """
 
     extra_options = ("scale", "reduction")
+    can_compile = False
     zero_infinity = False
 
     def __init__(self, *, zero_infinity: bool = False) -> None:

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, no_grad
 
+from lightning_extras.losses.base import Loss, LossResult
+from lightning_extras.losses.compiled import CompiledLosses
 from lightning_extras.losses.extras import ExtraLosses, read_extras, warn_of_missing_gradient
 from lightning_extras.losses.settings import LossSettings, Term
 from lightning_extras.losses.sums import NAMED, TOTAL, UNNAMED, LossSums
 from lightning_extras.outputs.format import OutputFormat
-from lightning_extras.outputs.structure import Form, OutputStructure, SplitBatch, flatten
+from lightning_extras.outputs.structure import Form, OutputBatch, OutputStructure, SplitBatch, flatten
 from lightning_extras.outputs.sums import Count
 
 
@@ -66,14 +68,23 @@ class LossTracker:
         structure = self._structure or self._match(flatten(outputs))
         return structure.split_batch(outputs, targets, weight, mask, self._used)
 
-    def evaluate(self, batch: SplitBatch, extras: ExtraLosses, samples: int, *, track: bool = True) -> BatchLoss | None:
+    def evaluate(
+        self,
+        batch: SplitBatch,
+        extras: ExtraLosses,
+        samples: int,
+        *,
+        track: bool = True,
+        compiled: CompiledLosses | None = None,
+    ) -> BatchLoss | None:
         """Return the batch's loss. With `track`, add it to the sums, in which `samples` weights the `extras`."""
+        known = compiled.results if compiled is not None and compiled.settings is self.settings else None
         total: Tensor | None = None
         terms: list[tuple[Tensor, Count | None] | None] = [None] * len(self._terms)
         without_gradient = []
         for index, term in enumerate(self._terms):
             if term.output in batch:
-                value, numerator, count = term.loss.evaluate(*batch[term.output])
+                value, numerator, count = _evaluate(term.loss, batch[term.output], known[index] if known else None)
                 if track:
                     self.sums.current.add(term.name, numerator.detach(), count)
                 value = value if term.factor_in_total == 1 else value * term.factor_in_total
@@ -121,3 +132,12 @@ class LossTracker:
         factors = self.sums.factors
         self.sums.load_state_dict(state)
         self.sums.set_factors(factors)  # the weights may have been set anew since the save
+
+
+def _evaluate(loss: Loss, batch: OutputBatch, from_graph: LossResult | None) -> LossResult:
+    if from_graph is None:
+        return loss.evaluate(*batch)
+    if not loss.has_run:  # the checks of a first batch read its values, which a graph can't
+        with no_grad():
+            loss.evaluate(*batch)
+    return from_graph

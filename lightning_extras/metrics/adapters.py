@@ -17,11 +17,13 @@ from lightning_extras.config.nests import map_leaves
 from lightning_extras.distributed import has_peers
 from lightning_extras.metrics import families, inputs
 from lightning_extras.metrics.base import OutputMetric
+from lightning_extras.metrics.counts import MulticlassIoU, class_counts, counts_of_matrix, is_multiclass_iou
 from lightning_extras.metrics.empty_classes import replacement_for_compute
 from lightning_extras.metrics.families import TASKS, family_of, task_arguments
 from lightning_extras.outputs.format import PADDING, ClassBatch
 from lightning_extras.outputs.precision import float32_by_default, without_autocast
 from lightning_extras.outputs.shapes import TensorLike, as_mask, single_column, upcast
+from lightning_extras.outputs.sharing import detached
 from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import to_result_dtype
 
@@ -81,9 +83,16 @@ class TorchmetricsAdapter(OutputMetric):
 
     def _construct(self, inferred: Mapping[str, Any]) -> Metric:
         assert self.factory is not None
+        factory, arguments = (
+            self.factory,
+            {key: inferred[key] for key in inferred.keys() & self.keywords} | self.options,
+        )
+        if "task" in inferred and is_multiclass_iou(factory, arguments):  # without a task it has had no scores
+            factory = MulticlassIoU
+            arguments = {key: arguments[key] for key in arguments.keys() - {"task", "threshold", "num_labels"}}
         try:
             with torch.inference_mode(False), float32_by_default():  # its state may be updated outside of that mode
-                return self.factory(**{key: inferred[key] for key in inferred.keys() & self.keywords} | self.options)
+                return factory(**arguments)
         except TypeError as error:  # an argument that it needs, or one that the task doesn't take
             raise ValueError(str(error)) from error
 
@@ -114,7 +123,7 @@ class TorchmetricsAdapter(OutputMetric):
         if is_large and families.counts_pairs(self._construct(task_arguments(task, 100))):
             raise self.format.error(
                 f"{self.label} counts each pair of the {size:,} classes, which takes {8 * size**2 / 1e9:.0f} GB. "
-                "Use accuracy, balanced_accuracy, precision, recall or f1_score."
+                "Use accuracy, balanced_accuracy, precision, recall, f1_score or iou."
             )
         self._build_once(inferred)
         if unused := families.unused_options(self.factory, self.inner, self.options):
@@ -178,7 +187,7 @@ class TorchmetricsAdapter(OutputMetric):
     ) -> None:
         if sample_weight is not None:
             raise self.weights_error()
-        batch = OutputBatch(outputs.detach(), targets, None, as_mask(mask, outputs))
+        batch = OutputBatch(detached(outputs), targets, None, as_mask(mask, outputs))
         if self.format.shift:
             batch = self.shifted(batch)
         if outputs.is_cpu or self.factory is None or not self.has_data or self.batch_values is not None:
@@ -200,28 +209,33 @@ class TorchmetricsAdapter(OutputMetric):
             self._update_now(batch)
 
     def _can_count(self) -> bool:
+        if isinstance(self.inner, MulticlassIoU):
+            return True
         if self.inner is None or not metric_states.is_confusion_matrix(self.inner):
             return False
         return self.inner.ignore_index in (None, PADDING, self.format.ignored)
 
     def _count(self, batch: OutputBatch) -> None:
-        """Add the batch to the metric's confusion matrix, without a wait for the device."""
+        """Add the batch to the metric's counts or its confusion matrix, without a wait for the device."""
         inner: Any = self.inner
-        _, scores, labels, mask, _ = self._class_inputs(batch)
+        _, scores, labels, mask, _ = classes = self._class_inputs(batch)
+        self._place(scores.device)
+        if isinstance(inner, MulticlassIoU):
+            inner.update(class_counts(classes.predicted(), classes, None, scores.shape[-1]))
+            return
         if self.family == "multiclass":
-            cells = labels * inner.num_classes + scores.argmax(-1)
+            cells = labels * inner.num_classes + classes.predicted()
         else:
             cells = labels * 2 + (scores > inner.threshold)
         if self.family == "multilabel":
             cells = cells + 4 * torch.arange(inner.num_labels, device=cells.device)
-        self._place(cells.device)
         metric_states.add_to_confusion_matrix(inner, functools.partial(bincount, cells, mask=mask))
 
     def _update_now(self, batch: OutputBatch) -> None:
         device = self._working_device(batch.outputs.device)
         batch = batch.map(lambda tensor: tensor.to(device))
         arguments = self._arguments(batch)
-        if self.inner is None or not arguments[1].numel():
+        if self.inner is None or not (arguments[1].numel() if len(arguments) > 1 else arguments[0].any()):
             return
         self._place(device)
         self.has_data = True
@@ -245,6 +259,10 @@ class TorchmetricsAdapter(OutputMetric):
         """Return what the inner metric takes for this batch, and build that metric if this is the first."""
         if self.family == "regression":
             return self._regression_inputs(batch)
+        if not batch.outputs.is_floating_point() and isinstance(self.inner, MulticlassIoU):
+            predicted, labels = self._plain_inputs(batch)
+            labelled = ClassBatch("labels", predicted[..., None], labels.long(), None, None)
+            return (class_counts(predicted, labelled, None, self.inner.num_classes),)
         if not batch.outputs.is_floating_point() or self.family not in (*TASKS, "classification", "segmentation"):
             return self._plain_inputs(batch)
         if self.family == "segmentation":
@@ -253,11 +271,14 @@ class TorchmetricsAdapter(OutputMetric):
             self._build_once(task_arguments(None, outputs.shape[1]))
             return outputs, targets
         classes = self._class_inputs(batch)
+        if isinstance(self.inner, MulticlassIoU):
+            return (class_counts(classes.predicted(), classes, None, classes.scores.shape[-1]),)
+        if families.takes_predicted_classes(self.inner):
+            return classes.counted(classes.predicted()), classes.counted(classes.targets)
         return inputs.drop_masked(self, self.inner, classes)
 
     def _class_inputs(self, batch: OutputBatch) -> ClassBatch:
         self.format.has_classes = True
-        batch = batch._replace(outputs=upcast(batch.outputs))
         task, dim = inputs.find_task(self, self.family, batch)
         if self.inner is None:
             self._build_for_task(task, 1 if dim is None else batch.outputs.shape[dim])
@@ -340,7 +361,10 @@ class TorchmetricsAdapter(OutputMetric):
         if state["states"] is not None:
             self.has_data, self.restored, self.is_placed = True, True, False
             for path, part in self._parts().items():
-                metric_states.set_states(part, map_leaves(_copy_to_cpu, state["states"][path]))
+                saved = map_leaves(_copy_to_cpu, state["states"][path])
+                if isinstance(part, MulticlassIoU) and "confmat" in saved:  # format 1
+                    saved = {"counts": counts_of_matrix(saved["confmat"])}
+                metric_states.set_states(part, saved)
             self._place(self._working_device(device))
 
     def local_state(self) -> Any:

@@ -55,7 +55,10 @@ class OutputMetric(Metric):
 
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, any_scale: bool) -> ClassBatch:
         """Arrange a batch in which each position has one true class."""
-        batch = self.format.classify(upcast(outputs), targets, mask, any_scale=any_scale)
+        only_compares = (
+            any_scale and outputs.is_floating_point() and self.format.layout(outputs, targets)[0] == "labels"
+        )
+        batch = self.format.classify(outputs if only_compares else upcast(outputs), targets, mask, any_scale=any_scale)
         self._note_nan_targets(batch, targets)
         if batch.kind == "rows" and self.format.multilabel is not False:
             # The format checks only the first batch. Later ones are noted without a wait, and `compute` raises.
@@ -84,6 +87,7 @@ class OutputMetric(Metric):
 
     def exceeds(self, batch: ClassBatch, threshold: float) -> Tensor:
         """Return where the prediction is positive."""
+        batch = batch._replace(scores=upcast(batch.scores))
         if not self.format.from_logits or not 0 < threshold < 1:
             return batch.scores > threshold
         if batch.kind == "binary":

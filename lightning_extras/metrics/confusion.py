@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from lightning_extras.config.devices import widest_float
 from lightning_extras.config.values import choice
 from lightning_extras.metrics.base import SummedMetric
+from lightning_extras.metrics.counts import class_counts, position_weights
 from lightning_extras.outputs.format import ClassBatch
-from lightning_extras.outputs.shapes import broadcast_to
+from lightning_extras.outputs.sharing import shared
 from lightning_extras.outputs.sums import Sums
 
 # Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
@@ -44,21 +44,15 @@ class Confusion(SummedMetric):
             batch = self.binary(outputs, targets, mask)
         else:
             batch = self.classify(outputs, targets, mask, any_scale=True)
-        factors = torch.ones((), dtype=widest_float(outputs.device), device=outputs.device).expand(batch.positions)
-        if weight is not None:
-            factors = factors * broadcast_to(weight, batch.positions, "sample_weight")
-        if batch.mask is not None:
-            factors = factors.where(batch.mask, 0)
-
         if multilabel:
             self._require_average("several labels")
             # A micro average needs no class axis, which is ambiguous above rank 2.
             dim = None if self.average == "micro" else self.format.layout(outputs, targets)[1]
-            return self._multilabel_counts(batch, factors, dim)
+            return self._multilabel_counts(batch, weight, dim)
         classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
         if classes > 2:
             self._require_average(f"{classes} classes")
-        counts, seen = self._multiclass_counts(batch, factors, classes)
+        counts, seen = self._multiclass_counts(batch, weight, classes)
         if 0 <= self.format.ignored < classes:
             seen = seen * (torch.arange(classes, device=seen.device) != self.format.ignored)
         return (counts[:, 1:], seen[1:]) if classes == 2 and self.average in ("binary", None) else (counts, seen)
@@ -73,29 +67,25 @@ class Confusion(SummedMetric):
                 "Add `options: {average: macro}`, or micro, weighted, or none for a value for each."
             )
 
-    def _multilabel_counts(self, batch: ClassBatch, factors: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
+    def _multilabel_counts(self, batch: ClassBatch, weight: Tensor | None, dim: int | None) -> tuple[Tensor, Tensor]:
+        factors = position_weights(batch, weight)
         predicted, true = self.exceeds(batch, self.threshold), batch.targets > 0.5
         others = [axis for axis in range(predicted.ndim) if axis != dim]
         cells = (predicted & true, predicted & ~true, ~predicted & true, ~predicted & ~true)
         counts = torch.stack([(factors * cell).sum(others) for cell in cells]).reshape(4, -1)
         return counts, counts.sum(0)
 
-    def _multiclass_counts(self, batch: ClassBatch, factors: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    def _multiclass_counts(self, batch: ClassBatch, weight: Tensor | None, classes: int) -> tuple[Tensor, Tensor]:
         if batch.kind == "binary":
             predicted = self.exceeds(batch, self.threshold)
         elif self.threshold == 0.5:
-            predicted = batch.scores.argmax(-1)
+            predicted = batch.predicted()
         elif classes == 2:
             predicted = self.exceeds(batch, self.threshold)[..., 1]
         else:
             raise self.format.error("threshold has no effect where the highest of many scores wins.")
-        true = batch.labels() if batch.mask is None else batch.labels().where(batch.mask, 0)
-        predicted, true, factors = predicted.long().ravel(), true.ravel(), factors.ravel()
-        zeros = factors.new_zeros(classes)  # index_add, since bincount waits for the device
-        hits = zeros.index_add(0, true, factors * (predicted == true))
-        predictions, support = zeros.index_add(0, predicted, factors), zeros.index_add(0, true, factors)
-        rest = factors.sum() - predictions - support + hits
-        return torch.stack([hits, predictions - hits, support - hits, rest]), predictions + support
+        counts = class_counts(predicted, batch, weight, classes)
+        return shared(("confusion", counts), lambda: _four_counts(*counts))
 
     def from_sums(self, total: Tensor, count: Tensor) -> Tensor:
         if total.ndim == 0:
@@ -113,6 +103,11 @@ class Confusion(SummedMetric):
             weighted = (values * support)[count > 0].sum() / support.sum().where(support.sum() > 0, 1)
             return weighted.where(count.any(), torch.nan)
         return values if self.average == "none" or len(values) > 1 else values[0]
+
+
+def _four_counts(hits: Tensor, predictions: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
+    rest = support.sum() - predictions - support + hits
+    return torch.stack([hits, predictions - hits, support - hits, rest]), predictions + support
 
 
 class BalancedAccuracy(Confusion):

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from torchmetrics import Metric, classification, image, regression
 
+from lightning_extras.metrics.counts import MulticlassIoU
+
 TASKS = ("multiclass", "binary", "multilabel")
 # What a metric of classes reads: which scores of a row are highest, the order of all scores, or probabilities, which
 # are "thresholds" if each distinct one is a point on a curve.
@@ -46,6 +48,8 @@ _MAX_PAIRED_CLASSES = 2**15  # a count for each pair of these takes 8 GiB, and a
 
 def family_of(kind: type) -> str | None:
     """Return a class's task if it is one of torchmetrics' for classification, or else the name of its subpackage."""
+    if kind is MulticlassIoU:
+        return "multiclass"
     for base in kind.__mro__:
         package, _, family = base.__module__.partition(".")
         if package == "torchmetrics" and base is not Metric:
@@ -78,11 +82,17 @@ def what_is_read(metrics: Iterable[Metric]) -> Reads:
 
 
 def _what_one_reads(metric: Metric) -> Reads:
-    if isinstance(metric, (*_COUNT_PAIRS, classification.MulticlassExactMatch)):
+    if isinstance(metric, (*_COUNT_PAIRS, classification.MulticlassExactMatch, MulticlassIoU)):
         return "highest"
     if isinstance(metric, _CURVES) and metric.thresholds is None:
         return "order" if isinstance(metric, _SUMMARIES_OF_CURVES) else "thresholds"
     return "order" if isinstance(metric, _RANK_LABELS) else "probabilities"
+
+
+def takes_predicted_classes(metric: Metric | None) -> bool:
+    """Return whether this is one of torchmetrics' own that would do nothing with the scores but find the highest."""
+    is_upstream = type(metric).__module__.startswith("torchmetrics.")
+    return is_upstream and isinstance(metric, _COUNT_PAIRS) and getattr(metric, "top_k", 1) == 1
 
 
 def missing_label(metric: Metric | None) -> int | None:

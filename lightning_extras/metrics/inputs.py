@@ -92,7 +92,7 @@ def drop_masked(metric: OutputMetric, inner: Metric | None, batch: ClassBatch) -
 
 def _whole_samples(batch: ClassBatch) -> tuple[Tensor, Tensor]:
     """Return the answers and labels of each sample in which a position counts. They agree at the other positions."""
-    answers, labels = batch.scores.argmax(-1), batch.targets
+    answers, labels = batch.predicted(), batch.targets
     if batch.mask is None:
         return answers, labels
     mask = batch.mask.expand(labels.shape)
@@ -109,7 +109,7 @@ def segmentation_inputs(metric: OutputMetric, batch: OutputBatch) -> tuple[Tenso
     else:
         classes = metric.classify(outputs, targets, mask, any_scale=True)
         numbers = torch.arange(classes.scores.shape[-1], device=outputs.device).view(-1, *[1] * (outputs.ndim - 2))
-        maps = classes.scores.argmax(-1).unsqueeze(1) == numbers, classes.labels().unsqueeze(1) == numbers
+        maps = classes.predicted().unsqueeze(1) == numbers, classes.labels().unsqueeze(1) == numbers
         mask = None if classes.mask is None else classes.mask.expand(classes.positions).unsqueeze(1)
     if mask is None:
         return maps[0].long(), maps[1].long()

@@ -11,6 +11,7 @@ from lightning_extras.losses.base import Loss, UnreducedLoss, apply_weights
 from lightning_extras.metrics.base import SummedMetric
 from lightning_extras.outputs.format import ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import align, expand_mask, shapes_match
+from lightning_extras.outputs.sharing import detached
 from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import Sums
 
@@ -52,7 +53,7 @@ class Accuracy(SummedMetric):
                 "several scores wins. Leave it out, or use binary_accuracy on one score for each target.",
                 stacklevel=2,
             )
-        correct = batch.scores.argmax(-1) == batch.labels()
+        correct = batch.predicted() == batch.labels()
         only_padding_is_masked = mask is None and batch.kind == "labels" and self.format.ignored < 0
         if only_padding_is_masked and weight is None and batch.mask is not None:
             return correct.sum(), batch.mask.sum()  # no prediction equals a negative label
@@ -102,7 +103,7 @@ class CategoricalAccuracy(TopK):
         super().__init__(1)
 
     def correct(self, batch: ClassBatch) -> Tensor:
-        return batch.scores.argmax(-1) == batch.labels()
+        return batch.predicted() == batch.labels()
 
 
 class LossMean(SummedMetric):
@@ -126,7 +127,7 @@ class LossMean(SummedMetric):
         return batch  # each term shifts it
 
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
-        results = [term.evaluate(outputs.detach(), targets, weight, mask) for term in self.terms]
+        results = [term.evaluate(detached(outputs), targets, weight, mask) for term in self.terms]
         if self.format.class_dim is None:
             self.format.class_dim = self.terms[0].format.class_dim
         if len(results) == 1:

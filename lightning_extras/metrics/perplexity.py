@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_extras.losses.classification import CrossEntropy
 from lightning_extras.metrics.means import LossMean
-from lightning_extras.outputs.checks import invalid_distributions
 from lightning_extras.outputs.shapes import upcast
 from lightning_extras.outputs.sums import Sums
 
@@ -38,10 +37,11 @@ class Perplexity(LossMean):
         if output_format.class_dim is None and outputs.ndim == 3 and targets.shape == outputs.shape[:2]:
             output_format.class_dim = -1
         if not output_format.from_logits and output_format.layout(outputs, targets)[0] != "binary":
-            rows, _ = output_format.classify(upcast(outputs), targets, mask, any_scale=True).drop_masked()
-            if not len(rows):
+            has_rows = outputs.shape == targets.shape  # whose check needs float32
+            batch = output_format.classify(upcast(outputs) if has_rows else outputs, targets, mask, any_scale=True)
+            if not len(batch.counted(batch.targets)):
                 return  # every position is masked, so the next batch decides
-            self.takes_probabilities = not invalid_distributions(rows).any()
+            self.takes_probabilities = batch.has_distributions()
             output_format.from_logits = True
         self.knows_format = True
 

@@ -20,6 +20,7 @@ from lightning_extras.metrics.build import make_metric
 from lightning_extras.metrics.naming import is_by_class, numbers, numbers_by_class
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
 from lightning_extras.outputs.format import OutputFormat
+from lightning_extras.outputs.sharing import detached, sharing
 from lightning_extras.outputs.structure import Form, Node, OutputStructure, SplitBatch, flatten, is_spec
 
 
@@ -131,10 +132,11 @@ class MetricTracker:
 
     def update(self, batch: SplitBatch) -> None:
         """Add the batch to each metric whose output it has."""
-        for entry in self.entries:
-            if entry.output in batch:
-                outputs, targets, weight, mask = batch[entry.output]
-                entry.metric.add(outputs, targets, weight if entry.weighted else None, mask)
+        with sharing():
+            for entry in self.entries:
+                if entry.output in batch:
+                    outputs, targets, weight, mask = batch[entry.output]
+                    entry.metric.add(detached(outputs), targets, weight if entry.weighted else None, mask)
 
     def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
         """Return the values over all ranks, as scalars. A metric that has had no batch is left out.

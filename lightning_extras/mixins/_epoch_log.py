@@ -24,7 +24,7 @@ from lightning_extras.optim.inspection import children_of, needs_closure
 from lightning_extras.outputs.shapes import upcast
 
 CHECKPOINT_KEY = "lightning_extras_epoch_log"
-FORMAT = 1
+FORMAT = 2  # format 1 had a confusion matrix for `iou`
 F = TypeVar("F", bound=Callable[..., Any])
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from lightning_extras.config.values import choice
+from lightning_extras.losses.compiled import CompiledLosses, evaluate_in_graph
 from lightning_extras.losses.extras import ExtraLosses
 from lightning_extras.losses.settings import LossSettings
 from lightning_extras.losses.tracker import LossTracker
@@ -61,7 +63,6 @@ class LossMixin(EpochLogging):
         if "train" in chosen:
             self._lx_normalize = normalize
 
-    @compiler_disabled
     def compute_loss(
         self,
         outputs: Any,
@@ -82,18 +83,39 @@ class LossMixin(EpochLogging):
             regularization_losses: Terms to add. Those of a mapping are logged by name.
             batch_size: The weight of those terms in the epoch's means. The default is the length of the targets.
         """
-        extras, stage = regularization_losses, stage_in_step(self)
+        compiled = self._lx_compile_losses(outputs, targets, sample_weight, mask)
+        return self._lx_add_loss(outputs, targets, sample_weight, mask, regularization_losses, batch_size, compiled)
+
+    def _lx_compile_losses(self, outputs: Any, targets: Any, weight: Weights, mask: Weights) -> CompiledLosses | None:
+        """Under `torch.compile`, compute the losses in its graph."""
+        if not torch.compiler.is_compiling():
+            return None
+        settings = losses_of(self, running_stage(self)) if self._lx_stage_losses else self._lx_losses
+        return evaluate_in_graph(settings, outputs, targets, weight, mask)
+
+    @compiler_disabled
+    def _lx_add_loss(
+        self,
+        outputs: Any,
+        targets: Any,
+        weight: Weights,
+        mask: Weights,
+        extras: ExtraLosses,
+        batch_size: int | None,
+        compiled: CompiledLosses | None,
+    ) -> Tensor | None:
+        stage = stage_in_step(self)
         name = running_stage(self) if stage is None else stage.stage
         tracker = LossTracker(losses_of(self, name)) if stage is None else stage.trackers(self).losses
         if extras is None and tracker.settings.is_empty:
             where = f" for the stage {name!r}" if self._lx_stage_losses else ""
             raise ValueError(f"{type(self).__name__}: no loss is set{where}. Call self.set_loss(...) in __init__.")
-        batch = tracker.split_batch(outputs, targets, sample_weight, mask)
+        batch = tracker.split_batch(outputs, targets, weight, mask)
         samples = batch_size or batch_size_of(targets if isinstance(targets, Tensor) else (targets, outputs))
         size = 0 if stage is None else stage.padded_size
         if size:  # the sums leave the repeated sample out, but the returned loss includes it
             tracker.evaluate(without_repeat(batch, size), extras if size > 1 else None, samples - 1)
-        loss = tracker.evaluate(batch, extras, samples, track=stage is not None and not size)
+        loss = tracker.evaluate(batch, extras, samples, track=stage is not None and not size, compiled=compiled)
         if loss is None:
             return None
         if stage is not None:

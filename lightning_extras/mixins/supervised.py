@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from lightning_extras.losses.compiled import CompiledLosses
 from lightning_extras.mixins._epoch_log import compiler_disabled
 from lightning_extras.mixins._hooks import check_order
 from lightning_extras.mixins._stages import NO_METRICS, losses_of, running_stage
@@ -12,7 +13,8 @@ from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
 from lightning_extras.mixins.optimizer import OptimizerMixin
-from lightning_extras.outputs.structure import batch_size_of
+from lightning_extras.outputs.sharing import sharing
+from lightning_extras.outputs.structure import OutputBatch, batch_size_of
 
 
 class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin):
@@ -75,22 +77,26 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
     def _lx_step(self, batch: Any, *, needs_loss: bool) -> Tensor | None:
         inputs, targets, weight, mask = self._lx_unpack(batch)
         outputs = self.forward_batch(inputs)
-        return self._lx_score(batch, outputs, targets, weight, mask, self.extra_losses(outputs, batch), needs_loss)
+        extras = self.extra_losses(outputs, batch)
+        compiled = None
+        if type(self).compute_loss is LossMixin.compute_loss:  # here, so that it is in the graph of the forward pass
+            compiled = self._lx_compile_losses(outputs, targets, weight, mask)
+        return self._lx_score(batch, OutputBatch(outputs, targets, weight, mask), extras, compiled, needs_loss)
 
     @compiler_disabled
     def _lx_score(
-        self, batch: Any, outputs: Any, targets: Any, weight: Any, mask: Any, extras: Any, needs_loss: bool
+        self, batch: Any, scored: OutputBatch, extras: Any, compiled: CompiledLosses | None, needs_loss: bool
     ) -> Tensor | None:
-        loss = None
-        if isinstance(extras, Tensor) or extras:
-            size = batch_size_of(batch)
-            loss = self.compute_loss(
-                outputs, targets, sample_weight=weight, mask=mask, regularization_losses=extras, batch_size=size
-            )
-        elif needs_loss or not losses_of(self, running_stage(self)).is_empty:
-            loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask)
-        if self._lx_metrics is not NO_METRICS or self._lx_stage_metrics:
-            self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)
+        outputs, targets, weight, mask = scored
+        has_extras, loss = isinstance(extras, Tensor) or bool(extras), None
+        added = {"regularization_losses": extras, "batch_size": batch_size_of(batch)} if has_extras else {}
+        with sharing():
+            if compiled is not None:
+                loss = self._lx_add_loss(*scored, added.get("regularization_losses"), added.get("batch_size"), compiled)
+            elif has_extras or needs_loss or not losses_of(self, running_stage(self)).is_empty:
+                loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask, **added)
+            if self._lx_metrics is not NO_METRICS or self._lx_stage_metrics:
+                self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)
         return loss
 
 

@@ -27,14 +27,13 @@ def check_probabilities(scores: Tensor, config_path: str) -> None:
         )
 
 
-def check_logits(rows: Tensor, config_path: str) -> None:
-    """Warn if the logits look like the result of a softmax."""
-    if rows.isfinite().all() and not invalid_distributions(rows).any():
-        warnings.warn(
-            f"{config_path}: takes logits, but each row of the outputs sums to 1, so softmax would be applied twice. "
-            "Remove the model's softmax, or set from_logits to false.",
-            stacklevel=2,
-        )
+def warn_of_softmax(config_path: str) -> None:
+    """Warn that the logits look like the result of a softmax."""
+    warnings.warn(
+        f"{config_path}: takes logits, but each row of the outputs sums to 1, so softmax would be applied twice. "
+        "Remove the model's softmax, or set from_logits to false.",
+        stacklevel=2,
+    )
 
 
 def check_targets(kind: str, targets: Tensor, classes: int, config_path: str) -> None:

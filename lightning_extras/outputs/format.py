@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_extras.config.devices import is_readable
 from lightning_extras.config.values import flag, integer
 from lightning_extras.outputs import checks
-from lightning_extras.outputs.shapes import Kind, and_mask, broadcast_to, find_classes, shapes_match
+from lightning_extras.outputs.highest import highest
+from lightning_extras.outputs.shapes import Kind, and_mask, broadcast_to, find_classes, shapes_match, upcast
+from lightning_extras.outputs.sharing import shared, shared_view
 
 EPSILON = 1e-7  # the same as Keras'
 PADDING = -100  # the label that torch and Hugging Face ignore by default
@@ -52,11 +55,24 @@ class ClassBatch(NamedTuple):
 
     def drop_masked(self) -> tuple[Tensor, Tensor]:
         """Return the scores and targets of the positions that count, flattened. This waits for the device."""
+        return self.counted(self.scores), self.counted(self.targets)
+
+    def counted(self, values: Tensor) -> Tensor:
+        """Do the same for any tensor that has a value, or a row, for each position."""
         if self.mask is None:
-            last = len(self.positions) - 1
-            return self.scores.flatten(0, last), self.targets.flatten(0, last)
-        mask = self.mask.expand(self.positions)
-        return self.scores[mask], self.targets[mask]
+            return values.flatten(0, len(self.positions) - 1)
+        return values[self.mask.expand(self.positions)]
+
+    def has_distributions(self) -> bool:
+        """Return whether each row of scores that counts is a distribution. This waits for the device."""
+        scores = self.scores.detach()
+        if not (self.counted(scores.amin(-1)) >= 0).all():  # logits, as a rule, which are then never copied
+            return False
+        return not checks.invalid_distributions(upcast(self.counted(scores))).any()
+
+    def predicted(self) -> Tensor:
+        """Return the class with the highest score at each position."""
+        return shared(("highest", self.scores), lambda: highest(self.scores))
 
     def labels(self) -> Tensor:
         """Return the targets as class numbers."""
@@ -70,6 +86,15 @@ class ClassBatch(NamedTuple):
             return self.targets
         classes = torch.arange(self.scores.shape[-1], device=self.targets.device)
         return (self.targets.unsqueeze(-1) == classes).to(self.scores.dtype)
+
+
+def _labels(targets: Tensor, mask: Tensor | None, axis: int | None, ignored: int) -> tuple[Tensor, Tensor | None]:
+    """Return class labels without their `axis` of size 1, and their mask. On the CPU that is None if they all count."""
+    labels = targets if axis is None else targets.squeeze(axis)
+    labels = labels if labels.dtype is torch.int64 else labels.long()
+    if mask is None and is_readable(labels) and ignored not in labels.numpy():
+        return labels, None
+    return labels, and_mask(labels != ignored, mask)
 
 
 @dataclass
@@ -129,6 +154,8 @@ class OutputFormat:
 
     def layout(self, outputs: Tensor, targets: Tensor) -> tuple[Kind, int | None]:
         """Return the kind of targets and the class axis. The first batch above rank 2 fixes the axis for good."""
+        if torch.compiler.is_compiling():  # whatever it noted would make the next batch compile again
+            return find_classes(outputs.shape, targets.shape, self.class_dim, self.config_path)
         if (outputs.shape, targets.shape) != self._shapes:
             self._layout = _, dim = find_classes(outputs.shape, targets.shape, self.class_dim, self.config_path)
             self._shapes = outputs.shape, targets.shape
@@ -149,17 +176,21 @@ class OutputFormat:
         kind, dim = self.layout(outputs, targets)
         if dim is None or kind == "binary":
             return self._binary(outputs if dim is None else outputs.squeeze(dim), targets, mask)
-        scores = outputs if dim == outputs.ndim - 1 else outputs.movedim(dim, -1)
+        scores = outputs
+        if dim != outputs.ndim - 1:
+            scores = shared_view(outputs, ("classes last", dim), lambda: outputs.movedim(dim, -1))
         if kind == "labels":
-            targets = targets if targets.ndim < outputs.ndim else targets.squeeze(dim)
-            labels = targets if targets.dtype is torch.int64 else targets.long()
-            batch = ClassBatch(kind, scores, labels, and_mask(labels != self.ignored, mask), dim)
+            given = targets, mask, None if targets.ndim < outputs.ndim else dim, self.ignored
+            batch = ClassBatch(kind, scores, *shared((kind, *given), lambda: _labels(*given)), dim)
         else:
             targets = targets.movedim(dim, -1).to(scores.dtype)
             batch = ClassBatch(kind, scores, targets, self._mask_ignored_rows(targets, mask), dim)
-        if kind not in self._checked:
-            self._check(batch._replace(targets=targets), any_scale=any_scale)
+        if self._needs_check(kind):
+            self._check(batch._replace(targets=targets.reshape(batch.targets.shape)), any_scale=any_scale)
         return batch
+
+    def _needs_check(self, kind: Kind) -> bool:
+        return not torch.compiler.is_compiling() and kind not in self._checked
 
     def _mask_ignored_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor | None:
         if self.ignore_index is None:
@@ -182,7 +213,7 @@ class OutputFormat:
         targets = targets.reshape(scores.shape)
         mask = self.mask_ignored(targets, None if mask is None else broadcast_to(mask, scores.shape))
         batch = ClassBatch("binary", scores, targets.to(scores.dtype), mask, None)
-        if "binary" not in self._checked:
+        if self._needs_check("binary"):
             self._check(batch, any_scale=False)
         return batch
 
@@ -193,14 +224,15 @@ class OutputFormat:
         return batch.scores.sigmoid() if batch.kind == "binary" else batch.scores.softmax(-1)
 
     def _check(self, batch: ClassBatch, *, any_scale: bool) -> None:
-        scores, targets = batch.drop_masked()
+        targets = batch.counted(batch.targets)
         if not len(targets):
             return  # every position is masked, so the next batch is checked instead
-        checks.check_targets(batch.kind, targets, scores.shape[-1], self.config_path)
+        checks.check_targets(batch.kind, targets, batch.scores.shape[-1], self.config_path)
         if not any_scale and not self.from_logits:
-            checks.check_probabilities(scores.detach(), self.config_path)
-        elif not any_scale and batch.kind != "binary" and self.warns and self._checked <= {"binary"}:
-            checks.check_logits(scores.detach(), self.config_path)
+            checks.check_probabilities(batch.counted(batch.scores.detach()), self.config_path)
+        may_warn = not any_scale and self.from_logits and self.warns and self._checked <= {"binary"}
+        if may_warn and batch.kind != "binary" and batch.has_distributions():
+            checks.warn_of_softmax(self.config_path)
         self._checked.add(batch.kind)
 
     def drop_masked(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

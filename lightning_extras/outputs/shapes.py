@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_extras.outputs.sharing import shared
+
 # What the targets are: a yes/no for each score, a class number for each row of scores, or a one-hot row for each.
 Kind = Literal["binary", "labels", "rows"]
 # A sample weight or a mask, in any form that `torch.as_tensor` takes.
@@ -18,15 +20,22 @@ def upcast(outputs: Tensor) -> Tensor:
     return outputs if outputs.dtype is torch.float32 or outputs.dtype is torch.float64 else outputs.float()
 
 
+def wide_type(outputs: Tensor) -> torch.dtype:
+    """Return the type that `upcast` gives."""
+    return torch.promote_types(outputs.dtype, torch.float32)
+
+
 def as_weight(weight: TensorLike, outputs: Tensor) -> Tensor | None:
     """Return sample weights as floats on the device of the outputs."""
     if weight is None:
         return None
-    return torch.as_tensor(weight, dtype=torch.promote_types(outputs.dtype, torch.float32), device=outputs.device)
+    return torch.as_tensor(weight, dtype=wide_type(outputs), device=outputs.device)
 
 
 def as_mask(mask: TensorLike, outputs: Tensor) -> Tensor | None:
     """Return a mask as booleans on the device of the outputs."""
+    if isinstance(mask, Tensor):
+        return shared(("mask", mask, outputs.device), lambda: mask.to(outputs.device, torch.bool))
     return None if mask is None else torch.as_tensor(mask, dtype=torch.bool, device=outputs.device)
 
 

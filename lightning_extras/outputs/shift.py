@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.shapes import as_mask, as_weight, broadcast_to, shapes_match
+from lightning_extras.outputs.sharing import shared, shared_view
 from lightning_extras.outputs.structure import OutputBatch
 
 
@@ -19,27 +20,31 @@ def shifted(batch: OutputBatch, output_format: OutputFormat, *, pad_labels: bool
     >>> shifted(batch, OutputFormat("loss", shift=1), pad_labels=True).targets
     tensor([[   6,    7, -100]])
     """
-    outputs, targets, weight, mask = batch
+    outputs, targets = batch.outputs, batch.targets
     axis = _position_axis(outputs, targets, output_format)
-    length = targets.shape[-1]
-    steps = min(output_format.shift or 0, length)
+    steps = min(output_format.shift or 0, targets.shape[-1])
     pads = pad_labels and outputs.shape != targets.shape and output_format.layout(outputs, targets)[0] == "labels"
-
-    def move(values: Tensor, filler: int) -> Tensor:
-        return F.pad(values[..., steps:], (0, steps), value=filler) if pads else values[..., steps:]
+    weight, mask = as_weight(batch.weight, outputs), as_mask(batch.mask, outputs)
+    padding, length = output_format.ignored if pads else None, targets.shape[-1] - steps
 
     def move_along(values: Tensor | None, what: str) -> Tensor | None:
         if values is None:
             return None
-        values = broadcast_to(values, targets.shape, what)
-        return move(values, 0) if values.shape[-1:] == (length,) else values
+        lined_up = broadcast_to(values, targets.shape, what)
+        return _move(lined_up, steps, 0 if pads else None) if lined_up.shape[-1:] == targets.shape[-1:] else lined_up
 
-    weight = move_along(as_weight(weight, outputs), "sample_weight")
-    mask = move_along(as_mask(mask, outputs), "mask")
-    if not pads:
-        return OutputBatch(outputs.narrow(axis, 0, length - steps), move(targets, 0), weight, mask)
-    labels = targets if targets.is_floating_point() else targets.long()  # -100 would wrap around in uint8
-    return OutputBatch(outputs, move(labels, output_format.ignored), weight, mask)
+    moved = shared_view(targets, ("targets", steps, padding), lambda: _move(_signed(targets, pads), steps, padding))
+    moved_mask = shared(("moved mask", mask, targets, steps, pads), lambda: move_along(mask, "mask"))
+    kept = outputs if pads else shared_view(outputs, ("first", axis, length), lambda: outputs.narrow(axis, 0, length))
+    return OutputBatch(kept, moved, move_along(weight, "sample_weight"), moved_mask)
+
+
+def _move(values: Tensor, steps: int, filler: int | None) -> Tensor:
+    return values[..., steps:] if filler is None else F.pad(values[..., steps:], (0, steps), value=filler)
+
+
+def _signed(targets: Tensor, pads: bool) -> Tensor:
+    return targets.long() if pads and not targets.is_floating_point() else targets  # -100 would wrap around in uint8
 
 
 def _position_axis(outputs: Tensor, targets: Tensor, output_format: OutputFormat) -> int:

@@ -235,11 +235,12 @@ def test_fifty_thousand_classes(dtype):
         ("balanced_accuracy", 1 / 3),
         (named("top_k_accuracy", k=20_000), (stats.rankdata(-x, "ordinal", axis=1)[np.arange(6), y] <= 20_000).mean()),
         (named("f1", average="macro"), sk.f1_score(y, answers, average="macro")),
+        ("iou", sk.jaccard_score(y, answers, average="macro")),
         ("perplexity", perplexity),
         ("auc", np.mean([sk.roc_auc_score(y == label, logs[:, label]) for label in y])),
     ]
     check(problem, cases)
-    for name in ("iou", "multiclass_recall"):
+    for name in ("cohen_kappa", "multiclass_recall"):
         with pytest.raises(ValueError, match="50,000 classes, which takes 20 GB"):
             check(problem, [(name, None)])
 

@@ -1,0 +1,127 @@
+"""The parts of a cross-entropy over many classes, without a copy of the logits.
+
+torch's own keeps the log-probabilities for the backward pass, in float32, and makes two more tensors of that size
+there. Here the rows go through torch's kernels a few at a time, and the gradient is the only large tensor.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_extras.config.devices import is_transformed
+from lightning_extras.outputs.precision import without_autocast
+from lightning_extras.outputs.shapes import wide_type
+
+_MIN_CLASSES = 256
+# In values. A CPU's chunk stays in its cache. A GPU's must outlast the launch of its kernels, and takes 64 MB.
+CHUNK = {"cpu": 1 << 18, "other": 1 << 24}
+
+
+class RowCosts(NamedTuple):
+    """For each row: minus its label's log-probability, the weighted sum of that over all classes, and its log-sum-exp.
+
+    The last two are None unless they are asked for.
+    """
+
+    of_label: Tensor
+    of_all: Tensor | None
+    log_sum_exp: Tensor | None
+
+
+def _chunk_size(logits: Tensor) -> int:
+    return CHUNK["cpu" if logits.is_cpu else "other"]
+
+
+def is_large(logits: Tensor, class_dim: int | None) -> bool:
+    """Return whether `row_costs` pays for these logits, and can take them. A compiler fuses torch's own by itself."""
+    if torch.compiler.is_compiling() or class_dim is None or logits.shape[class_dim] < _MIN_CLASSES:
+        return False
+    if logits.numel() <= 2 * _chunk_size(logits) or logits.stride(class_dim) != 1:
+        return False
+    is_whole = not hasattr(logits, "to_local")  # and not sharded over the classes
+    return logits.is_floating_point() and is_whole and not is_transformed(logits)
+
+
+def row_costs(
+    logits: Tensor,
+    labels: Tensor,
+    mask: Tensor | None,
+    class_weights: Tensor | None = None,
+    *,
+    log_sum_exp: bool = False,
+) -> RowCosts:
+    """Return the costs of logits with the classes last. Where `mask` is off they are arbitrary, and have no gradient.
+
+    `of_all` is computed if there are `class_weights`. All of them are in float32 at least.
+    """
+    mask = None if mask is None else mask.expand(labels.shape)
+    labels = labels if mask is None else labels.where(mask, 0)
+    flat_mask = None if mask is None else mask.reshape(-1, 1)
+    function: Any = _RowCosts
+    of_label, *others = function.apply(logits, labels.reshape(-1, 1), flat_mask, class_weights, log_sum_exp)
+    return RowCosts(of_label.view(labels.shape), *(None if one is None else one.view(labels.shape) for one in others))
+
+
+def _chunks(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield views of a few rows each, with their place among all rows. The logits may be a slice of longer ones."""
+    size, start = max(1, _chunk_size(logits) // logits.shape[-1]), 0
+    blocks = [logits.flatten(0, -2)] if logits.ndim == 2 or logits.is_contiguous() else logits.flatten(0, -3).unbind()
+    for block in blocks:
+        for chunk in block.split(size):
+            yield slice(start, start + len(chunk)), chunk
+            start += len(chunk)
+
+
+class _RowCosts(torch.autograd.Function):
+    """Takes the labels and the mask as one column, and returns flat results."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None, log_sum_exp: bool
+    ) -> tuple[Tensor | None, ...]:
+        dtype = wide_type(logits)
+        of_label, of_all, sums = [], [], []
+        with without_autocast(logits.device):
+            for rows, chunk in _chunks(logits):
+                logs = chunk.log_softmax(-1, dtype=dtype)
+                of_label.append(logs.gather(1, labels[rows]))
+                if log_sum_exp:
+                    sums.append(chunk.amax(-1) - logs.amax(-1))
+                if weights is not None:
+                    of_all.append(logs.mul_(weights).sum(-1))
+        ctx.save_for_backward(logits, labels, mask, weights)
+        return -torch.cat(of_label).ravel(), -torch.cat(of_all) if of_all else None, torch.cat(sums) if sums else None
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        logits, labels, mask, weights = ctx.saved_tensors
+        by_label, by_all, by_sum = (None if grad is None else grad.unsqueeze(-1) for grad in grads)
+        assert by_label is not None
+        by_probability = by_label if by_sum is None else by_label + by_sum
+        if by_all is not None:
+            by_probability = by_probability + by_all * weights.sum()
+        minus_by_label = -by_label
+
+        if torch.is_grad_enabled():  # for a gradient of this gradient, nothing may be changed in place
+            flat = logits.flatten(0, -2) if mask is None else logits.flatten(0, -2).where(mask, 0)
+            whole = (flat.softmax(-1, dtype=by_label.dtype) * by_probability).scatter_add(1, labels, minus_by_label)
+            whole = whole if by_all is None else whole - by_all * weights
+            return (whole if mask is None else whole.where(mask, 0)).to(logits.dtype).view(logits.shape), *[None] * 4
+
+        gradient = logits.new_empty(len(labels), logits.shape[-1])
+        with without_autocast(logits.device):
+            for rows, chunk in _chunks(logits):
+                is_wide = chunk.dtype is by_label.dtype
+                part = torch.softmax(chunk, -1, out=gradient[rows]) if is_wide else chunk.softmax(-1, by_label.dtype)
+                part.mul_(by_probability[rows]).scatter_add_(1, labels[rows], minus_by_label[rows])
+                if by_all is not None:
+                    part.addcmul_(by_all[rows], weights, value=-1)
+                if not is_wide:
+                    gradient[rows] = part
+        if mask is not None and gradient.is_cpu:  # a NaN there must not pass, and this reads only those rows
+            gradient.index_fill_(0, (~mask).nonzero()[:, 0], 0)
+        elif mask is not None:
+            gradient.masked_fill_(~mask, 0)
+        return gradient.view(logits.shape), *[None] * 4
