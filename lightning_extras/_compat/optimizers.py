@@ -1,5 +1,6 @@
 """The patches of torch's optimizers and schedulers, its fast way through many gradients, and Lightning's `lr_find`."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,6 +22,20 @@ def split_added_groups(optimizer: Any, split: Callable[[dict[str, Any]], list[di
 def _add_parts(optimizer: Any, split: Callable[..., Any], param_group: dict[str, Any]) -> None:
     for part in split(param_group):
         type(optimizer).add_param_group(optimizer, part)
+
+
+def clear_gradients_directly(optimizer: Any) -> None:
+    """Replace `zero_grad` of one of torch's optimizers, whose wrappers cost several times as much as its loop."""
+    optimizer.zero_grad = partial(_zero_grad, weakref.proxy(optimizer))  # no cycle, so its state is freed at once
+
+
+def _zero_grad(optimizer: Any, set_to_none: bool = True) -> None:
+    if not set_to_none:
+        optimizer.__class__.zero_grad(optimizer, set_to_none)
+        return
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            param.grad = None
 
 
 @torch.no_grad()

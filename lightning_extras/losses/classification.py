@@ -113,6 +113,11 @@ class CategoricalCrossentropy(_MulticlassLoss):
         is_mean = self.reduction in ("mean", "mean_with_sample_weight")
         if not (has_labels and is_mean and weight is None and mask is None and self.weight is None):
             return self.reduce(self.costs(batch.fill_masked()), weight)
+        if batch.mask is None and outputs.ndim == 2 and len(outputs) and self.normalizes and not self.z_loss:
+            mean = F.cross_entropy(
+                outputs, batch.targets, ignore_index=self.format.ignored, label_smoothing=self.label_smoothing
+            )
+            return LossResult(mean, mean.detach() * len(outputs), len(outputs))
         if batch.dim == 1:
             total = self.fused_sum(outputs, batch.targets)
         else:

@@ -86,7 +86,7 @@ class LossTracker:
             if term.output in batch:
                 value, numerator, count = _evaluate(term.loss, batch[term.output], known[index] if known else None)
                 if track:
-                    self.sums.current.add(term.name, numerator.detach(), count)
+                    self.sums.current.add(term.name, numerator, count)
                 value = value if term.factor_in_total == 1 else value * term.factor_in_total
                 total = value if total is None else total + value
                 if term.factor_in_total != 0:

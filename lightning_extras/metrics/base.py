@@ -25,6 +25,7 @@ class OutputMetric(Metric):
     """
 
     full_state_update = False
+    counts_positions = False  # whether it only counts, so that several batches may come as one
     restored = False
     saw_nan_targets: Tensor | None = None
     # The options that it takes beside those of its constructor.

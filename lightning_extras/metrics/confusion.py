@@ -32,6 +32,8 @@ class Confusion(SummedMetric):
     and are not ignored. The average None is "binary" for two classes, and else "none".
     """
 
+    counts_positions = True
+
     def __init__(self, statistic: str, average: str | None = "binary", threshold: float = 0.5) -> None:
         super().__init__()
         self.statistic, self.threshold = statistic, self.read_threshold(threshold)

@@ -30,7 +30,7 @@ def _count_correct(correct: Tensor, weight: Tensor | None, mask: Tensor | None) 
 class Accuracy(SummedMetric):
     """The fraction of correct predictions: binary, sparse or one-hot by shape. Integer outputs are taken as labels."""
 
-    higher_is_better = True
+    higher_is_better = counts_positions = True
     extra_options: ClassVar[tuple[str, ...]] = ("from_logits", "ignore_index", "class_dim", "shift")
     _has_warned = False
 
@@ -75,7 +75,7 @@ class BinaryAccuracy(Accuracy):
 class TopK(SummedMetric):
     """The fraction of positions whose true class has one of the `k` highest scores. Of equal ones the first wins."""
 
-    higher_is_better = True
+    higher_is_better = counts_positions = True
     extra_options = Accuracy.extra_options
 
     def __init__(self, k: int = 5) -> None:

@@ -17,6 +17,7 @@ from lightning_extras.losses.settings import LossSettings, Term
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
+from lightning_extras.metrics.held import HeldBatches
 from lightning_extras.metrics.naming import is_by_class, numbers, numbers_by_class
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
 from lightning_extras.outputs.format import OutputFormat
@@ -47,12 +48,14 @@ class MetricTracker:
     def __init__(self, settings: MetricSettings, *, clone: bool = False) -> None:
         self.entries: list[Entry] = []
         self._structure: OutputStructure | None = None
-        self._clone = clone
+        self._clone, self._held, self._may_hold = clone, HeldBatches(), False
         self.higher_is_better: dict[str, bool | None] = {}  # for each value that `compute` has given
         self.configure(settings, LossSettings(), LossSettings())
 
     def configure(self, settings: MetricSettings, losses: LossSettings, training_losses: LossSettings) -> None:
         """Use these settings from the next batch on. A metric that keeps its name and spec keeps its state."""
+        self._add_held()
+        self._held = HeldBatches()
         self.settings, self._losses, self._training_losses, self._is_matched = settings, losses, training_losses, False
 
     def _match(self, form: Form) -> OutputStructure:
@@ -86,6 +89,9 @@ class MetricTracker:
                 entries[name] = self._carry_over(entry)
         self.entries, self._used = list(entries.values()), {entry.output for entry in entries.values()}
         self._structure, self._is_matched = structure, True
+        # Whole numbers add up alike in any grouping. Without `clone`, the user may look at the metrics at any time.
+        only_counts = all(entry.metric.counts_positions and not entry.weighted for entry in self.entries)
+        self._may_hold = self._clone and only_counts and len(structure.names) == 1
         return structure
 
     def _output_names(self, form: Form) -> list[str] | None:
@@ -132,6 +138,15 @@ class MetricTracker:
 
     def update(self, batch: SplitBatch) -> None:
         """Add the batch to each metric whose output it has."""
+        if not (self._may_hold and batch and self._held.hold(batch[0])):
+            self._add_held()
+            self._add(batch)
+
+    def _add_held(self) -> None:
+        if (held := self._held.take()) is not None:
+            self._add({0: held})
+
+    def _add(self, batch: SplitBatch) -> None:
         with sharing():
             for entry in self.entries:
                 if entry.output in batch:
@@ -143,6 +158,7 @@ class MetricTracker:
 
         With `for_step`, so is one of torchmetrics' for which only some ranks had data in these few batches.
         """
+        self._add_held()
         forms = [] if self._structure is None else [self._structure.form]
         mine = {entry.metric.name: entry.metric.local_state() for entry in self.entries if entry.metric.has_state()}
         ranks = gather((forms, mine))
@@ -185,6 +201,7 @@ class MetricTracker:
         return {entry.metric.name: entry.metric.has_state() for entry in self.entries}
 
     def reset(self) -> None:
+        self._held = HeldBatches()
         for entry in self.entries:
             entry.metric.reset()
 
@@ -192,6 +209,7 @@ class MetricTracker:
         """Return this rank's state as tensors and builtins."""
         if self._structure is None:
             return {}
+        self._add_held()
         metrics = {entry.metric.name: entry.metric.running_state() for entry in self.entries}
         form = self._structure.form
         return {"form": form, "output_names": self._output_names(form), "metrics": metrics}

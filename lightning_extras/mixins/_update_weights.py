@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_extras._compat.optimizers import multiply_all
 from lightning_extras.distributed import has_peers
+from lightning_extras.losses.even_window import EvenWindow
 from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.losses.window import StepLoss, Window
 from lightning_extras.mixins._hooks import HiddenCallback
@@ -28,7 +29,7 @@ _MAX_TERMS = 128
 class _Update:
     """An update whose batches are under way."""
 
-    window: Window
+    window: Window | EvenWindow
     is_weighted: bool = False
     loss_dtype: torch.dtype | None = None  # None until this rank has added a result of `compute_loss`
 
@@ -51,6 +52,7 @@ class UpdateWeights(HiddenCallback):
         self._trainer: Any = trainer
         modules = [] if trainer is None else trainer.lightning_module.modules()
         self._modules = [module for module in modules if hasattr(type(module), NORMALIZE)]
+        self._slots = 1 + _MAX_TERMS * len(self._modules)
         self._ranks = trainer.world_size if trainer is not None and has_peers() else 1
         self._updates: dict[int | None, _Update] = {}  # by the position of the phase
         self._was_inexact: Tensor | None = None
@@ -83,9 +85,8 @@ class UpdateWeights(HiddenCallback):
         else:
             self.on_before_backward = self.on_before_optimizer_step = None
 
-    def add(self, module: object, loss: BatchLoss) -> None:
-        """Note a result of `compute_loss`. Several before one backward pass count as added up."""
-        total = loss.total.detach()
+    def add(self, module: object, loss: BatchLoss, total: Tensor) -> None:
+        """Note a result of `compute_loss`, and its detached `total`. Several before one backward pass are added up."""
         self._loss = self._loss + total if self._calls and self._loss is not None else total
         self._calls.append((module, loss))
 
@@ -109,18 +110,25 @@ class UpdateWeights(HiddenCallback):
     def _weight_batch(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         phase, length = _phase(trainer), trainer.accumulate_grad_batches
         if phase not in self._updates:
-            slots = 1 + _MAX_TERMS * len(self._modules)
-            self._updates[phase] = _Update(Window(length, self._ranks, slots, trainer.strategy.root_device))
+            device = trainer.strategy.root_device
+            may_be_even = self._ranks == 1 and device.type == "cpu"
+            window = EvenWindow(length) if may_be_even else Window(length, self._ranks, self._slots, device)
+            self._updates[phase] = _Update(window)
         update, counted = self._updates[phase], self._counted_modules(trainer)
         if self._calls:
             update.loss_dtype = self._calls[0][1].total.dtype
         if update.loss_dtype is not None:
             self._latest = update
+        step_loss = self._take_step_loss(counted)
+        update.is_weighted |= bool(counted)
+        if isinstance(update.window, EvenWindow):
+            if update.window.add(step_loss):
+                return
+            update.window = update.window.as_window(self._slots)
         done = self._batch_idx + 1
         is_last = done % length == 0 or done == trainer.num_training_batches or trainer.is_last_batch
-        weights = update.window.add(self._take_step_loss(counted), is_last=is_last)
+        weights = update.window.add(step_loss, is_last=is_last)
         if counted:
-            update.is_weighted = True
             for part, weight in weights:
                 tensor = loss if part is None else part
                 if tensor.requires_grad:
@@ -164,6 +172,10 @@ class UpdateWeights(HiddenCallback):
             self._latest = update
         if not update.is_weighted or update.window.length == 1:
             return
+        if isinstance(update.window, EvenWindow):
+            if update.window.is_full:
+                return
+            update.window = update.window.as_window(self._slots)
         factor = update.window.correction()
         if not factor.is_cpu or factor != 1:
             params = dict.fromkeys(parameters_of(optimizer))

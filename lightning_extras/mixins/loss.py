@@ -119,7 +119,7 @@ class LossMixin(EpochLogging):
         if loss is None:
             return None
         if stage is not None:
-            stage.step_values["train_loss_step"] = loss.total.detach()
+            value = stage.step_values["train_loss_step"] = loss.total.detach()
             if stage.updates is not None and loss.total.requires_grad:
-                stage.updates.add(self, loss)
+                stage.updates.add(self, loss, value)
         return loss.total

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_extras._compat.optimizers import clear_gradients_directly
 from lightning_extras.config.patterns import Names, clean_name, parameter_names
 from lightning_extras.config.specs import describe, is_labelled, plain
-from lightning_extras.optim.factories import construct, is_built
+from lightning_extras.optim.factories import TORCH_CLASSES, construct, is_built
 from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.group_values import Group
 from lightning_extras.optim.groups import PlannedGroup, assign_parameters, expect_frozen, plan_groups
@@ -152,6 +153,8 @@ def _construct(setup: OptimizerSetup, groups: list[Group]) -> Optimizer:
     """Construct the optimizer with its clipping, and fuse it where that is safe."""
     given = [setup.spec.options, *map(dict, groups)]  # torch adds its defaults to the groups
     optimizer = construct(setup.spec, groups)
+    if setup.spec.target in TORCH_CLASSES.values():
+        clear_gradients_directly(optimizer)
     if setup.clipping:
         setup.clipping.install(optimizer)
     if isinstance(setup.spec.target, type):  # a partial or another factory may have chosen the kernel

@@ -92,8 +92,10 @@ def _labels(targets: Tensor, mask: Tensor | None, axis: int | None, ignored: int
     """Return class labels without their `axis` of size 1, and their mask. On the CPU that is None if they all count."""
     labels = targets if axis is None else targets.squeeze(axis)
     labels = labels if labels.dtype is torch.int64 else labels.long()
-    if mask is None and is_readable(labels) and ignored not in labels.numpy():
-        return labels, None
+    if mask is None and is_readable(labels):
+        is_short = labels.ndim == 1 and labels.shape[0] <= 512  # then a list is the quickest to search
+        if ignored not in (labels.tolist() if is_short else labels.numpy()):
+            return labels, None
     return labels, and_mask(labels != ignored, mask)
 
 

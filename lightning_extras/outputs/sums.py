@@ -41,10 +41,27 @@ class Means:
     """Running means by name, each kept as a numerator and a denominator."""
 
     def __init__(self, state: Mapping[Any, Pair] | None = None) -> None:
-        self.pairs = dict(state or {})
+        self._pairs = dict(state or {})
+        self._numbers: dict[Any, tuple[float, float]] = {}  # sums on the CPU, which Python adds alike and far faster
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_pairs": state.pop("pairs", {}), "_numbers": {}} | state)  # as release 0.1.0 pickled it
+
+    @property
+    def pairs(self) -> dict[Any, Pair]:
+        """The sums as tensors."""
+        for name, numbers in self._numbers.items():
+            total, count = (torch.tensor(number, dtype=torch.float64, device="cpu") for number in numbers)
+            self._pairs[name] = total, count
+        self._numbers = {}
+        return self._pairs
 
     def add(self, name: Hashable, total: Tensor, count: Count) -> None:
-        self.pairs[name] = accumulate(self.pairs.get(name), total, count)
+        if name not in self._pairs or not total.is_cpu or total.ndim:
+            self.pairs[name] = accumulate(self.pairs.get(name), total.detach(), count)
+            return
+        old_total, old_count = self._numbers.get(name) or (part.item() for part in self._pairs[name])
+        self._numbers[name] = old_total + total.item(), old_count + float(count)
 
     def compute(self) -> dict[str, Tensor]:
         """Return the means over all ranks."""
