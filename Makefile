@@ -20,6 +20,8 @@ gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch in .venv finds no CUDA device.')"
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/python benchmarks/training_step.py --device cuda --rounds 11
+	$(BIN)/python benchmarks/large_outputs.py --device cuda
+	$(BIN)/python benchmarks/language_model.py --device cuda --precision bf16-mixed
 	$(BIN)/python benchmarks/histograms.py --device cuda
 	$(BIN)/python benchmarks/checkpoints.py saves --device cuda --rounds 1
 

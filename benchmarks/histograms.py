@@ -1,10 +1,16 @@
 """Histograms of a transformer's weights and gradients, against `SummaryWriter.add_histogram`, writing included.
 
 python benchmarks/histograms.py [--device cuda]
+
+The peer spends its time in NumPy's sort. On some processors the AVX-512 form of that is ten times as slow as the AVX2
+form, so this tries both, and runs with the faster.
 """
 
 import argparse
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 
 import torch
@@ -14,8 +20,21 @@ from training_step import clock
 
 import lightning_extras as lx
 
+SORT = "import numpy, timeit; x = numpy.random.randn(65536); print(min(timeit.repeat(lambda: numpy.sort(x), number=3)))"
+SETTING = "NPY_DISABLE_CPU_FEATURES"
+WITHOUT_AVX512 = "X86_V4 AVX512F AVX512_SKX AVX512_ICL AVX512_SPR"  # in the names of several releases
 
-def main(rounds=7):
+
+def with_fastest_sort():
+    """Return the environment in which NumPy sorts fastest, on one thread."""
+
+    def seconds(environment):
+        return float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", SORT], env=environment))
+
+    return min((os.environ | {SETTING: names, "OMP_NUM_THREADS": "1"} for names in ("", WITHOUT_AVX512)), key=seconds)
+
+
+def main(rounds=15):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu, cuda or mps")
     device = parser.parse_args().device
@@ -46,9 +65,13 @@ def main(rounds=7):
                 seconds[name].append(clock(device) - start)
     print(f"{len(tensors)} tensors, {sum(map(torch.numel, tensors.values())):,} values; medians of {rounds} rounds")
     for name, times in seconds.items():
-        ratio = statistics.median(stock / own for stock, own in zip(seconds["add_histogram"], times, strict=True))
-        print(f"{name:22} {statistics.median(times) * 1e3:8.1f} ms {ratio:7.1f}x")
+        ratios = [stock / own for stock, own in zip(seconds["add_histogram"], times, strict=True)]
+        low, ratio, high = statistics.quantiles(ratios)
+        print(f"{name:22} {statistics.median(times) * 1e3:8.1f} ms {ratio:7.1f}x ({low:.1f}-{high:.1f})")
 
 
 if __name__ == "__main__":
-    main()
+    if SETTING in os.environ:
+        main()
+    else:
+        sys.exit(subprocess.call([sys.executable, *sys.argv], env=with_fastest_sort()))

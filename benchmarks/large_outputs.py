@@ -8,6 +8,7 @@ allocations during a first and a second batch, gradient included.
 
 import argparse
 import logging
+import os
 import statistics
 import warnings
 
@@ -176,6 +177,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
     arguments = parser.parse_args()
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler prints each start and stop
     torch.set_num_threads(1)
     torch.manual_seed(0)
     logging.disable(logging.INFO)

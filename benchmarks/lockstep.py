@@ -68,4 +68,4 @@ def side_by_side(runs, steps, turn=10, **trainer_options):
 def added(own, peer):
     """Describe the share that `own` adds to `peer`, turn by turn."""
     low, middle, high = statistics.quantiles(ours / theirs - 1 for ours, theirs in zip(own, peer, strict=True))
-    return f"{middle:.1%} (quartiles {low:.1%}, {high:.1%})"
+    return f"{middle:.0%} (quartiles {low:.0%}, {high:.0%})"

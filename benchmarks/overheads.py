@@ -1,6 +1,7 @@
-"""What `MultiOptim`, `HealthMonitor` and exact updates add to a step, how groups scale, and what the import costs."""
+"""What the mixins, `MultiOptim` and `HealthMonitor` add to a step, how groups scale, and what the import costs."""
 
 import argparse
+import itertools
 import logging
 import statistics
 import subprocess
@@ -12,7 +13,7 @@ import torch
 from lockstep import added, side_by_side
 from torch import nn
 from torch.nn import functional as F
-from training_step import ByHand, Epoch, Silent, WithMixins, make_batches
+from training_step import Epoch, Silent, Tuned, WithMixins, make_batches
 
 import lightning_extras as lx
 
@@ -52,12 +53,12 @@ class Manual(Joined):
         self.lr_schedulers().step()
 
 
-def time_accumulation(width, data, steps):
-    """Print what a batch takes under accumulation, where the mixins weight it by its count and the peers don't."""
-    runs = [(module, data, []) for module in (Silent(width), ByHand(width, fused=True), WithMixins(width))]
-    silent, by_hand, own = side_by_side(runs, steps, turn=12, accumulate_grad_batches=4)
-    print(f"Accumulating 4, W={width}: the mixins add {added(own, by_hand)} to the module by hand")
-    print(f"Accumulating 4, W={width}: they add {added(own, silent)} to one that logs nothing")
+def time_mixins(width, data, steps, accumulate):
+    """Print what the mixins add to a batch. Each turn has one step at which they log."""
+    runs = [(module, data, []) for module in (Silent(width), Tuned(width), WithMixins(width))]
+    silent, tuned, own = side_by_side(runs, steps, turn=50, accumulate_grad_batches=accumulate)
+    title = f"W={width}, accumulating {accumulate}: the mixins add"
+    print(f"{title} {added(own, silent)} to a Trainer that logs nothing, and {added(own, tuned)} to the tuned module")
 
 
 def time_groups(count):
@@ -78,15 +79,20 @@ def time_import():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=3000)
-    steps = parser.parse_args().steps
+    parser.add_argument("--mixins", action="store_true", help="time only what the mixins add")
+    arguments = parser.parse_args()
+    steps = arguments.steps
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     data = Epoch(make_batches(300))
+    for width, accumulate in itertools.product((128, 1024), (1, 4)):
+        time_mixins(width, data, 2 * steps if width == 128 else steps // 2, accumulate)
+    if arguments.mixins:
+        return
     for width in (128, 1024):
         peer, own = side_by_side([(Manual(width), data, []), (Joined(width), data, [])], steps)
         print(f"MultiOptim adds to manual optimization, W={width}: {added(own, peer)}")
-        time_accumulation(width, data, steps)
     monitors = {"none": [], **{mode: [lx.HealthMonitor(on_nonfinite=mode)] for mode in ("raise", "skip")}}
     # Turns of 50 steps, so that each has one of the monitor's logging steps.
     peer, *others = side_by_side([(WithMixins(1024), data, item) for item in monitors.values()], steps, turn=50)

@@ -83,6 +83,25 @@ class ByHand(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), fused=self.fused)
 
 
+class Tuned(ByHand):
+    """The fastest by hand: a fused optimizer, and an accuracy that is only updated, unvalidated, and logged once."""
+
+    def __init__(self, width=128):
+        super().__init__(width, fused=True)
+        self.accuracy = torchmetrics.Accuracy(task="multiclass", num_classes=10, validate_args=False)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        logits = self.net(x)
+        loss = F.cross_entropy(logits, y)
+        self.accuracy.update(logits, y)
+        self.log("train_loss", loss, on_step=True, on_epoch=True, prog_bar=True, batch_size=len(y))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("train_accuracy", self.accuracy)
+
+
 class Silent(ByHand):
     """The least that a step can cost under the Trainer: a fused optimizer, and nothing measured or logged."""
 
@@ -163,10 +182,10 @@ def time_keras(width, batches):
     return clock(device) - starts[-1]
 
 
-BASELINE = "by hand, as in Lightning's docs"
+BASELINE = "by hand, tuned"
 CONTENDERS = {
-    BASELINE: lambda width, batches: time_module(ByHand(width), batches),
-    "by hand, fused optimizer": lambda width, batches: time_module(ByHand(width, fused=True), batches),
+    BASELINE: lambda width, batches: time_module(Tuned(width), batches),
+    "by hand, as in Lightning's docs": lambda width, batches: time_module(ByHand(width), batches),
     "Keras 3 on torch, no logger": time_keras,
     "mixins": lambda width, batches: time_module(WithMixins(width), batches),
     "Trainer, fused, logging nothing": lambda width, batches: time_module(Silent(width), batches),

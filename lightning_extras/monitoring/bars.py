@@ -3,6 +3,7 @@
 TensorBoard's writer checksums every byte in pure Python, so each bar costs more than a thousand values do.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,15 +27,17 @@ def choose_bars(summaries: Sequence[Summary]) -> list[tuple[list[float], list[fl
         edges, below = _points(summaries, count, low, high)
         shares = below / count
         tenth, median, ninth = (_first_at(edges, shares, share) for share in (0.1, 0.5, 0.9))
-        spread = np.fmin((ninth - tenth) / 2.56, np.sqrt(squares / count - (total / count) ** 2))
+        deviation = np.sqrt(squares / count * (1 + 1e-5) - (total / count) ** 2)  # at most, given the sums' rounding
+        spread = np.fmin((ninth - tenth) / 2.56, deviation)
         spread = np.where(spread > 0, spread, (ninth - tenth) / 2.56)
         inner = (shares > 0.09) & (shares < 0.91)
         keep = _simplify(edges, below, _TOLERANCE * np.where(inner, spread, np.fmax(spread, abs(edges - median))))
     bars = []
     for limits, cumulative, kept in zip(edges, below, keep, strict=True):
         limits, cumulative = limits[kept][1:], cumulative[kept]
-        wide = np.append(limits[1:] > limits[:-1], True)  # TensorBoard draws nothing for a bar of no width
-        bars.append((limits[wide].tolist(), np.diff(cumulative[1:][wide], prepend=0).tolist()))
+        wide = np.concatenate([limits[1:] > limits[:-1], [True]])  # TensorBoard draws nothing for a bar of no width
+        upto = cumulative[1:][wide].tolist()
+        bars.append((limits[wide].tolist(), [high - low for low, high in itertools.pairwise([0.0, *upto])]))
     return bars
 
 

@@ -6,6 +6,7 @@ weights near 1 and gradients near 1e-9 alike, across 29 powers of two below the 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _DROPPED_BITS = 3
 _SIDE = 1 << (15 - _DROPPED_BITS)  # the bins on each side of the centre
 _REACH = 2.0**15  # the scaled distance of the farthest value
 _PILOT = 128  # the size of the sample whose median is the centre
+_ROW = 512  # a sum of this many squares in float32 is right to 2e-6
 # The quantiles at which the distribution is kept.
 _TAIL = [1e-12, 1e-4, 3e-4, 1e-3, 2.5e-3, 5e-3]
 _LEVELS = [*_TAIL, *(percent / 100 for percent in range(1, 100)), *(1 - share for share in reversed(_TAIL))]
@@ -28,7 +30,7 @@ _LEVELS = [*_TAIL, *(percent / 100 for percent in range(1, 100)), *(1 - share fo
 
 @dataclass(frozen=True)
 class Summary:
-    """Exact statistics of the finite values, and their distribution: `below[i]` of them are under `edges[i]`."""
+    """Statistics of the finite values, and their distribution: `below[i]` of them are under `edges[i]`."""
 
     count: int
     nonfinite: int
@@ -45,10 +47,10 @@ def summarize(tensors: Sequence[Tensor], max_samples: int | None, *, scale: floa
     if not tensors:
         return []
     with torch.no_grad():
-        rows = _fetch([_reduce(tensor, max_samples, finite_only=False) for tensor in tensors])
+        rows = _rows(tensors, max_samples, finite_only=False)
         faulty = [index for index, row in enumerate(rows) if not np.isfinite(row[:2]).all()]
         if faulty:
-            rows[faulty] = _fetch([_reduce(tensors[index], max_samples, finite_only=True) for index in faulty])
+            rows[faulty] = _rows([tensors[index] for index in faulty], max_samples, finite_only=True)
     low, high, total, squares, centre, unit, count = rows[:, :7].T
     bins, under, upto = np.split(rows[:, 7:], 3, axis=1)
     sides = _bin_edges()[bins.astype(np.intp)[..., None] + (0, 1)].reshape(len(rows), -1)
@@ -68,12 +70,6 @@ def summarize(tensors: Sequence[Tensor], max_samples: int | None, *, scale: floa
         )
         for i, tensor in enumerate(tensors)
     ]
-
-
-def _fetch(rows: list[Tensor]) -> NDArray[np.float64]:
-    """Bring the rows to the host in one transfer."""
-    device = next((row.device for row in rows if row.device.type != "cpu"), rows[0].device)
-    return torch.stack([row.to(device) for row in rows]).cpu().double().numpy()
 
 
 def _real_numel(tensor: Tensor) -> int:
@@ -106,7 +102,7 @@ def _sample(flat: Tensor, most: int | None) -> Tensor:
 
 
 def _chunk_size(flat: Tensor) -> int:
-    return 1 << 16 if flat.is_cpu else 1 << 22  # on the CPU, a chunk stays in the cache
+    return 1 << 19 if flat.is_cpu else 1 << 22  # on the CPU, a chunk stays in the cache
 
 
 def _chunks(flat: Tensor, finite_only: bool) -> Iterator[Tensor]:
@@ -121,46 +117,78 @@ def _chunks(flat: Tensor, finite_only: bool) -> Iterator[Tensor]:
             yield chunk
 
 
-def _reduce(tensor: Tensor, max_samples: int | None, *, finite_only: bool) -> Tensor:
+def _rows(tensors: Sequence[Tensor], max_samples: int | None, *, finite_only: bool) -> NDArray[np.float64]:
     """Return min, max, sum, sum of squares, centre, unit and count, then each level's bin and the counts around it."""
+    parts = []
+    for _, alike in itertools.groupby(tensors, key=lambda tensor: tensor.device):
+        run = list(alike)
+        size = 16 if run[0].is_cpu else 256  # tensors whose counts are added up together
+        for start in range(0, len(run), size):
+            counted = [_count_bins(tensor, max_samples, finite_only) for tensor in run[start : start + size]]
+            parts.append(_quantiles(*(torch.stack(column) for column in zip(*counted, strict=True))))
+    device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
+    return torch.cat([part.to(device) for part in parts]).cpu().double().numpy()  # in one transfer
+
+
+def _count_bins(tensor: Tensor, max_samples: int | None, finite_only: bool) -> tuple[Tensor, Tensor]:
+    """Return the first seven numbers of a tensor's row and the number of its implicit zeros, and a sample's counts."""
     flat, zeros = _values(tensor)
     wide = widest_float(flat.device)
-    stats, stored = _moments(flat, wide, finite_only)
+    (low, high, total, squares), stored = _moments(flat, wide, finite_only)
     if zeros:
-        stats[0].clamp_(max=0)
-        stats[1].clamp_(min=0)
+        low, high = low.clamp(max=0), high.clamp(min=0)
 
     pilot = None if zeros else next(_chunks(_sample(flat, _PILOT), finite_only), None)
-    centre = flat.new_zeros((), dtype=wide).clamp(stats[0], stats[1]) if pilot is None else pilot.median().to(wide)
-    unit = (_REACH / (stats[:2] - centre).abs().max()).clamp(max=1e38)
-    counts = flat.new_zeros(2 * _SIDE, dtype=torch.int64)
-    sampled = 0
+    centre = torch.zeros_like(low).clamp(low, high) if pilot is None else pilot.median().to(wide)
+    unit = (_REACH / torch.maximum(high - centre, centre - low)).clamp_(max=1e38)
+    counts = None
     for source in (_sample(flat, max_samples), flat):
         for chunk in _chunks(source, finite_only):
-            _count((chunk - centre).mul_(unit), counts)
-            sampled += chunk.numel()
-        if sampled or not stored:  # else the few finite values all fell outside the sample
+            found = bincount(_keys((chunk - centre).mul_(unit)), 2 * _SIDE)
+            counts = found if counts is None else counts.add_(found)
+        if counts is not None or not stored:  # else the few finite values all fell outside the sample
             break
-    upto = torch.cat([counts[_SIDE:].flip(0), counts[:_SIDE]]).cumsum(0, dtype=wide).mul_(stored / max(1, sampled))
-    if zeros:
-        upto[_SIDE:] += zeros
-    bins = torch.searchsorted(upto, _levels(flat.device, wide) * (stored + zeros)).clamp_(1, 2 * _SIDE - 1)
-    head = torch.stack([centre, unit, centre.new_full((), stored + zeros)])
-    return torch.cat([stats, head, bins.to(wide), upto.gather(0, bins - 1), upto.gather(0, bins)])
+    sizes = low.new_full((), stored + zeros), low.new_full((), zeros)
+    head = torch.stack([low, high, total, squares, centre, unit, *sizes])
+    return head, flat.new_zeros(2 * _SIDE, dtype=torch.int64) if counts is None else counts
 
 
-def _moments(flat: Tensor, wide: torch.dtype, finite_only: bool) -> tuple[Tensor, int]:
+def _keys(scaled: Tensor) -> Tensor:
+    return scaled.half().view(torch.int16).bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(2 * _SIDE - 1)
+
+
+def _quantiles(heads: Tensor, counts: Tensor) -> Tensor:
+    """Make the rows of several tensors from the results of `_count_bins`."""
+    sizes, zeros = heads[:, 6:7], heads[:, 7:]
+    upto = torch.cat([counts[:, _SIDE:].flip(1), counts[:, :_SIDE]], 1).cumsum(1, dtype=heads.dtype)
+    upto.mul_((sizes - zeros) / upto[:, -1:].clamp(min=1))
+    upto[:, _SIDE:] += zeros
+    bins = torch.searchsorted(upto, _levels(heads.device, heads.dtype) * sizes).clamp_(1, 2 * _SIDE - 1)
+    return torch.cat([heads[:, :7], bins.to(heads.dtype), upto.gather(1, bins - 1), upto.gather(1, bins)], 1)
+
+
+def _moments(flat: Tensor, wide: torch.dtype, finite_only: bool) -> tuple[tuple[Tensor, ...], int]:
     """Return the min, max, sum and sum of squares, and the count."""
-    buffer = flat.new_empty(min(flat.numel(), _chunk_size(flat)), dtype=wide)
     rows: list[tuple[Tensor, ...]] = []
     count = 0
     for chunk in _chunks(flat, finite_only):
-        exact = (buffer if chunk.shape == buffer.shape else buffer[: chunk.numel()]).copy_(chunk)
-        rows.append((*chunk.aminmax(), exact.sum(), exact.dot(exact)))
+        low, high = chunk.aminmax()
+        rows.append((low, high, *_sums(chunk, low, high, wide)))
         count += chunk.numel()
         if len(rows) == 256:
             rows = [_merge(rows, wide)]
-    return torch.stack(_merge(rows, wide)) if rows else buffer.new_zeros(4), count
+    return _merge(rows, wide) if rows else flat.new_zeros(4, dtype=wide).unbind(), count
+
+
+def _sums(chunk: Tensor, low: Tensor, high: Tensor, wide: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the sum and the sum of squares. A CPU uses float32 in short rows, if no square overflows or vanishes."""
+    if chunk.is_cpu and chunk.numel() >= 8 * _ROW and chunk.numel() % _ROW == 0:
+        largest = max(-low.item(), high.item())
+        if largest == 0 or 1e-12 < largest < 1e12:
+            norms = torch.linalg.vector_norm(chunk.view(-1, _ROW), dim=1).to(wide)
+            return chunk.sum().to(wide), norms.dot(norms)
+    exact = chunk.to(wide)
+    return exact.sum(), exact.dot(exact)
 
 
 def _merge(rows: list[tuple[Tensor, ...]], wide: torch.dtype) -> tuple[Tensor, ...]:
@@ -169,11 +197,6 @@ def _merge(rows: list[tuple[Tensor, ...]], wide: torch.dtype) -> tuple[Tensor, .
         return low.to(wide), high.to(wide), total, squares
     low, high, total, squares = map(torch.stack, zip(*rows, strict=True))
     return low.min().to(wide), high.max().to(wide), total.sum(), squares.sum()
-
-
-def _count(scaled: Tensor, counts: Tensor) -> None:
-    keys = scaled.half().view(torch.int16).bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(2 * _SIDE - 1)
-    counts += bincount(keys, 2 * _SIDE)
 
 
 @functools.cache

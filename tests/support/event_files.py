@@ -31,7 +31,7 @@ def assert_statistics(histogram, tensor):
     values = tensor.detach().to_dense().double().cpu().numpy().ravel()
     values = values[np.isfinite(values)]
     assert (histogram.num, histogram.min, histogram.max) == (values.size, values.min(), values.max())
-    assert histogram.sum == pytest.approx(values.sum(), rel=0, abs=1e-13 * abs(values).sum())
-    assert histogram.sum_squares == pytest.approx((values**2).sum(), rel=1e-12, abs=0)
+    assert histogram.sum == pytest.approx(values.sum(), rel=0, abs=1e-6 * abs(values).sum())
+    assert histogram.sum_squares == pytest.approx((values**2).sum(), rel=1e-5, abs=0)
     assert sum(histogram.bucket) == values.size
     assert min(histogram.bucket) >= 0
