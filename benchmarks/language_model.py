@@ -4,7 +4,7 @@
 
 The model has two layers of width 128, and a batch 4 x 256 tokens. The contenders take turns, a step at a time on one
 thread, and the first two steps don't count. Peak memory is what a process with one contender gains in its fit: resident
-memory on Linux, or torch's own count on CUDA. Hugging Face's loss is 0.4% lower, since it divides by 1,024 and not 1,020.
+memory on Linux, or torch's own count on CUDA. Hugging Face's loss is 0.4% lower: it divides by 1,024, not 1,020.
 """
 
 import argparse

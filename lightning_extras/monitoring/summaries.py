@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +18,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_extras.config.devices import bincount, widest_float
+from lightning_extras.monitoring.moments import moments_on_cpu, moments_on_device
 
 _DROPPED_BITS = 3
 _SIDE = 1 << (15 - _DROPPED_BITS)  # the bins on each side of the centre
 _REACH = 2.0**15  # the scaled distance of the farthest value
 _PILOT = 128  # the size of the sample whose median is the centre
-_ROW = 512  # a sum of this many squares in float32 is right to 2e-6
 # The quantiles at which the distribution is kept.
 _TAIL = [1e-12, 1e-4, 3e-4, 1e-3, 2.5e-3, 5e-3]
 _LEVELS = [*_TAIL, *(percent / 100 for percent in range(1, 100)), *(1 - share for share in reversed(_TAIL))]
@@ -48,7 +49,7 @@ def summarize(tensors: Sequence[Tensor], max_samples: int | None, *, scale: floa
         return []
     with torch.no_grad():
         rows = _rows(tensors, max_samples, finite_only=False)
-        faulty = [index for index, row in enumerate(rows) if not np.isfinite(row[:2]).all()]
+        faulty = np.flatnonzero(~np.isfinite(rows[:, :2]).all(1)).tolist()
         if faulty:
             rows[faulty] = _rows([tensors[index] for index in faulty], max_samples, finite_only=True)
     low, high, total, squares, centre, unit, count = rows[:, :7].T
@@ -133,24 +134,40 @@ def _rows(tensors: Sequence[Tensor], max_samples: int | None, *, finite_only: bo
 def _count_bins(tensor: Tensor, max_samples: int | None, finite_only: bool) -> tuple[Tensor, Tensor]:
     """Return the first seven numbers of a tensor's row and the number of its implicit zeros, and a sample's counts."""
     flat, zeros = _values(tensor)
-    wide = widest_float(flat.device)
-    (low, high, total, squares), stored = _moments(flat, wide, finite_only)
-    if zeros:
-        low, high = low.clamp(max=0), high.clamp(min=0)
-
     pilot = None if zeros else next(_chunks(_sample(flat, _PILOT), finite_only), None)
-    centre = torch.zeros_like(low).clamp(low, high) if pilot is None else pilot.median().to(wide)
-    unit = (_REACH / torch.maximum(high - centre, centre - low)).clamp_(max=1e38)
+    head_of = _head_on_cpu if flat.is_cpu else _head_on_device
+    head, centre, unit = head_of(flat, zeros, None if pilot is None else pilot.median(), finite_only)
     counts = None
-    for source in (_sample(flat, max_samples), flat):
+    for source in (_sample(flat, max_samples), flat):  # the few finite values may all fall outside the sample
         for chunk in _chunks(source, finite_only):
             found = bincount(_keys((chunk - centre).mul_(unit)), 2 * _SIDE)
             counts = found if counts is None else counts.add_(found)
-        if counts is not None or not stored:  # else the few finite values all fell outside the sample
-            break
+        if counts is not None:
+            return head, counts
+    return head, flat.new_zeros(2 * _SIDE, dtype=torch.int64)
+
+
+def _head_on_device(flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool) -> tuple[Tensor, Any, Any]:
+    """Return those eight numbers, and the centre and the unit among them."""
+    blank = flat.new_zeros(4, dtype=widest_float(flat.device))
+    (low, high, total, squares), stored = moments_on_device(_chunks(flat, finite_only), blank)
+    if zeros:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    centre = blank[0].clamp(low, high) if median is None else median.to(blank.dtype)
+    unit = (_REACH / torch.maximum(high - centre, centre - low)).clamp_(max=1e38)
     sizes = low.new_full((), stored + zeros), low.new_full((), zeros)
-    head = torch.stack([low, high, total, squares, centre, unit, *sizes])
-    return head, flat.new_zeros(2 * _SIDE, dtype=torch.int64) if counts is None else counts
+    return torch.stack([low, high, total, squares, centre, unit, *sizes]), centre, unit
+
+
+def _head_on_cpu(flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool) -> tuple[Tensor, Any, Any]:
+    """Do the same in Python's numbers. For a small tensor, each call of torch's would cost more than all its values."""
+    (low, high, total, squares), stored = moments_on_cpu(_chunks(flat, finite_only))
+    if zeros:
+        low, high = min(low, 0.0), max(high, 0.0)
+    centre = min(max(0.0, low), high) if median is None else median.item()
+    unit = _REACH / max(high - centre, centre - low, _REACH / 1e38)
+    head = [low, high, total, squares, centre, unit, stored + zeros, zeros]
+    return torch.tensor(head, dtype=torch.float64, device="cpu"), centre, unit
 
 
 def _keys(scaled: Tensor) -> Tensor:
@@ -160,43 +177,11 @@ def _keys(scaled: Tensor) -> Tensor:
 def _quantiles(heads: Tensor, counts: Tensor) -> Tensor:
     """Make the rows of several tensors from the results of `_count_bins`."""
     sizes, zeros = heads[:, 6:7], heads[:, 7:]
-    upto = torch.cat([counts[:, _SIDE:].flip(1), counts[:, :_SIDE]], 1).cumsum(1, dtype=heads.dtype)
+    upto = torch.cat([counts[:, _SIDE:].flip(1), counts[:, :_SIDE]], 1).cumsum_(1).to(heads.dtype)
     upto.mul_((sizes - zeros) / upto[:, -1:].clamp(min=1))
     upto[:, _SIDE:] += zeros
     bins = torch.searchsorted(upto, _levels(heads.device, heads.dtype) * sizes).clamp_(1, 2 * _SIDE - 1)
     return torch.cat([heads[:, :7], bins.to(heads.dtype), upto.gather(1, bins - 1), upto.gather(1, bins)], 1)
-
-
-def _moments(flat: Tensor, wide: torch.dtype, finite_only: bool) -> tuple[tuple[Tensor, ...], int]:
-    """Return the min, max, sum and sum of squares, and the count."""
-    rows: list[tuple[Tensor, ...]] = []
-    count = 0
-    for chunk in _chunks(flat, finite_only):
-        low, high = chunk.aminmax()
-        rows.append((low, high, *_sums(chunk, low, high, wide)))
-        count += chunk.numel()
-        if len(rows) == 256:
-            rows = [_merge(rows, wide)]
-    return _merge(rows, wide) if rows else flat.new_zeros(4, dtype=wide).unbind(), count
-
-
-def _sums(chunk: Tensor, low: Tensor, high: Tensor, wide: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the sum and the sum of squares. A CPU uses float32 in short rows, if no square overflows or vanishes."""
-    if chunk.is_cpu and chunk.numel() >= 8 * _ROW and chunk.numel() % _ROW == 0:
-        largest = max(-low.item(), high.item())
-        if largest == 0 or 1e-12 < largest < 1e12:
-            norms = torch.linalg.vector_norm(chunk.view(-1, _ROW), dim=1).to(wide)
-            return chunk.sum().to(wide), norms.dot(norms)
-    exact = chunk.to(wide)
-    return exact.sum(), exact.dot(exact)
-
-
-def _merge(rows: list[tuple[Tensor, ...]], wide: torch.dtype) -> tuple[Tensor, ...]:
-    if len(rows) == 1:
-        low, high, total, squares = rows[0]
-        return low.to(wide), high.to(wide), total, squares
-    low, high, total, squares = map(torch.stack, zip(*rows, strict=True))
-    return low.min().to(wide), high.max().to(wide), total.sum(), squares.sum()
 
 
 @functools.cache
