@@ -69,10 +69,14 @@ def test_histograms_are_true(name):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_tensor_is_reduced_without_waiting_for_the_device():
     tensor = torch.randn(5000, 1000, device="cuda")
-    expected = summaries._reduce(tensor, 65536, finite_only=False)  # the first call sends a table of constants
+
+    def reduce():
+        return summaries._quantiles(*(part[None] for part in summaries._count_bins(tensor, 65536, False)))
+
+    expected = reduce()  # the first call sends a table of constants
     torch.cuda.set_sync_debug_mode("error")
     try:
-        row = summaries._reduce(tensor, 65536, finite_only=False)
+        row = reduce()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert row.is_cuda

@@ -234,6 +234,11 @@ SEVERAL = {
     "rest": adamw({"name": "step", "interval": "epoch", "warmup": 5, "step_size": 1, "gamma": 0.5})
     | {"no_decay": True, "groups": {"head": {"params": "net.2.weight", "lr": 0.01}}},
 }
+RECIPE = {
+    "body": BODY | {"scheduler": {"name": "plateau", "interval": "validation", "patience": 0, "threshold": 0.9}},
+    "rest": adamw({"name": "cosine", "min_lr": 1e-3})
+    | {"layer_decay": 0.5, "clip_norm": 0.1, "schedules": {"beta1": {"name": "linear", "end": 0.5}}},
+}
 SPECS = {
     "body": lx.OptimizerSpec(
         "sgd", lr=0.1, momentum=0.9, params="net.0.*", scheduler=lx.SchedulerSpec("cosine", warmup="20%")
@@ -296,6 +301,7 @@ RUNS = {
     # A milestone, saved with `save_frozen=False`.
     "format_2_flags": Run(Freezing, sampler=Turning),
     "format_2_several": Run(partial(Supervised, SEVERAL | {"rest": PARTIAL}, {"name": "huber", "delta": 0.5})),
+    "format_2_recipe": Run(partial(Supervised, RECIPE, "cross_entropy", "iou", 3), batch=classification),
     # Saved at the end of a run with `max_epochs=2`.
     "format_2_average": Run(
         partial(Supervised, adamw(None)), saved_after=14, callbacks=lambda: [EMAWeightAveraging(decay=0.8)]
@@ -530,6 +536,8 @@ SHA256 = {
     "format_2_cut.pt": "5b2c7e038425893c7474ecc4dd5b0efe1e837905f88c20d3b68fd3ad601bcafc",
     "format_2_flags.expected.pt": "dae94fbaadd44081cd7a7c13c89b8792b931bb39356a644a53cc0bfeb63ebfeb",
     "format_2_flags.pt": "845af283a391c43e8c1f028ff0c800629c63cda99a8cc97d8d98ce0938580526",
+    "format_2_recipe.expected.pt": "dff4cc84425d158182ce2a305c42595da423956f734403b7b1d9f6e1ed24be6d",
+    "format_2_recipe.pt": "598f232c042d403ae2da82e48149c44aa93237c43bf4243db1740a99550a9b92",
     "format_2_several.expected.pt": "5307fc1dde76ba762dd15c671788099edc137417f0cba0cdbc4004a0d4737d1f",
     "format_2_several.pt": "66e5331f3b0dc203861bdf9c194945bba4290c66d7f5af5e6ef99a52c4ea8f9e",
     "longer_after_end.expected.pt": "05571c9a1c92f2b65d30064dd81f60098c3439e249c06e44e5fcd2233dc1bba1",

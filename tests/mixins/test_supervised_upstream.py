@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from sklearn.metrics import jaccard_score
+from sklearn.metrics import cohen_kappa_score
 from torchmetrics import classification
 
 import lightning_extras as lx
@@ -116,13 +116,13 @@ def test_torchmetrics_asks_our_condition_before_it_syncs_and_a_users_own_stays()
 @pytest.mark.parametrize("name", ["confmat", "compute_with_cache"])
 def test_without_access_to_a_confusion_matrix_it_is_updated_in_the_public_way(name):
     install()
-    model, (x, y) = Net(metrics="iou"), data(40)
-    iou = jaccard_score(y, model(x).argmax(1), average="macro")
+    model, (x, y) = Net(metrics="cohen_kappa"), data(40)
+    kappa = cohen_kappa_score(y, model(x).argmax(1))
     trainer = make_device_trainer(max_epochs=1)
-    with renamed(classification.MulticlassJaccardIndex(3), name):
-        assert not metric_states.is_confusion_matrix(classification.MulticlassJaccardIndex(3))
+    with renamed(classification.MulticlassCohenKappa(3), name):
+        assert not metric_states.is_confusion_matrix(classification.MulticlassCohenKappa(3))
         trainer.fit(model, loader(x, y))
-    assert logged(trainer)["train_iou"] == pytest.approx(iou)
+    assert logged(trainer)["train_cohen_kappa"] == pytest.approx(kappa, abs=1e-6)
 
 
 def test_adding_to_a_confusion_matrix_is_an_update():

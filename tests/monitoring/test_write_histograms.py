@@ -82,7 +82,8 @@ def test_tags_choices_and_a_closed_writer():
 @pytest.mark.parametrize("max_samples", [65536, None])
 def test_a_reduction_reads_no_value_back_from_the_device(max_samples):
     """The meta device has no values, so anything that would wait for a GPU raises there."""
-    row = summaries._reduce(torch.empty(5000, 1000, device="meta"), max_samples, finite_only=False)
+    counted = summaries._count_bins(torch.empty(5000, 1000, device="meta"), max_samples, finite_only=False)
+    row = summaries._quantiles(*(part[None] for part in counted))[0]
     assert (row.device.type, row.numel() < 400) == ("meta", True)
 
 
