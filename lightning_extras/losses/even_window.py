@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_extras.losses.window import StepLoss, Window
+from lightning_extras.outputs.sums import as_number
 
 
 class EvenWindow:
@@ -28,7 +29,7 @@ class EvenWindow:
         if self._values and counts != self._counts:
             return False
         self._counts = counts
-        self._values.append({slot: value.item() for slot, (value, _) in loss.terms.items()})
+        self._values.append({slot: as_number(value) for slot, (value, _) in loss.terms.items()})
         self._samples.append(loss.samples)
         return True
 

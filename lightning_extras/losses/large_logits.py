@@ -15,7 +15,7 @@ from lightning_extras.outputs.precision import without_autocast
 from lightning_extras.outputs.shapes import wide_type
 
 _MIN_CLASSES = 256
-# In values. A CPU's chunk stays in its cache. A GPU's must outlast the launch of its kernels, and takes 64 MB.
+# In values. A CPU's chunk, for each thread, stays in its cache. A GPU's must outlast the launch of its kernels.
 CHUNK = {"cpu": 1 << 18, "other": 1 << 24}
 
 
@@ -31,7 +31,7 @@ class RowCosts(NamedTuple):
 
 
 def _chunk_size(logits: Tensor) -> int:
-    return CHUNK["cpu" if logits.is_cpu else "other"]
+    return CHUNK["cpu"] * torch.get_num_threads() if logits.is_cpu else CHUNK["other"]
 
 
 def is_large(logits: Tensor, class_dim: int | None) -> bool:

@@ -83,10 +83,8 @@ class TorchmetricsAdapter(OutputMetric):
 
     def _construct(self, inferred: Mapping[str, Any]) -> Metric:
         assert self.factory is not None
-        factory, arguments = (
-            self.factory,
-            {key: inferred[key] for key in inferred.keys() & self.keywords} | self.options,
-        )
+        factory = self.factory
+        arguments = {key: inferred[key] for key in inferred.keys() & self.keywords} | self.options
         if "task" in inferred and is_multiclass_iou(factory, arguments):  # without a task it has had no scores
             factory = MulticlassIoU
             arguments = {key: arguments[key] for key in arguments.keys() - {"task", "threshold", "num_labels"}}
@@ -235,7 +233,8 @@ class TorchmetricsAdapter(OutputMetric):
         device = self._working_device(batch.outputs.device)
         batch = batch.map(lambda tensor: tensor.to(device))
         arguments = self._arguments(batch)
-        if self.inner is None or not (arguments[1].numel() if len(arguments) > 1 else arguments[0].any()):
+        is_empty = not arguments[0].any() if isinstance(self.inner, MulticlassIoU) else not arguments[1].numel()
+        if self.inner is None or is_empty:
             return
         self._place(device)
         self.has_data = True
@@ -316,9 +315,8 @@ class TorchmetricsAdapter(OutputMetric):
 
     def direction(self) -> bool | None:
         """Return that of the inner metric or, for a wrapper, of the first one inside it that says."""
-        return next(
-            (part.higher_is_better for part in self._parts().values() if part.higher_is_better is not None), None
-        )
+        directions = (part.higher_is_better for part in self._parts().values())
+        return next((direction for direction in directions if direction is not None), None)
 
     def compute(self) -> Any:
         return self._value()

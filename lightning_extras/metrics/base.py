@@ -56,10 +56,10 @@ class OutputMetric(Metric):
 
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, any_scale: bool) -> ClassBatch:
         """Arrange a batch in which each position has one true class."""
-        only_compares = (
-            any_scale and outputs.is_floating_point() and self.format.layout(outputs, targets)[0] == "labels"
-        )
-        batch = self.format.classify(outputs if only_compares else upcast(outputs), targets, mask, any_scale=any_scale)
+        has_labels = self.format.layout(outputs, targets)[0] == "labels"
+        if not (any_scale and has_labels and outputs.is_floating_point()):  # 16 bits are enough to find the highest
+            outputs = upcast(outputs)
+        batch = self.format.classify(outputs, targets, mask, any_scale=any_scale)
         self._note_nan_targets(batch, targets)
         if batch.kind == "rows" and self.format.multilabel is not False:
             # The format checks only the first batch. Later ones are noted without a wait, and `compute` raises.

@@ -1,5 +1,6 @@
 """The training, validation, test and predict steps of a supervised model."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -77,20 +78,21 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
     def _lx_step(self, batch: Any, *, needs_loss: bool) -> Tensor | None:
         inputs, targets, weight, mask = self._lx_unpack(batch)
         outputs = self.forward_batch(inputs)
-        extras = self.extra_losses(outputs, batch)
-        compiled = None
-        if type(self).compute_loss is LossMixin.compute_loss:  # here, so that it is in the graph of the forward pass
-            compiled = self._lx_compile_losses(outputs, targets, weight, mask)
-        return self._lx_score(batch, OutputBatch(outputs, targets, weight, mask), extras, compiled, needs_loss)
+        extras, scored = self.extra_losses(outputs, batch), OutputBatch(outputs, targets, weight, mask)
+        # Here, so that the losses are in the graph of the forward pass.
+        compiled = self._lx_compile_losses(*scored) if type(self).compute_loss is LossMixin.compute_loss else None
+        return self._lx_score(batch, scored, extras, compiled, needs_loss)
 
     @compiler_disabled
     def _lx_score(
         self, batch: Any, scored: OutputBatch, extras: Any, compiled: CompiledLosses | None, needs_loss: bool
     ) -> Tensor | None:
         outputs, targets, weight, mask = scored
-        has_extras, loss = isinstance(extras, Tensor) or bool(extras), None
+        has_extras, loss, kind = isinstance(extras, Tensor) or bool(extras), None, type(self)
         added = {"regularization_losses": extras, "batch_size": batch_size_of(batch)} if has_extras else {}
-        with sharing():
+        # A method of the user's own may change the tensors in place, and then the metrics can't reuse the loss's work.
+        is_stock = kind.compute_loss is LossMixin.compute_loss and kind.update_metrics is MetricsMixin.update_metrics
+        with sharing() if is_stock else contextlib.nullcontext():
             if compiled is not None:
                 loss = self._lx_add_loss(*scored, added.get("regularization_losses"), added.get("batch_size"), compiled)
             elif has_extras or needs_loss or not losses_of(self, running_stage(self)).is_empty:

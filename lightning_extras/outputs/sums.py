@@ -1,7 +1,7 @@
 """Running sums, kept on the device in its widest float type and added up over ranks at the end."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,11 @@ def accumulate(pair: Pair | None, total: Tensor, count: Count) -> Pair:
         pair = pair or (total.new_zeros(()), total.new_zeros(()))
         pair = pair[0].to(total.device, dtype), pair[1].to(total.device, dtype)
     return pair[0] + total, pair[1] + count
+
+
+def as_number(value: Count) -> float:
+    """Return a number, or the one in a tensor on the CPU. `tolist` reads it directly; `item` calls an operator."""
+    return cast(float, value.tolist()) if isinstance(value, Tensor) else value
 
 
 def merge_sums(ranks: Iterable[Mapping[Any, Pair]]) -> dict[Any, Pair]:
@@ -60,8 +65,8 @@ class Means:
         if name not in self._pairs or not total.is_cpu or total.ndim:
             self.pairs[name] = accumulate(self.pairs.get(name), total.detach(), count)
             return
-        old_total, old_count = self._numbers.get(name) or (part.item() for part in self._pairs[name])
-        self._numbers[name] = old_total + total.item(), old_count + float(count)
+        old_total, old_count = self._numbers.get(name) or map(as_number, self._pairs[name])
+        self._numbers[name] = old_total + as_number(total), old_count + as_number(count)
 
     def compute(self) -> dict[str, Tensor]:
         """Return the means over all ranks."""

@@ -168,6 +168,15 @@ def test_a_fit_logs_the_same_and_its_perplexity_shares_the_losses_work(options, 
     assert len(calls) == 16
 
 
+def test_logits_that_an_override_changes_in_place_are_scored_anew(chunks):
+    class Flattening(Bigram):
+        def update_metrics(self, outputs, targets, **keywords):
+            super().update_metrics(outputs.zero_(), targets, **keywords)
+
+    (logged,) = make_trainer().validate(Flattening(), text(), verbose=False)
+    assert logged["val_perplexity"] == pytest.approx(CLASSES)
+
+
 @pytest.mark.slow
 def test_it_resumes_exactly(chunks):
     lx.check_resume(lambda callbacks: fitted(make_trainer(max_epochs=2, callbacks=callbacks)), steps=[2])
