@@ -10,7 +10,7 @@ demo: .venv/.examples
 	$(BIN)/python examples/digits.py fit --config examples/digits.yaml
 
 test: .venv/.dev .venv/timm
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 quick: .venv/.dev .venv/timm
 	$(BIN)/python -m pytest -n 2 -m "not slow and not in_child and not two_ranks"
@@ -30,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The tests load timm's schedulers alone. It lies apart, since it would bring torchvision, and transformers would import both.
+# The tests load only timm's schedulers. It lies apart, since transformers would import it, and it needs torchvision.
 .venv/timm: .venv/.dev
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $@ -c constraints.txt timm
 	touch $@

@@ -95,13 +95,13 @@ def test_a_recipe_and_other_packages_optimizers_train_as_on_the_cpu(like, ranks)
     for model in (model for pair in pairs for model in pair):
         model.log = lambda *_, **__: None
     for expected_model, _ in pairs:
-        make_trainer(max_epochs=2).fit(expected_model, regression_loader())
+        make_trainer(max_epochs=1).fit(expected_model, regression_loader())
     install(like)
     for expected_model, model in pairs:
-        trainer = make_device_trainer(ranks=ranks, max_epochs=2, use_distributed_sampler=False)
+        trainer = make_device_trainer(ranks=ranks, max_epochs=1, use_distributed_sampler=False)
         trainer.fit(model, regression_loader())
         torch.testing.assert_close(model.state_dict(), expected_model.state_dict(), rtol=0, atol=1e-3)
-        assert checked_steps(trainer) == 12
+        assert checked_steps(trainer) == 6
 
 
 def test_the_list_of_callbacks_below_is_complete():

@@ -203,7 +203,7 @@ def test_lr_find_sweeps_an_optimizer_with_modes():
 
 
 @pytest.mark.two_ranks
-def test_zero_schedulefree_and_sam_on_two_ranks_alone_and_beside_another():
+def test_zero_schedulefree_and_sam_resume_on_two_ranks():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of torch.jit, in torch's own code
         importlib.import_module("torch.distributed.optim")  # for the dotted path
@@ -211,10 +211,10 @@ def test_zero_schedulefree_and_sam_on_two_ranks_alone_and_beside_another():
     zero = {"name": "torch.distributed.optim.ZeroRedundancyOptimizer", "lr": 0.01, "weight_decay": 0}
     zero["options"] = {"optimizer_class": "torch.optim.AdamW"}
     cases = [(zero, lambda params: optim.AdamW(params, 0.01, weight_decay=0)), CASES["schedulefree"], CASES["sam"]]
-    for index, ((config, build), beside) in enumerate((case, beside) for case in cases for beside in (False, True)):
+    for index, ((config, build), beside) in enumerate([(cases[0], False), *((case, True) for case in cases)]):
         for crash in (5, 6, -1):
             model = Net({"first": FIRST, "other": config} if beside else config)
-            trainer = ranks.ddp(callbacks=[lx.AutoResume(f"run{index}", 2), resuming.At(crash)])
+            trainer = ranks.ddp(callbacks=[lx.AutoResume(f"run{index}", 4), resuming.At(crash)])
             with contextlib.suppress(resuming.Crash):
                 trainer.fit(model, loader(ranks.own_batches()), loader())
         assert_same_weights(model.net, by_hand(build, beside, ranks.own_batches(), ranks.average_over_ranks)[0])

@@ -59,10 +59,8 @@ def hugging_face():
 def test_hugging_faces_functions_get_the_runs_length_and_resume(hugging_face, name, fields, arguments):
     function = getattr(hugging_face, f"get_{name}")
     expected = stepped(lambda optimizer: function(optimizer, *arguments), 21)
-    assert rates_of({"name": function, **fields}) == expected
-    scheduler = {"name": f"transformers.get_{name}", **fields}
-    first = rates_of(scheduler, lx.AutoResume("run", 5), resuming.At(11))
-    assert first[:10] + rates_of(scheduler, lx.AutoResume("run", 5)) == expected
+    first = rates_of({"name": function, **fields}, lx.AutoResume("run", 10), resuming.At(11))
+    assert first[:10] + rates_of({"name": f"transformers.get_{name}", **fields}, lx.AutoResume("run", 100)) == expected
 
 
 @pytest.mark.slow

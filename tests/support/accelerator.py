@@ -26,7 +26,6 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import distributed
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -178,10 +177,25 @@ def in_object_collective():
     return is_called_from({"all_gather_object", "broadcast_object_list", "gather_object"})
 
 
+def map_tensors(function, nest):
+    """Walk an operator's arguments or results. torch's pytree would take half of a simulated step."""
+    if isinstance(nest, torch.Tensor):
+        return function(nest)
+    if type(nest) in (list, tuple):
+        return type(nest)([map_tensors(function, item) for item in nest])
+    return {key: map_tensors(function, item) for key, item in nest.items()} if type(nest) is dict else nest
+
+
+@functools.cache
+def is_made_of_others(operator):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+
+
 def dispatch(operator, args, kwargs):
     if operator is aten._conj.default:  # a lazy conjugate would lose its flag inside the wrapper
         operator = aten._conj_physical.default
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    map_tensors(tensors.append, (args, kwargs))
     here = [tensor for tensor in tensors if isinstance(tensor, DeviceTensor)]
     if operator.namespace == "c10d":
         check_collective(operator, tensors, here)
@@ -189,7 +203,7 @@ def dispatch(operator, args, kwargs):
         return operator(*args, **kwargs)
     if operator.namespace == "aten" and operator.overloadpacket is not aten._has_compatible_shallow_copy_type:
         # In inference mode an operator that is made of others arrives whole.
-        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
+        if is_made_of_others(operator):
             with Operators():
                 return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         check_devices(operator, args, tensors, here)
@@ -242,7 +256,7 @@ def compute(operator, args, kwargs, here):
     stays = is_device(kwargs["device"]) if kwargs.get("device") is not None else True
     if operator.overloadpacket is aten._to_copy and DEVICE.like == "mps" and kwargs.get("dtype") is torch.float64:
         raise TypeError("MPS has no torch.float64, not even on the way to the CPU")
-    inner = pytree.tree_map_only(DeviceTensor, lambda tensor: tensor.values_on_cpu, (args, kwargs))
+    inner = map_tensors(lambda one: one.values_on_cpu if isinstance(one, DeviceTensor) else one, (args, kwargs))
     if kwargs.get("device") is not None:
         inner[1]["device"] = torch.device("cpu")
     with own_generator() if torch.Tag.nondeterministic_seeded in operator.tags else contextlib.nullcontext():
@@ -260,7 +274,7 @@ def compute(operator, args, kwargs, here):
                 tensor.data = DeviceTensor(values, tensor.is_inference())
         return tensor
 
-    return pytree.tree_map_only(torch.Tensor, wrap, result)
+    return map_tensors(wrap, result)
 
 
 @contextlib.contextmanager

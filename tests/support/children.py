@@ -22,7 +22,7 @@ import pytest
 import torch
 
 PRELOADED = ["lightning_extras", "pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"]
-PRELOADED += ["tests.support"]
+PRELOADED += ["tests.support", "tests.support.preloaded"]
 
 
 def in_child(work, *arguments, timeout=120):
