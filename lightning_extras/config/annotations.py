@@ -67,7 +67,8 @@ def _unknown_field(path: tuple[str, ...], value: Any, spec: type[SpecBase]) -> s
     """Return the message for the key at the end of `path` in a config of `spec`s, or None if it is a field."""
     key, advice = path[-1], None
     if spec is OptimizerSpec:
-        advice = advice_on_setting(key, value)
+        if advice := advice_on_setting(key, value):
+            advice += " If it is an argument of your class, it goes under `options`."
         if path[-2:-1] == ("scheduler",):
             spec = SchedulerSpec
         elif path[-3:-2] == ("schedules",):

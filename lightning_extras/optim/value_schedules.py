@@ -106,6 +106,11 @@ class ValueSchedules:
                 )
         optimizer.param_groups[0][_POSITION] = (-1, -1, 0)
 
+    @property
+    def last_epoch(self) -> int:
+        """The updates so far, under the name that torch's schedulers have for their steps."""
+        return int(self.optimizer.param_groups[0].get(_POSITION, (0, 0, 0))[2])
+
     def start(self, budget: UpdateBudget) -> None:
         """Fit the curves to the run, go to the position in the optimizer's state, and set the next update's values."""
         first = self.optimizer.param_groups[0]

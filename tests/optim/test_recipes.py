@@ -271,6 +271,7 @@ def test_a_curve_may_start_at_zero_and_end_before_the_run():
     make_trainer(max_steps=9).fit(model, loader())
     assert [groups[0][1] for groups in model.rates] == [0, 0, 0, 0, 0.25, 0.5, 0.75, 1, 1]
     assert {groups[1][1] for groups in model.rates} == {0}
+    assert [config.scheduler.last_epoch for config in model.trainer.lr_scheduler_configs] == [9]
 
 
 def test_a_curve_counts_only_its_own_turns():
