@@ -30,9 +30,14 @@ def clear_gradients_directly(optimizer: Any) -> None:
 
 
 def _zero_grad(optimizer: Any, set_to_none: bool = True) -> None:
-    if not set_to_none:
+    if set_to_none:
+        drop_gradients(optimizer)
+    else:
         optimizer.__class__.zero_grad(optimizer, set_to_none)
-        return
+
+
+def drop_gradients(optimizer: Any) -> None:
+    """Do what torch's `zero_grad(set_to_none=True)` does, without its wrappers."""
     for group in optimizer.param_groups:
         for param in group["params"]:
             param.grad = None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_extras._compat.optimizers import drop_gradients
 from lightning_extras.optim.closures import CLOSURE_WITH_ACCUMULATION, CLOSURE_WITH_SCALER, ClosureSteps
 from lightning_extras.optim.group_values import Group
 from lightning_extras.optim.inspection import has_own_state_dict, listed_params, needs_closure, parameters_of
@@ -100,8 +101,7 @@ class CombinedOptimizer(Optimizer):
         self._has_cleared_grads = True
         for child in self.children:
             if set_to_none and type(child).zero_grad is Optimizer.zero_grad:  # its wrappers cost more than its loop
-                for param in parameters_of(child):
-                    param.grad = None
+                drop_gradients(child)
             else:
                 child.zero_grad(set_to_none=set_to_none)
 

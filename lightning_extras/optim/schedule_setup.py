@@ -56,8 +56,13 @@ class ScheduleSetup:
             **self.spec.options,
             **self.durations,
         }
-        given = {key: value for key, value in settings.items() if value is not None}
-        return {key: str(value) if isinstance(value, Duration) else value for key, value in given.items()}
+        return as_summary(settings)
+
+
+def as_summary(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a schedule's settings that are given, with each duration as text."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    return {key: str(value) if isinstance(value, Duration) else value for key, value in given.items()}
 
 
 def read_schedule(config: Any, config_path: str) -> ScheduleSetup:

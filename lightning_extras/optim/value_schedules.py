@@ -12,6 +12,7 @@ from lightning_extras.config.specs import ResolvedSpec, check_options, read_spec
 from lightning_extras.config.values import number
 from lightning_extras.optim.curves import DURATION_OPTIONS, FALLING_CURVES
 from lightning_extras.optim.group_values import Group, numbers_in, set_values, stored_key
+from lightning_extras.optim.schedule_setup import as_summary
 from lightning_extras.timing.durations import Duration, parse_duration
 from lightning_extras.timing.run_length import UpdateBudget
 
@@ -36,10 +37,7 @@ class ValueCurve:
     def summary(self) -> dict[str, Any]:
         """Return the settings in one spelling, as builtins."""
         settings = {"name": self.spec.name, "start": self.start, "end": self.end, "total": self.total}
-        given = {
-            key: value for key, value in (settings | self.spec.options | self.durations).items() if value is not None
-        }
-        return {key: str(value) if isinstance(value, Duration) else value for key, value in given.items()}
+        return as_summary(settings | self.spec.options | self.durations)
 
     def options_for(self, budget: UpdateBudget) -> dict[str, Any]:
         """Return the curve's options, with its lengths in updates."""

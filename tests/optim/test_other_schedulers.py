@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 import lightning_extras as lx
 from tests.support import ROOT, make_trainer, ranks, resuming
 from tests.support.regression import Configured, loader, make_batches
-from tests.support.schedules import model_with
+from tests.support.schedules import model_with, torch_rates
 
 
 def rates_of(scheduler, *callbacks, **options):
@@ -24,16 +24,6 @@ def rates_of(scheduler, *callbacks, **options):
     with contextlib.suppress(resuming.Crash):
         make_trainer(**{"max_epochs": 3, "callbacks": list(callbacks), **options}).fit(model, loader())
     return model.first_rates
-
-
-def stepped(build, count):
-    optimizer = optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
-    scheduler, rates = build(optimizer), []
-    for _ in range(count):
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        scheduler.step()
-    return rates
 
 
 @pytest.fixture
@@ -58,7 +48,7 @@ def hugging_face():
 )
 def test_hugging_faces_functions_get_the_runs_length_and_resume(hugging_face, name, fields, arguments):
     function = getattr(hugging_face, f"get_{name}")
-    expected = stepped(lambda optimizer: function(optimizer, *arguments), 21)
+    expected = torch_rates(lambda optimizer: function(optimizer, *arguments), 21)
     first = rates_of({"name": function, **fields}, lx.AutoResume("run", 10), resuming.At(11))
     assert first[:10] + rates_of({"name": f"transformers.get_{name}", **fields}, lx.AutoResume("run", 100)) == expected
 
@@ -67,7 +57,7 @@ def test_hugging_faces_functions_get_the_runs_length_and_resume(hugging_face, na
 def test_a_length_that_a_partial_has_bound_stays_and_a_short_one_warns(hugging_face):
     bound = functools.partial(hugging_face.get_linear_schedule_with_warmup, num_warmup_steps=2, num_training_steps=10)
     with pytest.warns(UserWarning, match="has run out, and training goes on at the rate 0"):
-        assert rates_of({"name": bound}) == stepped(bound, 21)
+        assert rates_of({"name": bound}) == torch_rates(bound, 21)
 
 
 @pytest.mark.slow
@@ -75,7 +65,7 @@ def test_a_longer_run_keeps_hugging_faces_warm_up(hugging_face):
     function = hugging_face.get_linear_schedule_with_warmup
     rates_of({"name": function, "warmup": "30%"}, lx.AutoResume("run"), max_epochs=1)
     longer = rates_of({"name": function, "warmup": "30%"}, lx.AutoResume("run"))
-    assert longer == stepped(lambda optimizer: function(optimizer, 2, 21), 21)[7:]
+    assert longer == torch_rates(lambda optimizer: function(optimizer, 2, 21), 21)[7:]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import lightning_extras as lx
 from tests.support import make_trainer
 from tests.support.ranks import ddp
 from tests.support.regression import CONFIG, ByHand, Configured, loader, make_batches, make_net, two
-from tests.support.schedules import CLASSES, FORMULAS, model_with
+from tests.support.schedules import CLASSES, FORMULAS, model_with, torch_rates
 
 
 def rates_of(scheduler, batches=None, **options):
@@ -24,16 +24,6 @@ def warm_up(updates):
 def cosine(total, warmup=0):
     span = total - warmup
     return warm_up(warmup) + [0.1 * (1 + math.cos(math.pi * t / span)) / 2 for t in range(span)]
-
-
-def torch_rates(make, count):
-    optimizer = torch.optim.SGD(make_net().parameters(), lr=0.1)
-    scheduler, rates = make(optimizer), []
-    for _ in range(count):
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        scheduler.step()
-    return rates
 
 
 @pytest.mark.parametrize("warmup", [0, 5])

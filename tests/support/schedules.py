@@ -2,13 +2,24 @@
 
 import math
 
+import torch
 from torch.optim import lr_scheduler as schedulers
 
-from tests.support.regression import Configured
+from tests.support.regression import Configured, make_net
 
 
 def model_with(scheduler):
     return Configured({"name": "sgd", "lr": 0.1, "scheduler": scheduler})
+
+
+def torch_rates(make, count):
+    optimizer = torch.optim.SGD(make_net().parameters(), lr=0.1)
+    scheduler, rates = make(optimizer), []
+    for _ in range(count):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return rates
 
 
 FORMULAS = [
