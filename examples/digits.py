@@ -16,6 +16,17 @@ import lightning_extras as lx
 
 
 class Net(lx.SupervisedMixin, L.LightningModule):
+    """A perceptron with one hidden layer.
+
+    Args:
+        width: The size of the hidden layer.
+        activation: The name of its activation.
+        optimizer: An optimizer with its schedule, or several under labels.
+        loss: The loss.
+        metrics: The metrics to log.
+        init: How to draw the first weights.
+    """
+
     def __init__(
         self,
         width: int = 256,

@@ -1,11 +1,14 @@
 """Configs through the stock `LightningCLI`, with the demo's module and YAML."""
 
+import re
 from pathlib import Path
 
+import jsonargparse
 import pytest
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
+import lightning_extras as lx
 from examples.digits import Net
 from lightning_extras.config.specs import plain
 from tests.support import ROOT
@@ -225,16 +228,6 @@ def test_the_printed_config_gives_the_same_run(capsys):
     assert summary(build(text=printed)) == summary(build("--model.optimizer.hidden.lr=0.1", text=DEMO))
 
 
-@pytest.mark.parametrize(
-    ("argument", "words"),
-    [("--help", "--model.optimizer"), ("--trainer.callbacks.help=lightning_extras.Histograms", "max_samples")],
-)
-def test_help(argument, words, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        build(argument)
-    assert words in capsys.readouterr().out
-
-
 def test_losses_and_metrics_by_output_pass_through_unchanged():
     model = {
         "loss": {"a": "mse", "b": {"name": "sum", "terms": {"ce": "ce", "dice": {"name": "dice", "scale": 0.5}}}},
@@ -252,3 +245,105 @@ def without_none(value):
 
 def test_a_list_can_be_added_to():
     assert build("--model.metrics+=mae", text=DEMO).model.hparams["metrics"] == ["accuracy", "mae"]
+
+
+@pytest.mark.parametrize(
+    ("override", "line"),
+    [
+        ("optimizer.hidden.lrr=0.1", "hidden.lrr: no such field (given '0.1'). Did you mean 'lr'?"),
+        ("optimizer.hidden.scheduler.warmpu=3", "Did you mean 'warmup'?"),
+        ("optimizer.rest.learning_rate=0.1", "Write `lr: 0.1` in the optimizer."),
+        ("optimizer.rest.lr=fast", "rest.lr: 'fast' has the wrong type"),
+        ("optimizer={type: SGD, lr: 0.1}", "write {'name': 'SGD', 'lr': 0.1}."),
+    ],
+)
+def test_a_faulty_override_ends_with_its_one_line(override, line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        build(f"--model.{override}", text=DEMO)
+    *usage, last = capsys.readouterr().err.splitlines()
+    assert line in last
+    assert "Union" not in "".join(usage)
+
+
+def test_a_parser_that_does_not_exit_still_raises_its_own_error():
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(Net, "model")
+    with pytest.raises(jsonargparse.ArgumentError, match="Did you mean 'lr'"):
+        parser.parse_args(["--model.optimizer={a: {name: sgd, lr: 1}}", "--model.optimizer.a.lrr=2"])
+
+
+def help_text(capsys, *arguments):
+    with pytest.raises(SystemExit, match="0"):
+        build(*arguments)
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_help_has_readable_types_and_the_descriptions(capsys):
+    text = help_text(capsys, "--help")
+    types = re.findall(r"--model\.(?:optimizer|metrics\+) [A-Z]+ (.*?)\(type: (.*?), default", text)
+    assert [re.findall(r"\w+", found.removeprefix("Union")) for _, found in types] == [
+        ["str", "OptimizerSpec", "dict", "str", "OptimizerSpec"],
+        ["str", "list", "MetricSpec", "MetricSpec", "dict", "str", "MetricSpec"],
+    ]
+    assert all(description for description, _ in types)
+    assert "lightning_extras.config" not in text
+    assert "The learning rate." in help_text(capsys, "--model.optimizer.help=OptimizerSpec")
+    assert "How often to save" in help_text(capsys, "--trainer.callbacks.help=lightning_extras.AutoResume")
+
+
+LIGHTNINGS = """
+model:
+  optimizer:
+    class_path: torch.optim.Adam
+    init_args: {lr: 1e-4, betas: [0.8, 0.9], amsgrad: true}
+    scheduler: {class_path: torch.optim.lr_scheduler.StepLR, init_args: {step_size: 2}, interval: epoch}
+  loss: {class_path: torch.nn.CrossEntropyLoss, init_args: {label_smoothing: 0.1}}
+  metrics: [accuracy, {class_path: torchmetrics.classification.MulticlassF1Score, init_args: {num_classes: 10}}]
+"""
+HYDRAS = """
+model:
+  optimizer:
+    {_target_: torch.optim.Adam, _partial_: true, lr: 1e-4, betas: [0.8, 0.9], amsgrad: true,
+     scheduler: {_target_: torch.optim.lr_scheduler.StepLR, step_size: 2, interval: epoch}}
+  loss: {_target_: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}
+  metrics: [accuracy, {_target_: torchmetrics.classification.MulticlassF1Score, num_classes: 10}]
+"""
+
+
+@pytest.mark.parametrize("text", [LIGHTNINGS, HYDRAS], ids=["class_path", "_target_"])
+def test_a_class_by_its_path_can_be_overridden_and_printed(text, capsys):
+    scheduler = {"name": "StepLR", "interval": "epoch", "step_size": 2}
+    expected = {"name": "Adam", "lr": 1e-4, "betas": [0.8, 0.9], "amsgrad": True, "scheduler": scheduler}
+    model = build(text=text).model
+    assert model._lx_optimizer_config == {"": expected}
+    assert model.hparams["loss"] == {"name": "torch.nn.CrossEntropyLoss", "options": {"label_smoothing": 0.1}}
+    assert optimizers("--model.optimizer.init_args.lr=0.5", text=text) == {"": expected | {"lr": 0.5}}
+    with pytest.raises(SystemExit):
+        build("--print_config", text=text)
+    assert optimizers(text=capsys.readouterr().out) == {"": expected}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "optimizer: {class_path: X}",
+        "optimizer: {a: {class_path: X}}",
+        "metrics: [[{class_path: X}]]",
+        "loss: {_target_: X}",
+    ],
+)
+def test_the_cli_imports_nothing_for_a_path(model, capsys, monkeypatch):
+    Path("stranger.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    assert "Add `import stranger`" in refusal(capsys, text=f"model: {{{model.replace('X', 'stranger.Thing')}}}")
+    assert not Path("imported").exists()
+
+
+def test_a_default_may_be_a_class_path_and_the_annotation_optional():
+    class Own(Net):
+        def __init__(self, optimizer: lx.OptimizerConfig | None = {"class_path": "torch.optim.SGD"}):
+            super().__init__(optimizer=optimizer)
+
+    for arguments, expected in [([], {"name": "SGD"}), (["--model.optimizer=null"], {"name": "adamw"})]:
+        cli = LightningCLI(Own, args=arguments, run=False, seed_everything_default=0)
+        assert cli.model._lx_optimizer_config == {"": expected}

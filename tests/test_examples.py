@@ -3,6 +3,7 @@ import re
 import time
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
@@ -11,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lightning_extras as lx
 from examples import digits, gan
+from examples.hydra_app import train as hydra_app
 from tests.support import ROOT, make_trainer, python_process, run_python
 from tests.support.event_files import histograms, scalars
 
@@ -47,6 +49,29 @@ def test_the_demo_survives_a_kill_and_its_checkpoint_loads():
 
     whole = digits.main([*map(str, command[1:]), "--trainer.callbacks.dirpath=whole", "--trainer.logger.version=whole"])
     torch.testing.assert_close(loaded.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_hydra_app_is_killed_and_goes_on_as_a_job_of_a_sweep():
+    command = (ROOT / "examples/hydra_app/train.py", "trainer.accelerator=cpu", "trainer.max_epochs=6")
+    folder = "runs/hydra/digits_optimizer={}".format
+    with python_process(*command, "optimizer=sgd") as process:
+        while lx.find_latest_step(folder("sgd")) == 0:
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.01)
+        process.kill()
+    killed_in = lx.latest_checkpoint(folder("sgd"))
+    assert lx.find_latest_step(folder("sgd")) < 270
+    output = run_python(*command, "optimizer=adamw,sgd,muon", "--multirun")
+    assert f"Restored all states from the checkpoint at {killed_in}" in output
+    assert "a resume would fail" not in output
+    assert [float(value) > 0.9 for value in re.findall(r"^val_accuracy: (\S+)", output, re.MULTILINE)] == [True] * 3
+    assert list(histograms(f"{folder('sgd')}/logs")["Net/net/0/weight"]) == list(range(45, 271, 45))
+
+    resumed = hydra_app.Net.load_from_checkpoint(lx.latest_checkpoint(folder("sgd")), weights_only=True)
+    L.seed_everything(0)
+    whole = hydra_app.Net(**resumed.hparams)
+    make_trainer(max_epochs=6, callbacks=lx.AutoResume("whole")).fit(whole, *hydra_app.loaders(32))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 def test_the_gan_logs_a_picture():

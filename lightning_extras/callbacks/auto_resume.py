@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from lightning.pytorch.callbacks import LearningRateFinder
 from lightning_extras._compat import dataloaders, fit_loop
 from lightning_extras._compat.stock_callbacks import STEP_HOOKS, LoggerWatcher, around_load, without_idle_hooks
 from lightning_extras.checkpoints.filesystems import absolute
-from lightning_extras.config.values import choice, flag, integer
+from lightning_extras.config.values import choice, flag, folder, integer
 from lightning_extras.resume.controller import ResumeController
 from lightning_extras.resume.settings import ResumeSettings
 from lightning_extras.resume.startup import load_for_evaluation
@@ -57,8 +56,7 @@ class AutoResume(LoggerWatcher, Callback):
         save_frozen: bool = True,
         check_finite: bool = True,
     ) -> None:
-        if not isinstance(dirpath, str | os.PathLike) or not os.fspath(dirpath):
-            raise ValueError(f"AutoResume: dirpath {dirpath!r} is not a folder. Give a path or URL, like 'runs/first'.")
+        folder(dirpath, "AutoResume: dirpath")
         self.dirpath = dirpath
         self.every = every
         self.keep = None if keep is None else integer(keep, "AutoResume: keep", minimum=1)

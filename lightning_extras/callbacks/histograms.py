@@ -10,7 +10,14 @@ from torch.optim import Optimizer
 from lightning_extras._compat.names import is_instance_of
 from lightning_extras.config.patterns import read_patterns
 from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, is_sharded, loss_scale
-from lightning_extras.monitoring.histograms import check_settings, summarize_named, tags_of, write_summaries
+from lightning_extras.monitoring.histograms import (
+    check_settings,
+    drawable,
+    summarize_named,
+    tags_of,
+    write_to_tensorboard,
+    write_to_wandb,
+)
 from lightning_extras.monitoring.summaries import Summary
 from lightning_extras.timing.durations import TIMED, parse_duration
 from lightning_extras.timing.trigger import Trigger
@@ -53,10 +60,10 @@ class Histograms(Callback):
         if stage != "fit" or getattr(trainer, "fast_dev_run", False):
             return
         check_trainer(trainer, "Histograms")
-        if not _tensorboards(trainer):
+        if not any(is_instance_of(logger, "TensorBoardLogger", "WandbLogger") for logger in trainer.loggers):
             raise ValueError(
                 f"Histograms: the Trainer's loggers are {[type(logger).__name__ for logger in trainer.loggers]}, and "
-                "none writes to TensorBoard. Add one: Trainer(logger=TensorBoardLogger('runs'))."
+                "none takes histograms. Add one: Trainer(logger=TensorBoardLogger('runs')), or a WandbLogger."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -88,8 +95,7 @@ class Histograms(Callback):
             self._weights_due = False
             summaries |= summarize_named({tag: param for param, tag in self._tags.items()}, self.max_samples)
         if summaries and trainer.is_global_zero:
-            for logger in _tensorboards(trainer):
-                write_summaries(logger.experiment, summaries, trainer.global_step, self._warned)
+            _write(trainer, drawable(summaries, self._warned))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._reset()
@@ -104,5 +110,10 @@ class Histograms(Callback):
         return {param: found[self._tags[param]] for param in gradients if self._tags[param] in found}
 
 
-def _tensorboards(trainer: Trainer) -> list[Any]:
-    return [logger for logger in trainer.loggers if is_instance_of(logger, "TensorBoardLogger")]
+def _write(trainer: Trainer, summaries: Mapping[str, Summary]) -> None:
+    loggers: list[Any] = trainer.loggers
+    for logger in loggers:
+        if is_instance_of(logger, "TensorBoardLogger"):
+            write_to_tensorboard(logger.experiment, summaries, trainer.global_step)
+        elif is_instance_of(logger, "WandbLogger"):
+            write_to_wandb(logger, summaries, trainer.global_step)

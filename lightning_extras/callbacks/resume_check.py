@@ -11,6 +11,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_extras.callbacks.auto_resume import AutoResume
+from lightning_extras.config.errors import shown
+from lightning_extras.config.limits import checked_list
 from lightning_extras.config.values import integer
 from lightning_extras.distributed import gather
 from lightning_extras.resume.trace import Trace
@@ -29,11 +31,15 @@ def check_resume(fit: Callable[[list[Callback]], object], steps: int | Iterable[
             run's last.
     """
     if not callable(fit):
-        raise ValueError(f"check_resume: fit is {fit!r}. Pass a function that takes a list of callbacks, and trains.")
+        raise ValueError(
+            f"check_resume: fit is {shown(fit)}. Pass a function that takes a list of callbacks, and trains."
+        )
     given = None
     if steps is not None:
-        listed = steps if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]
-        given = [integer(step, "check_resume: steps", minimum=1) for step in listed]
+        several = steps if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]
+        given = [
+            integer(step, "check_resume: steps", minimum=1) for step in checked_list(several, "check_resume: steps")
+        ]
         if not given:
             raise ValueError("check_resume: steps is empty, which would check nothing. Give a step, or leave it out.")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_extras.config.values import folder
 from lightning_extras.distributed import gather
 from lightning_extras.monitoring.log_file import append_lines, with_time
 from lightning_extras.monitoring.system import system_info
@@ -22,8 +23,8 @@ class RunLog(Callback):
     _unwritten: tuple[str, ...] = ()  # lines that wait for the storage to come back
 
     def __init__(self, dirpath: str | Path | None = None) -> None:
-        if dirpath is not None and not str(dirpath).strip():
-            raise ValueError(f"RunLog: dirpath is {dirpath!r}. Name a folder, or leave it out.")
+        if dirpath is not None:
+            folder(dirpath, "RunLog: dirpath")
         self.dirpath = dirpath
         self._since = 0.0
         self._ended: tuple[int, float] | None = None

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_extras._compat.optimizers import SchedulerPatch
+from lightning_extras.config.errors import shown
 from lightning_extras.config.values import integer, number
 from lightning_extras.optim.decay import step_decay
 from lightning_extras.optim.group_values import DECAY, set_decay, undecayed
@@ -25,7 +26,7 @@ class StepDecay(Callback):
     def __init__(self, drop: float = 0.75, every: int | str = 10, first: int | str | None = None) -> None:
         self.drop = number(drop, "StepDecay: drop", minimum=0, maximum=1)
         if self.drop == 0:
-            raise ValueError(f"StepDecay: drop: {drop!r} would stop the training. Use a factor such as 0.75.")
+            raise ValueError(f"StepDecay: drop: {shown(drop)} would stop the training. Use a factor such as 0.75.")
         self.every = _epochs(every, "StepDecay: every", allow_zero=False)
         self.first = None if first is None else _epochs(first, "StepDecay: first", allow_zero=True)
         self._patches: list[SchedulerPatch] = []

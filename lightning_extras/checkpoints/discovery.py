@@ -11,6 +11,7 @@ from lightning_extras.checkpoints import reading, storage
 from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.checksum import DamagedCheckpointError
 from lightning_extras.checkpoints.filesystems import Location
+from lightning_extras.config import values
 from lightning_extras.config.errors import list_some
 
 _OURS = re.compile(r"step_(?P<step>[0-9]+)_epoch_(?P<epoch>[0-9]+)\.pt")
@@ -59,6 +60,8 @@ def _newest_first(names: Iterable[str]) -> list[CheckpointName]:
 
 def list_checkpoints(path: Location) -> list[CheckpointName]:
     """Return the checkpoints in a folder, newest first, once this process has finished writing."""
+    if path != "":  # the working folder
+        values.folder(path, "path")
     wait_for_saves()
     return _newest_first(storage.list_names(path))
 

@@ -157,7 +157,9 @@ def abort_uploads(folder: Location, is_target: Callable[[str], object]) -> None:
         for upload in filesystem.list_multipart_uploads(bucket):
             parent, name = posixpath.split(f"{bucket}/{upload['Key']}")
             if parent == inner and is_target(name):
-                filesystem.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+                filesystem.call_s3(
+                    "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                )
 
 
 def write(checkpoint: dict[str, Any], path: Location, milestone: bool = False) -> None:

@@ -11,16 +11,21 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections import namedtuple
-from collections.abc import Iterator, Mapping
-from functools import reduce
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
-from lightning_extras._compat.cli import read_override
-from lightning_extras.config.errors import suggest
+from typing_extensions import TypeAliasType
+
+from lightning_extras._compat.cli import observer_type, read_override, stop_parsing
+from lightning_extras.config.errors import shown, suggest
 from lightning_extras.config.other_tools import advice_on_setting
+from lightning_extras.config.specs import plain, read_config
+from lightning_extras.config.spellings import find_other_spelling
 from lightning_extras.config.types import (
     OPTIMIZER_ONLY,
+    SPEC_CLASSES,
     CurveSpec,
     GroupSpec,
     InitializerSpec,
@@ -49,7 +54,8 @@ def _whole_spec_type(spec: type[SpecBase], *, min_fields: int) -> Any:
             raise ValueError("Not a whole spec")
         return {key: value for key, value in values.items() if value is not None}
 
-    return type(spec.__name__, (base,), {"__new__": new, "__annotations__": types, "__module__": __name__})
+    members = {"__new__": new, "__annotations__": types, "__module__": __name__, "__doc__": spec.__doc__}
+    return type(spec.__name__, (base,), members)
 
 
 def _unknown_fields(value: Any, path: tuple[str, ...], spec: type[SpecBase]) -> Iterator[str]:
@@ -80,50 +86,66 @@ def _unknown_field(path: tuple[str, ...], value: Any, spec: type[SpecBase]) -> s
     if key in known:
         return None
     advice = advice or f"{suggest(key, known)} Other arguments go under `options`."
-    return f"{'.'.join(path)}: no such field (given {value!r}). {advice}"
+    return f"{'.'.join(path)}: no such field (given {shown(value)}). {advice}"
 
 
-class _Explainer(type):
-    """The last member of each union. It accepts no value, and only adds our message to jsonargparse's errors."""
-
-    spec: type[SpecBase]
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        if override := read_override(value):
-            key, given = override
-            path = tuple(key.split("."))
-            if "options" in path[:-1]:
-                raise ValueError(f"{key}: under a label, `options` can be set only as a whole: options='{{...}}'.")
-            if message := _unknown_field(path, given, cls.spec):
-                raise ValueError(message)
-            raise ValueError(f"{key}: {given!r} has the wrong type, or {_NAMELESS}")
-        if isinstance(value, Mapping | list):
-            raise ValueError(next(_unknown_fields(value, (), cls.spec), f"A field has the wrong type, or {_NAMELESS}"))
-        return False
+def _respell_in_place(kind: str, value: Any) -> str:
+    """Rewrite `class_path` and `_target_` for the members that follow, or jsonargparse would import that class."""
+    if isinstance(value, dict):
+        try:
+            config = read_config(kind, value, kind)
+        except ValueError as error:
+            stop_parsing(str(error))
+        if message := find_other_spelling(kind, config, kind):
+            stop_parsing(message)
+        if config != plain(value, kind):
+            value.clear()
+            value.update(config)
+    return "Expected a spec"
 
 
-def _config_type(spec: type[SpecBase], *, listed: bool = False) -> Any:
+def _explain(spec: type[SpecBase], value: Any) -> str:
+    """Return why no member of the union took `value`. A faulty override ends the program."""
+    if override := read_override(value):
+        key, given = override
+        path = tuple(key.split("."))
+        if "options" in path[:-1]:
+            stop_parsing(f"{key}: under a label, `options` can be set only as a whole: options='{{...}}'.")
+        stop_parsing(_unknown_field(path, given, spec) or f"{key}: {shown(given)} has the wrong type, or {_NAMELESS}")
+    # This must not end the program: a mapping from the command line still goes to the module, as text.
+    faults = _unknown_fields(value, (), spec) if isinstance(value, Mapping | list) else iter(())
+    return next(faults, f"A field has the wrong type, or {_NAMELESS}")
+
+
+def _shown_as(name: str, *members: Any) -> Any:
+    """Return the union of `members`, which `--help` shows as `name`."""
+    return TypeAliasType(name, reduce(operator.or_, members))
+
+
+def _config_type(kind: str, *, listed: bool = False) -> Any:
     """Return the union of all spellings of a config: a name, a spec, labelled specs and, if `listed`, lists of them."""
-    explainer = _Explainer("Checked", (), {"spec": spec, "__module__": __name__})
-    item: Any = Name | spec | None
+    spec = SPEC_CLASSES[kind]
+    name = spec.__name__
+    respeller = observer_type(name, partial(_respell_in_place, kind))
+    explainer = observer_type(name, partial(_explain, spec))
+    item = _shown_as(name, Name, respeller, spec, None)
+    # `+=` appends to each list that it sees in a union, so the inner one is hidden under a name.
+    items = GenericAlias(list, _shown_as(name, item, _shown_as(name, GenericAlias(list, item))))
     # Lists come before the named tuples, which would take their items for fields.
-    flat = GenericAlias(list, item)  # on its own first, or `+=` would append to each item
-    lists = [flat, GenericAlias(list, item | flat)] if listed else []
-    entry = reduce(operator.or_, [Name, *lists, _whole_spec_type(spec, min_fields=2), spec])
-    if listed:
-        entry |= None
-    return reduce(
-        operator.or_, [str, *lists, _whole_spec_type(spec, min_fields=1), GenericAlias(dict, (str, entry)), explainer]
-    )
+    lists = [items] if listed else []
+    entry = _shown_as(name, Name, *lists, _whole_spec_type(spec, min_fields=2), spec, *([None] if listed else []))
+    whole = _shown_as(name, respeller, _whole_spec_type(spec, min_fields=1))
+    labelled = _shown_as(f"dict[str, {name}]", GenericAlias(dict, (str, entry)), explainer)
+    return reduce(operator.or_, [str, *lists, whole, labelled])
 
 
 if TYPE_CHECKING:
     OptimizerConfig = str | OptimizerSpec | Mapping[str, Any]
-    LossConfig = str | LossSpec | Mapping[str, Any] | list[Any]
-    MetricsConfig = str | MetricSpec | Mapping[str, Any] | list[Any]
+    LossConfig = str | LossSpec | Mapping[str, Any] | Sequence[Any]
+    MetricsConfig = str | MetricSpec | Mapping[str, Any] | Sequence[Any]
     InitializerConfig = str | InitializerSpec | Mapping[str, Any]
 else:
-    OptimizerConfig = _config_type(OptimizerSpec)
-    LossConfig = _config_type(LossSpec, listed=True)
-    MetricsConfig = _config_type(MetricSpec, listed=True)
-    InitializerConfig = _config_type(InitializerSpec)
+    OptimizerConfig = _config_type("optimizer")
+    LossConfig = _config_type("loss", listed=True)
+    MetricsConfig = _config_type("metric", listed=True)
+    InitializerConfig = _config_type("initializer")

@@ -5,7 +5,6 @@ import enum
 import functools
 import hashlib
 import os
-import reprlib
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_extras.config.errors import list_some
+from lightning_extras.config.errors import list_some, shown
+from lightning_extras.config.nests import is_sequence
 
 Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by dotted key
 
@@ -46,7 +46,7 @@ def _describe(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    elif isinstance(value, list | tuple) and not all(type(item) in SCALARS for item in value):
+    elif is_sequence(value) and not all(type(item) in SCALARS for item in value):
         value = dict(enumerate(value)) if len(value) <= _MAX_LISTED else f"{len(value)} items"
     if isinstance(value, Mapping) and depth < _MAX_DEPTH:
         for key, item in value.items():
@@ -67,7 +67,7 @@ def _describe_leaf(value: Any) -> Any:
         return value.tolist() if is_short else f"{value.numel()} values ({digest(value)[:12]})"
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return _describe_leaf(torch.tensor(np.array(value)))
-    if isinstance(value, list | tuple):
+    if is_sequence(value):
         listed = [_describe_leaf(item) for item in value]
         if len(listed) <= _MAX_LISTED:
             return listed
@@ -114,7 +114,5 @@ def show(changes: Changes) -> str:
     >>> show({"lr": (0.1, 0.2)})
     'lr was 0.1 and is 0.2'
     """
-    short = reprlib.Repr()
-    short.maxstring, short.maxlist = 100, _MAX_LISTED
-    listed = [f"{key} was {short.repr(old)} and is {short.repr(new)}" for key, (old, new) in changes.items()]
+    listed = [f"{key} was {shown(old, 200)} and is {shown(new, 200)}" for key, (old, new) in changes.items()]
     return "; ".join(listed) if len(listed) <= 10 else list_some(listed, 10)

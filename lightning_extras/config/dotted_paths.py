@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning_extras.config.errors import suggest
+from lightning_extras.config.errors import clipped, shown, suggest
 
 
 def is_hugging_face_schedule(item: object) -> bool:
@@ -21,8 +21,8 @@ def find_loaded(path: str, fits: Callable[[Any], bool], description: str, config
     module_name, _, attribute = path.rpartition(".")
     if module_name not in sys.modules:
         raise ValueError(
-            f"{config_path}: {path!r} is in a module that the program has not imported. "
-            f"Add `import {module_name}` to it."
+            f"{config_path}: {shown(path)} is in a module that the program has not imported. "
+            f"Add `import {clipped(module_name, 120)}` to it."
         )
     module = sys.modules[module_name]
     members = vars(module)  # not getattr: a lazy module would import
@@ -30,7 +30,7 @@ def find_loaded(path: str, fits: Callable[[Any], bool], description: str, config
         return _find_lazy(module_name, attribute, fits, config_path)
     fitting = {key: item for key, item in members.items() if fits(item)}
     if attribute not in fitting:
-        raise ValueError(f"{config_path}: {path!r} is not a loaded {description}. {suggest(attribute, fitting)}")
+        raise ValueError(f"{config_path}: {shown(path)} is not a loaded {description}. {suggest(attribute, fitting)}")
     return fitting[attribute]
 
 

@@ -1,10 +1,17 @@
 """Walk a nest: any value inside mappings, lists and tuples."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard
 
 from torch import Tensor
+
+
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    """Return whether `value` is a list, a tuple or another sequence of items, such as OmegaConf's. Text is none."""
+    if isinstance(value, list | tuple):
+        return True
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:
@@ -56,7 +63,7 @@ def to_builtins(nest: Any) -> Any:
     """
     if isinstance(nest, Mapping):
         return {str(key): to_builtins(item) for key, item in nest.items()}
-    if isinstance(nest, list | tuple):
+    if is_sequence(nest):
         return [to_builtins(item) for item in nest]
     if hasattr(nest, "tolist"):
         return nest.tolist()

@@ -3,9 +3,9 @@
 The nearest spelling would often give a valid config that trains otherwise: `warmup_ratio: 0.1` is no `warmup: 0.1`.
 """
 
-import reprlib
+import sys
 
-from lightning_extras.config.errors import normalize
+from lightning_extras.config.errors import clipped, normalize, shown
 from lightning_extras.config.values import read_numbers
 
 
@@ -91,11 +91,11 @@ def advice_on_setting(key: object, value: object) -> str | None:
     if (advice := _SETTINGS.get(normalize(str(key)))) is None:
         return None
     value = read_numbers(value)
-    shown = value[:40] if isinstance(value, str) else reprlib.repr(value)
-    if not isinstance(value, int | float):
-        return advice.format(value=shown, percent=shown, steps=shown)
+    text = clipped(value, 40) if isinstance(value, str) else shown(value, 40)
+    if not isinstance(value, int | float) or abs(value) > sys.float_info.max:
+        return advice.format(value=text, percent=text, steps=text)
     percent = f"{100 * value:.12g}%"
-    return advice.format(value=shown, percent=percent, steps=percent if 0 < value < 1 else shown)
+    return advice.format(value=text, percent=percent, steps=percent if 0 < value < 1 else text)
 
 
 def advice_on_name(kind: str, name: str) -> str | None:
@@ -108,6 +108,6 @@ def advice_on_name(kind: str, name: str) -> str | None:
 def advice_on_timm_scheduler(class_name: str) -> str:
     """Return why one of timm's schedulers can't be used, and the nearest schedule here."""
     return (
-        f"timm's {class_name} must be told the epoch at each step, unlike torch's schedulers. Write "
+        f"timm's {clipped(class_name, 80)} must be told the epoch at each step, unlike torch's schedulers. Write "
         f"{_TIMM_SCHEDULERS.get(class_name, _COSINE)}, with `warmup: <warmup_t> epochs` if it has a warm-up."
     )

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import Tensor, nn
 
 from lightning_extras._compat.modules import WRAPPER_ATTRIBUTES
-from lightning_extras.config.errors import suggest
+from lightning_extras.config.errors import shown, suggest
+from lightning_extras.config.limits import checked_copy
 
 Names = Mapping[nn.Parameter, list[str]]
 
@@ -56,11 +57,10 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 def read_patterns(value: object, config_path: str) -> list[str]:
     """Return one pattern, or several, as a list."""
-    patterns = [value] if isinstance(value, str) else value
+    patterns = [value] if isinstance(value, str) else checked_copy(value, config_path)
     if not isinstance(patterns, list | tuple) or not patterns or not all(isinstance(item, str) for item in patterns):
-        shown = repr(value)[:80].replace("\n", " ")
         raise ValueError(
-            f"{config_path}: {shown} is not a pattern or a list of them. Write quoted globs, like 'head.*'."
+            f"{config_path}: {shown(value)} is not a pattern or a list of them. Write quoted globs, like 'head.*'."
         )
     return list(patterns)
 
@@ -77,6 +77,6 @@ def select(names: Mapping[nn.Parameter, Iterable[str]], patterns: object, config
         if not matched:
             is_module = any(name.startswith(f"{pattern}.") for name in owners)
             hint = f"Did you mean '{pattern}.*'?" if is_module else suggest(pattern, owners)
-            raise ValueError(f"{config_path}: pattern {pattern!r} matches no parameter. {hint}")
+            raise ValueError(f"{config_path}: pattern {shown(pattern)} matches no parameter. {hint}")
         chosen.update(owners[name] for name in matched)
     return [parameter for parameter in names if parameter in chosen]

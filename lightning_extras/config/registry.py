@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from lightning_extras.config.dotted_paths import find_loaded, is_hugging_face_schedule
-from lightning_extras.config.errors import normalize, suggest
+from lightning_extras.config.errors import normalize, shown, suggest
 from lightning_extras.config.other_tools import advice_on_name
 from lightning_extras.config.values import choice
 
@@ -48,12 +48,12 @@ def register(kind: str, name: str, factory: Callable[..., Any]) -> None:
     """
     kind = choice(kind, "register: kind", KINDS)
     if not isinstance(name, str) or not normalize(name) or "." in name:
-        raise ValueError(f"register: {name!r} can't be a name. Use a word without dots, like 'my_{kind}'.")
+        raise ValueError(f"register: {shown(name)} can't be a name. Use a word without dots, like 'my_{kind}'.")
     if not callable(factory):
-        raise ValueError(f"register: the factory for {name!r} is {factory!r}. Pass a class or a function.")
+        raise ValueError(f"register: the factory for {shown(name)} is {shown(factory)}. Pass a class or a function.")
     listed, present = _TABLES[kind].entries.setdefault(normalize(name), (name, factory))
     if present is not factory:
-        raise ValueError(f"register: the {kind} name {name!r} is taken by {listed!r}. Choose another name.")
+        raise ValueError(f"register: the {kind} name {shown(name)} is taken by {listed!r}. Choose another name.")
 
 
 def names(kind: str) -> list[str]:
@@ -82,8 +82,17 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
                 register(kind, point.name, point.load())
     if key not in table.entries:
         advice = advice_on_name(kind, name) or f'{suggest(name, names(kind))} See lx.names("{kind}").'
-        raise ValueError(f"{config_path}: unknown name {name!r}. {advice}")
+        raise ValueError(f"{config_path}: unknown name {shown(name)}. {advice}")
     return table.entries[key]
+
+
+def knows(kind: str, name: str) -> bool:
+    """Return whether `lookup` would find `name`."""
+    try:
+        lookup(kind, name, kind)
+    except ValueError:
+        return False
+    return True
 
 
 def is_replaceable(kind: str, name: str) -> bool:
@@ -116,7 +125,7 @@ def _imported(kind: str, path: str, config_path: str) -> Any:
     base = _TABLES[kind].base
     if base is None:
         raise ValueError(
-            f"{config_path}: {path!r} is a dotted path, but {kind}s are not classes. Use lx.register for it."
+            f"{config_path}: {shown(path)} is a dotted path, but {kind}s are not classes. Use lx.register for it."
         )
     if advice := advice_on_name(kind, path):
         raise ValueError(f"{config_path}: {advice}")

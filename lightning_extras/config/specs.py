@@ -12,12 +12,10 @@ from typing import Any
 import yaml
 
 from lightning_extras.config import registry
-from lightning_extras.config.errors import nearest, suggest
-from lightning_extras.config.types import SpecBase
+from lightning_extras.config.errors import clipped, nearest, shown, suggest
+from lightning_extras.config.limits import checked_copy
+from lightning_extras.config.spellings import advice_on_spelling, respell
 from lightning_extras.config.values import read_numbers
-
-MAX_DEPTH = 16
-MAX_VALUES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -44,31 +42,19 @@ class ResolvedSpec:
         try:
             yield
         except kinds as error:
-            raise self.error(f"{prefix}{error}") from error
+            raise self.error(f"{prefix}{clipped(error)}") from error
 
 
 def plain(config: Any, config_path: str) -> Any:
-    """Return a copy of `config` in which spec classes and other mappings are dicts. Other objects are kept."""
-    budget = MAX_VALUES
+    """Return a checked copy of `config` in dicts and lists. It may be given as the text of a mapping or a list."""
     if isinstance(config, str) and config.lstrip().startswith(("{", "[")):
         config = _inline(config, config_path)
+    return checked_copy(config, config_path)
 
-    def copy(value: Any, depth: int) -> Any:
-        nonlocal budget
-        budget -= 1
-        if depth > MAX_DEPTH:
-            raise ValueError(f"{config_path}: the spec is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-        if budget < 0:
-            raise ValueError(f"{config_path}: the spec holds more than {MAX_VALUES:,} values. Shorten it.")
-        if isinstance(value, SpecBase):
-            value = value.as_dict()
-        if isinstance(value, Mapping):
-            return {key: copy(item, depth + 1) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(copy(item, depth + 1) for item in value)
-        return value
 
-    return copy(config, 0)
+def read_config(kind: str, config: Any, config_path: str) -> Any:
+    """Return a spec, or a nest of specs, as `plain` does and in this package's spelling."""
+    return respell(kind, plain(config, config_path), config_path)
 
 
 def _inline(text: str, config_path: str) -> Any:
@@ -77,7 +63,7 @@ def _inline(text: str, config_path: str) -> Any:
         return yaml.safe_load(text)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(
-            f"{config_path}: {text[:80]!r} is not readable YAML. Check its brackets and quotes."
+            f"{config_path}: {shown(text)} is not readable YAML. Check its brackets and quotes."
         ) from error
 
 
@@ -103,11 +89,10 @@ def read_spec(
     >>> spec.name, spec.fields, spec.options
     ('adamw', {'no_decay': True}, {'lr': 0.001})
     """
-    spec = plain(spec, config_path)
+    spec = read_config(kind, spec, config_path)
     if is_labelled(spec):
-        raise ValueError(
-            f"{config_path}: the mapping with keys {list(spec)} has no 'name'. Add the {kind}'s name to it."
-        )
+        nameless = f"the mapping with keys {shown(list(spec))} has no 'name'. Add the {kind}'s name to it."
+        raise ValueError(f"{config_path}: {advice_on_spelling(kind, spec) or nameless}")
     flat = spec if isinstance(spec, dict) else {"name": spec}
     target = flat.pop("name")
     keywords = _without_none(plain(overrides or {}, config_path))
@@ -118,8 +103,8 @@ def read_spec(
         name, target = registry.lookup(kind, target, config_path)
     elif target is None or isinstance(target, bool | int | float | list | tuple | dict):
         raise ValueError(
-            f"{config_path}: {target!r} names no {kind}. Write a name from lx.names({kind!r}), or a mapping in which "
-            "'name' has one ('name' can't be a label)."
+            f"{config_path}: {shown(target)} names no {kind}. Write a name from lx.names({kind!r}), or a mapping in "
+            "which 'name' has one ('name' can't be a label)."
         )
     own = {key: given.pop(key) for key in fields if key in given}
     own |= take_later_fields(given, _without_none(flat) | keywords, later_fields, target)
@@ -140,11 +125,11 @@ def merge_options(mapping: Mapping[str, Any], config_path: str) -> dict[str, Any
     given = _without_none(mapping)
     nested = given.pop("options", {})
     if not isinstance(nested, dict):
-        raise ValueError(f"{config_path}.options: {nested!r} is not a mapping. Write it as {{option: value}}.")
+        raise ValueError(f"{config_path}.options: {shown(nested)} is not a mapping. Write it as {{option: value}}.")
     for key, value in _without_none(nested).items():
         if key in given:
             raise ValueError(
-                f"{config_path}: {key!r} is {given[key]!r}, and {value!r} under options. Keep one of them."
+                f"{config_path}: {key!r} is {shown(given[key])}, and {shown(value)} under options. Keep one of them."
             )
         given[key] = value
     return given
@@ -202,7 +187,7 @@ def check_options(
         if key not in accepted:
             raise unknown_option(spec, key, [*accepted, *also], describe(spec), advise(key, value))
         if isinstance(accepted[key].default, bool) and isinstance(value, str):
-            raise ValueError(f"{spec.config_path}.{key}: {value!r} is text. Write true or false, without quotes.")
+            raise ValueError(f"{spec.config_path}.{key}: {shown(value)} is text. Write true or false, without quotes.")
     for key, parameter in accepted.items():
         if parameter.default is parameter.empty and key not in spec.options and key not in supplied:
             raise spec.error(f"{describe(spec)} needs {key!r}. Add `options: {{{key}: ...}}`.")
@@ -228,7 +213,9 @@ def unknown_option(
     spec: ResolvedSpec, key: str, known: Iterable[str], name: str, advice: str | None = None
 ) -> ValueError:
     """Return the error for an option that the spec's factory, which is called `name`, doesn't take."""
-    return spec.error(f"{name} has no option {key!r} (given {spec.options[key]!r}). {advice or suggest(key, known)}")
+    return spec.error(
+        f"{name} has no option {key!r} (given {shown(spec.options[key])}). {advice or suggest(key, known)}"
+    )
 
 
 def describe(spec: ResolvedSpec) -> str:

@@ -5,11 +5,17 @@ from collections import OrderedDict
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, NewType
 
+from typing_extensions import TypeAliasType
+
 # In a union with `str` itself, jsonargparse would turn any value that fits nothing else into the whole argument's text.
+# Each class's first field has one of these types for OmegaConf's sake. Where that is installed, Lightning has it write
+# hparams.yaml. It gives way to PyYAML if OmegaConf doesn't know a type, but fails at a union that holds a list.
 if TYPE_CHECKING:
     Name = str
+    Patterns = list[str] | str
 else:
-    Name = NewType("Name", str)
+    Name = NewType("str", str)  # `--help` shows this name
+    Patterns = TypeAliasType("Union[list[str], str]", list[str] | Name)
 
 
 @dataclass
@@ -44,7 +50,7 @@ class SchedulerSpec(SpecBase):
         options: Any other argument of the schedule.
     """
 
-    name: str
+    name: Name
     interval: str | None = None
     warmup: int | float | Name | None = None
     total: int | float | Name | None = None
@@ -64,7 +70,7 @@ class CurveSpec(SpecBase):
         options: Any other argument of the curve.
     """
 
-    name: str
+    name: Name
     end: float | None = None
     start: float | None = None
     total: int | float | Name | None = None
@@ -88,7 +94,7 @@ class GroupSpec(SpecBase):
         lr_scale: The group's rate as a multiple of the optimizer's.
     """
 
-    params: list[str] | Name | None = None
+    params: Patterns | None = None
     lr: float | None = None
     weight_decay: float | None = None
     momentum: float | None = None
@@ -125,7 +131,7 @@ class OptimizerSpec(SpecBase):
         schedules: Curves for other numbers than the rate, keyed by `weight_decay`, `momentum`, `beta1` and so on.
     """
 
-    name: str
+    name: Name
     lr: float | None = None
     weight_decay: float | None = None
     momentum: float | None = None
@@ -168,7 +174,7 @@ class TermSpec(SpecBase):
         options: Any other argument of the loss.
     """
 
-    name: str
+    name: Name
     scale: float | None = None
     options: dict[str, Any] | None = None
 
@@ -184,7 +190,7 @@ class LossSpec(SpecBase):
         options: Any other argument of the loss.
     """
 
-    name: str
+    name: Name
     scale: float | None = None
     terms: dict[str, Name | TermSpec] | None = None
     options: dict[str, Any] | None = None
@@ -199,7 +205,7 @@ class MetricSpec(SpecBase):
         options: Any argument of the metric.
     """
 
-    name: str
+    name: Name
     options: dict[str, Any] | None = None
 
 
@@ -217,10 +223,21 @@ class InitializerSpec(SpecBase):
         forget_bias: The bias of an LSTM's forget gate.
     """
 
-    name: str
+    name: Name
     params: list[str] | Name | None = None
     bias: str | None = None
     seed: int | None = None
     options: dict[str, Any] | None = None
     per_gate: bool | None = None
     forget_bias: float | None = None
+
+
+# An activation has no class of its own, and a metric's fields.
+SPEC_CLASSES: dict[str, type[SpecBase]] = {
+    "optimizer": OptimizerSpec,
+    "scheduler": SchedulerSpec,
+    "loss": LossSpec,
+    "metric": MetricSpec,
+    "initializer": InitializerSpec,
+    "activation": MetricSpec,
+}

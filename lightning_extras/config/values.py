@@ -2,14 +2,18 @@
 
 import math
 import numbers
+import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_extras.config.errors import normalize, suggest
+from lightning_extras.config.errors import normalize, shown, suggest
 from lightning_extras.config.nests import map_leaves
 
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+_MAX_DIGITS = 400
+_MAX_PATH = 4096
 
 
 def read_numbers(value: Any) -> Any:
@@ -22,7 +26,7 @@ def read_numbers(value: Any) -> Any:
 
 
 def _read_number(value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(NUMBER, value.strip()):
+    if isinstance(value, str) and len(value) <= _MAX_DIGITS and re.fullmatch(NUMBER, value.strip()):
         return int(value) if value.strip().lstrip("+-").isdigit() else float(value)
     return value
 
@@ -30,13 +34,17 @@ def _read_number(value: Any) -> Any:
 def number(value: Any, config_path: str, *, minimum: float | None = None, maximum: float | None = None) -> float:
     """Return `value` as a finite float within the inclusive bounds."""
     read = _read_number(value)
-    if isinstance(read, bool) or not isinstance(read, numbers.Real) or not math.isfinite(read):
-        raise ValueError(f"{config_path}: {value!r} is not a finite number. Write one such as 2, 0.5 or 1e-3.")
+    if isinstance(read, bool) or not isinstance(read, numbers.Real) or not _is_finite(read):
+        raise ValueError(f"{config_path}: {shown(value)} is not a finite number. Write one such as 2, 0.5 or 1e-3.")
     if minimum is not None and float(read) < minimum:
-        raise ValueError(f"{config_path}: {value!r} is too small. Use {minimum:g} or more.")
+        raise ValueError(f"{config_path}: {shown(value)} is too small. Use {minimum:g} or more.")
     if maximum is not None and float(read) > maximum:
-        raise ValueError(f"{config_path}: {value!r} is too large. Use {maximum:g} or less.")
+        raise ValueError(f"{config_path}: {shown(value)} is too large. Use {maximum:g} or less.")
     return float(read)
+
+
+def _is_finite(value: Any) -> bool:
+    return abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)
 
 
 def integer(value: Any, config_path: str, *, minimum: int | None = None) -> int:
@@ -44,7 +52,7 @@ def integer(value: Any, config_path: str, *, minimum: int | None = None) -> int:
     read = number(value, config_path, minimum=minimum)
     if not read.is_integer():
         raise ValueError(
-            f"{config_path}: {value!r} is not a whole number. Use {math.floor(read)} or {math.ceil(read)}."
+            f"{config_path}: {shown(value)} is not a whole number. Use {math.floor(read)} or {math.ceil(read)}."
         )
     return int(value) if isinstance(value, numbers.Integral) else int(read)
 
@@ -52,7 +60,7 @@ def integer(value: Any, config_path: str, *, minimum: int | None = None) -> int:
 def flag(value: Any, config_path: str) -> bool:
     """Return `value` if it is a bool; the text "false" would otherwise count as true."""
     if not isinstance(value, bool):
-        raise ValueError(f"{config_path}: {value!r} is not true or false. Write one of those, without quotes.")
+        raise ValueError(f"{config_path}: {shown(value)} is not true or false. Write one of those, without quotes.")
     return value
 
 
@@ -61,4 +69,14 @@ def choice(value: Any, config_path: str, choices: Sequence[str]) -> str:
     for option in choices:
         if isinstance(value, str) and normalize(value) == normalize(option):
             return option
-    raise ValueError(f"{config_path}: unknown value {value!r}. {suggest(value, choices)}")
+    raise ValueError(f"{config_path}: unknown value {shown(value)}. {suggest(value, choices)}")
+
+
+def folder(value: Any, config_path: str) -> str:
+    """Return a path or URL as text."""
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise ValueError(f"{config_path} {shown(value)} is not a folder. Give a path or URL, like 'runs/first'.")
+    if len(text) > _MAX_PATH:
+        raise ValueError(f"{config_path} {shown(value)} has more than {_MAX_PATH:,} characters. Give a shorter path.")
+    return text

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_extras.config import registry
+from lightning_extras.config.errors import shown
 from lightning_extras.config.specs import check_options, describe, read_spec
 
 
@@ -106,7 +107,7 @@ def build_activation(spec: str | Mapping[str, Any] | Callable[..., Any] | None, 
     target = checked.target
     if isinstance(target, nn.Module):
         if checked.options:
-            raise checked.error(f"the {describe(checked)} is built, so {checked.options} can't apply.")
+            raise checked.error(f"the {describe(checked)} is built, so {shown(checked.options)} can't apply.")
         return target
     if checked.name is None and not isinstance(getattr(target, "func", target), type):
         check_options(checked, skip=1)
@@ -114,5 +115,5 @@ def build_activation(spec: str | Mapping[str, Any] | Callable[..., Any] | None, 
     check_options(checked)
     module = target(**checked.options)
     if not isinstance(module, nn.Module):
-        raise checked.error(f"{describe(checked)} returned {module!r}. It must return an nn.Module.")
+        raise checked.error(f"{describe(checked)} returned {shown(module)}. It must return an nn.Module.")
     return module

@@ -13,7 +13,8 @@ from lightning_extras._compat.modules import replace_reset_parameters
 from lightning_extras.config.devices import device_with_float64
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import Names, parameter_names, read_patterns, select
-from lightning_extras.config.specs import ResolvedSpec, check_options, describe, is_labelled, plain, read_spec
+from lightning_extras.config.specs import ResolvedSpec, check_options, describe, is_labelled, read_config, read_spec
+from lightning_extras.config.spellings import explaining_spellings
 from lightning_extras.config.types import InitializerSpec
 from lightning_extras.config.values import flag, integer, number, read_numbers
 from lightning_extras.layers.initializers import uses_keras_fans
@@ -85,7 +86,7 @@ def initialize(
     """
     if not isinstance(module_or_tensor, nn.Module | Tensor):
         raise ValueError(f"initialize: got a {type(module_or_tensor).__name__}. Pass a module or a tensor.")
-    config = plain(spec, "initializer")
+    config = read_config("initializer", spec, "initializer")
     if config is None:
         return module_or_tensor
     configs = {"initializer": config}
@@ -95,7 +96,8 @@ def initialize(
     overrides |= {"per_gate": per_gate, "forget_bias": forget_bias}
     if bias is not _DEFAULT_BIAS:
         overrides["bias"] = "keep" if bias is None else bias
-    specs = [_read(item, config_path, overrides) for config_path, item in configs.items()]
+    with explaining_spellings("initializer", config, "initializer"):
+        specs = [_read(item, config_path, overrides) for config_path, item in configs.items()]
     if isinstance(module_or_tensor, nn.Module):
         _initialize_module(module_or_tensor, specs)
         return module_or_tensor

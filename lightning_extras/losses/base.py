@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_extras.config.devices import widest_float
+from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice, number
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.shapes import TensorLike, as_mask, as_weight, broadcast_to, expand_mask, upcast
@@ -65,7 +66,9 @@ def as_class_weights(value: Any, config_path: str) -> Tensor | None:
     if isinstance(value, list | tuple):
         value = [item if isinstance(item, list | tuple) else number(item, config_path, minimum=0) for item in value]
     elif isinstance(value, str | Mapping):
-        raise ValueError(f"{config_path}: {value!r} is not a list of numbers. Write one for each class, like [1, 2.5].")
+        raise ValueError(
+            f"{config_path}: {shown(value)} is not a list of numbers. Write one for each class, like [1, 2.5]."
+        )
     if value is None or isinstance(value, Tensor):
         return value
     return to_result_dtype(torch.tensor(value, dtype=torch.float64, device="cpu"))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_extras.config import registry, specs
+from lightning_extras.config.errors import shown
 from lightning_extras.config.specs import ResolvedSpec, is_factory, name_of, snake_case
 from lightning_extras.losses import classification, distance, structured
 from lightning_extras.losses.adapters import TORCH_LOSSES, adapt
@@ -75,7 +76,7 @@ def build_loss(spec: Spec, **options: Any) -> nn.Module:
 def make_loss(spec: ResolvedSpec) -> Loss:
     """Build the loss of a resolved spec."""
     if not callable(spec.target):
-        raise spec.error(f"{spec.target!r} can't be called. Give a name, a class, a function or a module.")
+        raise spec.error(f"{shown(spec.target)} can't be called. Give a name, a class, a function or a module.")
     options = dict(spec.options)
     if isinstance(spec.target, Loss):
         loss = spec.target.clone()
@@ -123,7 +124,7 @@ def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
                 options["reduction"] = own.pop("reduction")
         built = spec.target(**own)
     if not callable(built):
-        raise spec.error(f"its factory returned {built!r}. Return a module or a function.")
+        raise spec.error(f"its factory returned {shown(built)}. Return a module or a function.")
     return built
 
 
@@ -136,7 +137,9 @@ def _names_argument(target: Any, name: str) -> bool:
 
 def _terms(terms: Any, config_path: str) -> dict[str, Loss]:
     if not specs.is_labelled(terms) or not terms:
-        raise ValueError(f"{config_path}: {terms!r} is not a mapping of labels to losses. Write {{a: mse, b: mae}}.")
+        raise ValueError(
+            f"{config_path}: {shown(terms)} is not a mapping of labels to losses. Write {{a: mse, b: mae}}."
+        )
     return {str(key): make_loss(specs.read_spec("loss", term, f"{config_path}.{key}")) for key, term in terms.items()}
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_extras.config.errors import shown
 from lightning_extras.config.values import flag, number
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_class_weights, safe_mean
 from lightning_extras.losses.large_logits import RowCosts, is_large, row_costs
@@ -372,7 +373,7 @@ class Focal(CategoricalFocal):
         alpha = self.given_alpha
         if alpha is not None and (isinstance(alpha, list) or not 0 <= alpha <= 1):
             raise ValueError(
-                f"{self.format.config_path}.alpha: {alpha!r} doesn't fit yes/no targets. "
+                f"{self.format.config_path}.alpha: {shown(alpha)} doesn't fit yes/no targets. "
                 "Give the positive class's weight, as one number from 0 to 1."
             )
         return _binary_focal(batch, self.format, alpha, self.gamma, self.label_smoothing)

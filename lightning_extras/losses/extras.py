@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_extras.config.errors import shown
 from lightning_extras.outputs.shapes import upcast
 
 ExtraLosses = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | None
@@ -35,7 +36,7 @@ def read_extras(extras: ExtraLosses, device: torch.device | None, config_path: s
         elif isinstance(value, Tensor) and value.numel() == 1:
             terms.append(ExtraTerm(name, upcast(value.reshape(())), not value.requires_grad))
         else:
-            found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r}"
+            found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {shown(value)}"
             raise ValueError(
                 f"{config_path}: the added term {name!r} {found}. Give one number for the batch, such as its mean."
             )

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_extras.config.specs import plain, read_spec
+from lightning_extras.config.specs import plain, read_config, read_spec
+from lightning_extras.config.spellings import explaining_spellings
 from lightning_extras.config.values import number
 from lightning_extras.losses.base import Loss
 from lightning_extras.losses.build import make_loss
@@ -42,8 +43,9 @@ class LossSettings:
     @classmethod
     def read(cls, losses: Any, weights: Any, output_names: Sequence[str] | None, weights_path: str) -> LossSettings:
         """Check the user's arguments and build the losses."""
-        config, weights = plain(losses, "loss"), plain(weights, weights_path)
-        built = map_specs(config, "loss", _build)
+        config, weights = read_config("loss", losses, "loss"), plain(weights, weights_path)
+        with explaining_spellings("loss", config, "loss"):
+            built = map_specs(config, "loss", _build)
         map_specs(weights, weights_path, number)
         return cls(config, weights, check_names(output_names), weights_path, built, not specs_in(built, "loss"))
 

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from lightning_extras._compat import metric_states
 from lightning_extras.config.devices import bincount, device_with_float64
+from lightning_extras.config.errors import clipped, shown
 from lightning_extras.config.nests import map_leaves
 from lightning_extras.distributed import has_peers
 from lightning_extras.metrics import families, inputs
@@ -62,6 +64,8 @@ class TorchmetricsAdapter(OutputMetric):
         else:
             self.factory, self.keywords = source, set(inspect.signature(source).parameters)
             self.family = self.options.get("task") or (family_of(source) if isinstance(source, type) else None)
+            if not isinstance(self.family, str | None):
+                raise ValueError(f"task: {shown(self.family)} is no task. Use one of {', '.join(TASKS)}.")
             if self.keywords & {"task", "num_classes", "num_labels", "num_outputs"}:
                 self._check_options()
             else:
@@ -91,8 +95,8 @@ class TorchmetricsAdapter(OutputMetric):
         try:
             with torch.inference_mode(False), float32_by_default():  # its state may be updated outside of that mode
                 return factory(**arguments)
-        except TypeError as error:  # an argument that it needs, or one that the task doesn't take
-            raise ValueError(str(error)) from error
+        except (TypeError, ValueError, TorchMetricsUserError) as error:  # an argument is missing, unknown or wrong
+            raise ValueError(clipped(error)) from error
 
     def _build_once(self, inferred: Mapping[str, Any]) -> None:
         if self.inner is not None:

@@ -46,7 +46,7 @@ def build_metric(spec: Spec, **options: Any) -> Metric:
 
 def make_metric(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> OutputMetric:
     """Build the metric of a spec. A metric that the user built is used, not copied."""
-    config = specs.plain(config, config_path)
+    config = specs.read_config("metric", config, config_path)
     kind = _kind_of(config.get("name") if isinstance(config, dict) else config)
     spec = specs.read_spec(kind, config, config_path, overrides=overrides)
     target = unwrapped(spec.target)

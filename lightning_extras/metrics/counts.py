@@ -7,6 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric, classification
 
 from lightning_extras.config.devices import bincount, widest_float
+from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice
 from lightning_extras.outputs.format import ClassBatch
 from lightning_extras.outputs.shapes import broadcast_to
@@ -67,7 +68,7 @@ class MulticlassIoU(Metric):
     ) -> None:
         super().__init__(**options)
         if not isinstance(num_classes, int) or num_classes < 2:
-            raise ValueError(f"num_classes: {num_classes!r} is not a number of classes. Give 2 or more.")
+            raise ValueError(f"num_classes: {shown(num_classes)} is not a number of classes. Give 2 or more.")
         self.average = choice(average or "none", "average", ("micro", "macro", "weighted", "none"))
         self.num_classes, self.ignore_index, self.zero_division = num_classes, ignore_index, zero_division
         self.add_state("counts", torch.zeros(3, num_classes, dtype=torch.int64), dist_reduce_fx="sum")

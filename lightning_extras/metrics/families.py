@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from torchmetrics import Metric, classification, image, regression
 
+from lightning_extras.config.errors import shown
 from lightning_extras.metrics.counts import MulticlassIoU
 
 TASKS = ("multiclass", "binary", "multilabel")
@@ -72,7 +73,7 @@ def unused_options(factory: Any, metric: Metric | None, options: Mapping[str, An
     if isinstance(metric, _CURVES) or options.get("average") not in ("macro", "weighted"):
         harmless.add("average")  # a binary task has one curve, and its one value is that of the positive class
     unused = [key for key in options if key in offered and key not in taken and key not in harmless]
-    return ", ".join(f"{key}={options[key]!r}" for key in unused)
+    return ", ".join(f"{key}={shown(options[key])}" for key in unused)
 
 
 def what_is_read(metrics: Iterable[Metric]) -> Reads:

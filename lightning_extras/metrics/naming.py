@@ -1,11 +1,13 @@
 """Split a metric's result into named numbers, since loggers take no others."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_extras.config.errors import shown
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.outputs.sums import to_result_dtype
 
@@ -23,15 +25,18 @@ def read_class_names(value: Any, config_path: str) -> Any:
     if isinstance(value, Mapping):
         return {key: read_class_names(item, f"{config_path}.{key}") for key, item in value.items()}
     if not isinstance(value, list | tuple) or not value:
-        raise ValueError(f"{config_path}: {value!r} is not a list of names. List them in the classes' order.")
+        raise ValueError(f"{config_path}: {shown(value)} is not a list of names. List them in the classes' order.")
     if all(item is None or isinstance(item, list | tuple | Mapping) for item in value):
         return [read_class_names(item, f"{config_path}[{index}]") for index, item in enumerate(value)]
+    for item in value:
+        if isinstance(item, bool) or not isinstance(item, str | int) or item == "":
+            raise ValueError(
+                f"{config_path}: {shown(item)} is not a name. Write text, and in YAML quote 'yes' and 'no'."
+            )
     names = tuple(map(str, value))
-    for item, name in zip(value, names, strict=True):
-        if isinstance(item, bool) or not isinstance(item, str | int) or not name:
-            raise ValueError(f"{config_path}: {item!r} is not a name. Write text, and in YAML quote 'yes' and 'no'.")
-        if names.count(name) > 1:
-            raise ValueError(f"{config_path}: {name!r} is listed twice. Give each class a name of its own.")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{config_path}: {shown(name)} is listed twice. Give each class a name of its own.")
     return names
 
 
@@ -59,7 +64,9 @@ def numbers_by_class(metric: OutputMetric, value: Tensor, class_names: Sequence[
 def numbers(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     """Split a result that is a vector, a tuple or a mapping into `<name>_<i>` or `<name>_<key>`."""
     if isinstance(value, tuple) and any(isinstance(item, list) or torch.as_tensor(item).ndim for item in value):
-        raise ValueError(f"metrics: {name!r} gives a curve, which can't be logged as numbers. Use its area, like auc.")
+        raise ValueError(
+            f"metrics: {shown(name)} gives a curve, which can't be logged as numbers. Use its area, like auc."
+        )
     if isinstance(value, Mapping | list | tuple) or (isinstance(value, Tensor) and value.ndim):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for key, item in items:

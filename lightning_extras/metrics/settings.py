@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torchmetrics import Metric, MetricCollection
 
+from lightning_extras.config.limits import checked_copy
 from lightning_extras.config.nests import map_leaves
-from lightning_extras.config.specs import is_labelled, plain
+from lightning_extras.config.specs import is_labelled, plain, read_config
+from lightning_extras.config.spellings import explaining_spellings
 from lightning_extras.config.values import flag
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
 from lightning_extras.metrics.naming import read_class_names
 from lightning_extras.outputs.format import OPTIONS
@@ -44,22 +47,29 @@ class MetricSettings:
         **options: Any,
     ) -> MetricSettings:
         """Check the user's arguments. Each metric is built once, so that a bad option raises now."""
-        configs = {"metrics": plain(metrics, "metrics"), "weighted_metrics": plain(weighted, "weighted_metrics")}
+        configs = {"metrics": metrics, "weighted_metrics": weighted}
+        configs = {path: read_config("metric", config, path) for path, config in configs.items()}
         options = {key: plain(value, key) for key, value in options.items()}
         for key, value in options.items():
             map_specs(value, key, OPTIONS[key])
-        specs = [item for path, config in configs.items() for item in specs_in(map_leaves(_as_dict, config), path)]
+        built = [item for path, config in configs.items() for item in _try_building(config, path)]
         objects: list[Metric] = []
-        for path, spec in specs:
-            metric = make_metric(spec, path)
+        for path, spec, metric in built:
             if path.startswith("weighted") and isinstance(metric, TorchmetricsAdapter):
                 raise metric.weights_error()
             if isinstance(given := spec.get("name") if isinstance(spec, dict) else spec, Metric):
                 if any(given is other for other in objects):
                     raise ValueError(f"{path}: this {metric.label} object is listed twice. Build one for each place.")
                 objects.append(given)
-        names = read_class_names(class_names, "class_names")
-        return cls(configs, check_names(output_names), options, objects, not specs, names, flag(on_step, "on_step"))
+        names = read_class_names(checked_copy(class_names, "class_names"), "class_names")
+        return cls(configs, check_names(output_names), options, objects, not built, names, flag(on_step, "on_step"))
+
+
+def _try_building(config: Any, config_path: str) -> list[tuple[str, Any, OutputMetric]]:
+    """Return the config path, the spec and a metric for each spec in a nest."""
+    specs = specs_in(map_leaves(_as_dict, config), config_path)
+    with explaining_spellings("metric", config, config_path):
+        return [(path, spec, make_metric(spec, path)) for path, spec in specs]
 
 
 def _as_dict(leaf: Any) -> Any:

@@ -3,7 +3,7 @@
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_extras._compat import fit_loop
-from lightning_extras.config.errors import suggest
+from lightning_extras.config.errors import shown, suggest
 from lightning_extras.mixins._epoch_log import EpochLog
 from lightning_extras.mixins._hooks import HiddenCallback
 from lightning_extras.optim.scheduler import Schedule
@@ -42,7 +42,7 @@ class PlateauCallback(HiddenCallback):
             monitor = str(schedule.setup.monitor)
             if monitor not in trainer.callback_metrics:
                 raise ValueError(
-                    f"{schedule.setup.spec.config_path}.monitor: {monitor!r} is not logged. "
+                    f"{schedule.setup.spec.config_path}.monitor: {shown(monitor)} is not logged. "
                     f"{suggest(monitor, trainer.callback_metrics)}"
                 )
             schedule.after_validation(trainer.callback_metrics[monitor], trainer.fit_loop.total_batch_idx)

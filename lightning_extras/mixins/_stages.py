@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from lightning_extras.config.limits import checked_copy
+from lightning_extras.config.nests import is_sequence
 from lightning_extras.config.values import choice
 from lightning_extras.losses.settings import LossSettings
 from lightning_extras.metrics.settings import MetricSettings
@@ -20,7 +22,7 @@ def read_stages(stages: str | Sequence[str] | None, config_path: str) -> list[st
     """
     if stages is None:
         return list(STAGES)
-    listed = list(stages) if isinstance(stages, Sequence) and not isinstance(stages, str) else [stages]
+    listed = checked_copy(stages, config_path) if is_sequence(stages) else [stages]
     if not listed:
         raise ValueError(f"{config_path}: the list is empty. Name some of {list(STAGES)}, or leave it out for all.")
     return [choice(stage, config_path, STAGES) for stage in listed]

@@ -1,6 +1,6 @@
 """`AlternatingMixin`: optimizers that take turns, each on a loss of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_extras.config.errors import suggest
+from lightning_extras.config.errors import shown, suggest
+from lightning_extras.config.limits import checked_list
 from lightning_extras.config.values import flag
 from lightning_extras.distributed import has_peers
 from lightning_extras.losses.extras import read_extras, warn_of_missing_gradient
@@ -35,9 +36,12 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
             phases: For example `["critic"] * 5 + ["generator"]`.
             same_batch: Run all the phases on each batch, not one phase a step.
         """
-        if isinstance(phases, str) or not phases or not all(isinstance(phase, str) for phase in phases):
-            raise ValueError(f"set_phases: {phases!r} is not a list of labels. Write ['critic', 'generator'].")
-        self._lx_phases = Phases(tuple(phases), flag(same_batch, "set_phases: same_batch"))
+        order = (
+            checked_list(phases, "set_phases") if isinstance(phases, Iterable) and not isinstance(phases, str) else []
+        )
+        if not order or not all(isinstance(phase, str) for phase in order):
+            raise ValueError(f"set_phases: {shown(phases)} is not a list of labels. Write ['critic', 'generator'].")
+        self._lx_phases = Phases(tuple(order), flag(same_batch, "set_phases: same_batch"))
         if self._lx_optimizer_setups is not None:
             self._lx_checked_phases()
 
@@ -110,9 +114,9 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         if loss is None:
             return None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else shown(loss)
             raise ValueError(
-                f"phase_loss: the phase {phase!r} returned {got}. "
+                f"phase_loss: the phase {shown(phase)} returned {got}. "
                 "Return a tensor with one number, a mapping of names to such tensors, or None."
             )
         self._log_mean(f"{phase}_loss", loss, batch_size_of(batch))
@@ -158,7 +162,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         labels = [label for label in self._lx_optimizer_setups if label]
         for phase in self._lx_phases.order:
             if phase not in labels:
-                raise ValueError(f"set_phases: no optimizer has the label {phase!r}. {suggest(phase, labels)}")
+                raise ValueError(f"set_phases: no optimizer has the label {shown(phase)}. {suggest(phase, labels)}")
         if unused := [label for label in labels if label not in self._lx_phases.order]:
             raise ValueError(f"set_phases: the optimizer {unused[0]!r} has no turn, so it would never train. Add it.")
         return self._lx_phases

@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice
 from lightning_extras.losses.compiled import CompiledLosses, evaluate_in_graph
 from lightning_extras.losses.extras import ExtraLosses
@@ -50,7 +51,9 @@ class LossMixin(EpochLogging):
         chosen = read_stages(stages, "set_loss: stages")
         normalize = choice(normalize, "set_loss: normalize", ("update", "batch"))
         if normalize != "update" and "train" not in chosen:
-            raise ValueError(f"set_loss: normalize is for training, but stages is {stages!r}. Set it with 'train'.")
+            raise ValueError(
+                f"set_loss: normalize is for training, but stages is {shown(stages)}. Set it with 'train'."
+            )
         settings = LossSettings.read(config, weights, output_names, "weights")
         owned = {id(parameter) for parameter in cast(nn.Module, self).parameters()}
         for config_path, loss in specs_in(settings.built, "loss"):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_extras.config.errors import shown
 from lightning_extras.metrics.settings import MetricSettings
 from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
 from lightning_extras.mixins._hooks import check_order
@@ -56,7 +57,9 @@ class MetricsMixin(EpochLogging):
             config, weighted, output_names, class_names=class_names, on_step=on_step, **options
         )
         if on_step and "train" not in chosen:
-            raise ValueError(f"set_metrics: on_step is for training, but stages is {stages!r}. Set it with 'train'.")
+            raise ValueError(
+                f"set_metrics: on_step is for training, but stages is {shown(stages)}. Set it with 'train'."
+            )
         self._lx_metrics, self._lx_stage_metrics = replace_stages(metrics_of, self, chosen, settings)
 
     @compiler_disabled

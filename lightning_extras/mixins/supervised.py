@@ -6,6 +6,8 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from lightning_extras.config.errors import shown
+from lightning_extras.config.nests import is_sequence
 from lightning_extras.losses.compiled import CompiledLosses
 from lightning_extras.mixins._epoch_log import compiler_disabled
 from lightning_extras.mixins._hooks import check_order
@@ -30,7 +32,7 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
 
     def unpack_batch(self, batch: Any) -> tuple[Any, ...]:
         """Return `(inputs, targets)`, optionally followed by `sample_weight` and `mask`."""
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
+        if not is_sequence(batch) or len(batch) != 2:
             raise ValueError(
                 f"{type(self).__name__}: the batch is {_describe(batch)}, not (x, y). Override unpack_batch(self, "
                 "batch) to return (inputs, targets), optionally followed by sample_weight and mask."
@@ -62,13 +64,13 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         if getattr(self.unpack_batch, "__func__", None) is SupervisedMixin.unpack_batch:
             if isinstance(batch, Tensor):
                 return self.forward_batch(batch)
-            if isinstance(batch, list | tuple) and len(batch) == 1:
+            if is_sequence(batch) and len(batch) == 1:
                 return self.forward_batch(batch[0])
         return self.forward_batch(self._lx_unpack(batch)[0])
 
     def _lx_unpack(self, batch: Any) -> tuple[Any, ...]:
         parts = self.unpack_batch(batch)
-        if not isinstance(parts, list | tuple) or not 2 <= len(parts) <= 4:
+        if not is_sequence(parts) or not 2 <= len(parts) <= 4:
             raise ValueError(
                 f"{type(self).__name__}.unpack_batch returned {_describe(parts)}. "
                 "Return (inputs, targets), optionally followed by sample_weight and mask."
@@ -104,5 +106,5 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
 
 def _describe(batch: Any) -> str:
     if isinstance(batch, Mapping):
-        return f"a mapping with the keys {list(batch)}"
-    return f"a {type(batch).__name__}" + (f" of {len(batch)}" if isinstance(batch, list | tuple) else "")
+        return f"a mapping with the keys {shown(list(batch))}"
+    return f"a {type(batch).__name__}" + (f" of {len(batch)}" if is_sequence(batch) else "")

@@ -1,7 +1,4 @@
-"""Choose the few bars that keep a distribution's shape.
-
-TensorBoard's writer checksums every byte in pure Python, so each bar costs more than a thousand values do.
-"""
+"""Turn a summary into a histogram's bars."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +13,10 @@ _TOLERANCE = 0.015  # a quantile's error, as a share of the spread, or in the ta
 
 
 def choose_bars(summaries: Sequence[Summary]) -> list[tuple[list[float], list[float]]]:
-    """Return each summary's upper limits and counts. No quantile that they imply is far from the summary's."""
+    """Return each summary's upper limits and counts. No quantile that they imply is far from the summary's.
+
+    They are few, since TensorBoard's writer checksums every byte in pure Python: a bar costs more than 1,000 values.
+    """
     if not summaries:
         return []
     count, low, high, total, squares = (
@@ -39,6 +39,16 @@ def choose_bars(summaries: Sequence[Summary]) -> list[tuple[list[float], list[fl
         upto = cumulative[1:][wide].tolist()
         bars.append((limits[wide].tolist(), [high - low for low, high in itertools.pairwise([0.0, *upto])]))
     return bars
+
+
+def even_bars(summary: Summary, bars: int) -> tuple[list[int], list[float]]:
+    """Return the counts and the edges of bars of one width, from the minimum to the maximum."""
+    if summary.minimum == summary.maximum:
+        return [summary.count], [summary.minimum, summary.maximum]
+    edges = np.linspace(summary.minimum, summary.maximum, bars + 1)
+    below = np.rint(np.interp(edges[1:-1], summary.edges, summary.below))
+    below = np.maximum.accumulate(below.clip(1, summary.count - 1))  # a sample may have missed the extremes
+    return np.diff(below, prepend=0, append=summary.count).astype(int).tolist(), edges.tolist()
 
 
 def _points(summaries: Sequence[Summary], count: Array, low: Array, high: Array) -> tuple[Array, Array]:

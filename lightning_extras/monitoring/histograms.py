@@ -1,4 +1,4 @@
-"""Write histograms of a model's weights and gradients to TensorBoard."""
+"""Write histograms of a model's weights and gradients to TensorBoard or to Weights & Biases."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import parameter_names, select, unwrap
 from lightning_extras.config.values import flag, integer
-from lightning_extras.monitoring.bars import choose_bars
+from lightning_extras.monitoring.bars import choose_bars, even_bars
 from lightning_extras.monitoring.summaries import Summary, summarize
 
 if TYPE_CHECKING:
+    from lightning.pytorch.loggers import Logger
     from torch.utils.tensorboard import SummaryWriter
+
+_WANDB_BARS = 128
 
 
 def write_histograms(
@@ -45,7 +49,9 @@ def write_histograms(
             tensors[tag] = param
         if gradients and param.grad is not None:
             tensors[f"{tag}/grad"] = param.grad
-    write_summaries(writer, summarize_named(tensors, max_samples), step, set())
+    summaries = summarize_named(tensors, max_samples)
+    if writer is not None:
+        write_to_tensorboard(writer, drawable(summaries, set()), step)
 
 
 def check_settings(owner: str, weights: bool, gradients: bool, max_samples: int | None) -> int | None:
@@ -71,18 +77,29 @@ def summarize_named(tensors: Mapping[str, Tensor], max_samples: int | None, scal
     return dict(zip(filled, summarize(list(filled.values()), max_samples, scale=scale), strict=True))
 
 
-def write_summaries(writer: Any, summaries: Mapping[str, Summary], step: int, warned: set[str]) -> None:
-    """Write the histograms, and warn of NaN and infinity in each tensor that is not yet in `warned`."""
-    if writer is None:
-        return
+def drawable(summaries: Mapping[str, Summary], warned: set[str]) -> dict[str, Summary]:
+    """Return the summaries that have a finite value. Warn of the others in each tensor that is not yet in `warned`."""
     if faulty := [tag for tag, summary in summaries.items() if summary.nonfinite and tag not in warned]:
         warned.update(faulty)
-        warnings.warn(f"NaN or infinity is left out of the histogram of {', '.join(faulty)}.", stacklevel=3)
-    filled = {tag: summary for tag, summary in summaries.items() if summary.count}
+        warnings.warn(f"NaN or infinity is left out of the histogram of {list_some(faulty, 20)}.", stacklevel=3)
+    return {tag: summary for tag, summary in summaries.items() if summary.count}
+
+
+def write_to_wandb(logger: Logger, summaries: Mapping[str, Summary], step: int) -> None:
+    """Log the histograms through a `WandbLogger`. Its charts colour each bar by its count, so all have one width."""
+    import wandb  # such a logger has imported it
+
+    bars: dict[str, Any] = {tag: even_bars(summary, _WANDB_BARS) for tag, summary in summaries.items()}
+    histograms: dict[str, Any] = {tag: wandb.Histogram(np_histogram=pair) for tag, pair in bars.items()}
+    logger.log_metrics(histograms, step=step)
+
+
+def write_to_tensorboard(writer: Any, summaries: Mapping[str, Summary], step: int) -> None:
+    """Write the histograms to a `SummaryWriter`."""
     from tensorboard.compat.proto.summary_pb2 import Summary as Event  # slow, but any writer has imported it
 
     event = Event()
-    for (tag, item), (limits, counts) in zip(filled.items(), choose_bars(list(filled.values())), strict=True):
+    for (tag, item), (limits, counts) in zip(summaries.items(), choose_bars(list(summaries.values())), strict=True):
         fields = {"min": item.minimum, "max": item.maximum, "num": item.count, "sum": item.total}
         fields["sum_squares"] = item.squares
         if writer.file_writer is None:  # the writer is closed, and only its own methods reopen it

@@ -10,6 +10,8 @@ from pathlib import Path
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_extras.checkpoints import storage
+from lightning_extras.config import values
+from lightning_extras.config.errors import shown
 from lightning_extras.distributed import has_peers
 
 FILE_NAME = "log.txt"
@@ -42,8 +44,10 @@ def setup_logging(dirpath: str | os.PathLike[str]) -> None:
 
     A second call switches to the new folder, and no line is logged twice. Other handlers stay.
     """
-    if "://" in os.fspath(dirpath):
-        raise ValueError(f"setup_logging: dirpath {dirpath!r} is a URL, and logging needs a file. Use a local folder.")
+    if dirpath != "" and "://" in values.folder(dirpath, "setup_logging: dirpath"):
+        raise ValueError(
+            f"setup_logging: dirpath {shown(dirpath)} is a URL, and logging needs a file. Use a local folder."
+        )
     folder = Path(dirpath).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     file = _with_format(_LogFile(folder / FILE_NAME, encoding="utf-8", errors="backslashreplace"))

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_extras.config import registry, specs
+from lightning_extras.config.errors import clipped, shown
 from lightning_extras.config.other_tools import advice_on_setting
 from lightning_extras.config.specs import ResolvedSpec, describe, named_arguments, unwrapped
 from lightning_extras.config.values import number
@@ -48,7 +49,9 @@ def checked(spec: ResolvedSpec, fields: Collection[str]) -> ResolvedSpec:
         spec = replace(spec, options=spec.options | {"betas": betas})
     if spec.target in TORCH_CLASSES.values():
         if betas is not None and (not isinstance(betas, tuple) or len(betas) != 2):
-            raise ValueError(f"{spec.config_path}.betas: {betas!r} is not two numbers. Write them like [0.9, 0.999].")
+            raise ValueError(
+                f"{spec.config_path}.betas: {shown(betas)} is not two numbers. Write them like [0.9, 0.999]."
+            )
         dummy_optimizer(spec)
     return spec
 
@@ -99,9 +102,11 @@ def construct(spec: ResolvedSpec, groups: list[Any]) -> Optimizer:
     try:
         optimizer = spec.target(first, **options)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise spec.error(f"{describe(spec)} refuses {options or 'this'}: {error}") from error
+        raise spec.error(
+            f"{describe(spec)} refuses {shown(options, 300) if options else 'this'}: {clipped(error)}"
+        ) from error
     if not isinstance(optimizer, Optimizer):
-        raise spec.error(f"{describe(spec)} returned {optimizer!r}. It must return an Optimizer.")
+        raise spec.error(f"{describe(spec)} returned {shown(optimizer)}. It must return an Optimizer.")
     return optimizer
 
 

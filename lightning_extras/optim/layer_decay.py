@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_extras.config.errors import list_some, suggest
+from lightning_extras.config.errors import list_some, shown, suggest
 from lightning_extras.config.patterns import clean_modules, clean_name, parameter_names, read_patterns, unwrap
 from lightning_extras.config.values import number
 
@@ -41,7 +41,7 @@ class LayerDecay:
         if "layer_decay" not in fields:
             if layers:
                 raise ValueError(
-                    f"{config_path}.layers: {layers} has no use without `layer_decay`. Add one, like 0.75."
+                    f"{config_path}.layers: {shown(layers)} has no use without `layer_decay`. Add one, like 0.75."
                 )
             return None
         factor = number(fields["layer_decay"], f"{config_path}.layer_decay", minimum=0, maximum=1)
@@ -86,7 +86,7 @@ def _named_layers(model: nn.Module, patterns: list[str], config_path: str) -> li
         matched = [name for name in modules if fnmatch.fnmatchcase(name, clean_name(pattern))]
         if not matched:
             raise ValueError(
-                f"{config_path}: {pattern!r} matches no module with parameters. {suggest(pattern, modules)}"
+                f"{config_path}: {shown(pattern)} matches no module with parameters. {suggest(pattern, modules)}"
             )
         for name in matched:
             if not any(f"{name}.".startswith(f"{earlier}.") for earlier in found):

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_extras._compat.optimizers import clear_gradients_directly
+from lightning_extras.config.errors import shown
+from lightning_extras.config.limits import checked_copy
 from lightning_extras.config.patterns import Names, clean_name, parameter_names
-from lightning_extras.config.specs import describe, is_labelled, plain
+from lightning_extras.config.specs import describe, is_labelled, read_config
+from lightning_extras.config.spellings import advice_on_spelling
 from lightning_extras.optim.factories import TORCH_CLASSES, construct, is_built
 from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.group_values import Group
@@ -40,9 +43,11 @@ def build_optimizer(
     >>> type(build_optimizer(nn.Linear(2, 1), "RMSProp", lr="1e-3")).__name__
     'RMSprop'
     """
-    if is_labelled(given := plain(spec, "optimizer")) and any(isinstance(item, dict) for item in given.values()):
-        raise ValueError(f"optimizer: {list(given)} has no 'name'. For labelled ones, use lx.MultiOptim.from_config.")
-    setup = read_optimizer(spec, "optimizer", options)
+    config = read_config("optimizer", spec, "optimizer")
+    if is_labelled(config) and any(isinstance(item, dict) for item in config.values()):
+        labelled = f"{shown(list(config))} has no 'name'. For labelled ones, use lx.MultiOptim.from_config."
+        raise ValueError(f"optimizer: {advice_on_spelling('optimizer', config) or labelled}")
+    setup = read_optimizer(config, "optimizer", options)
     if setup.schedule is not None:
         raise ValueError(
             f"optimizer.scheduler: build_optimizer returns no scheduler, so {describe(setup.schedule.spec)!r} would "
@@ -61,7 +66,7 @@ def build_optimizer(
         raise ValueError("optimizer: got one tensor for the parameters. Put it in a list.")
     else:
         items: list[Any] = list(model_or_params)
-        if any(isinstance(item, dict) for item in items):
+        if any(isinstance(item, Mapping) for item in items):
             return _from_groups(setup, items, trainable_only)
         names = _names_of(items)
     selections = [setup.selection, *(group.selection for group in setup.groups.values())]
@@ -145,7 +150,10 @@ def _names_of(items: list[Any]) -> Names:
 def _from_groups(setup: OptimizerSetup, given: list[Group], trainable_only: bool) -> Optimizer:
     if setup.spec.fields:
         raise ValueError(f"optimizer.{min(setup.spec.fields)}: the parameters are in groups already. Pass the model.")
-    groups = [group | {"params": _included(_names_of(listed_params(group)), trainable_only)} for group in given]
+    groups = []
+    for group in map(dict, given):
+        params = _included(_names_of(listed_params(group)), trainable_only)
+        groups.append(checked_copy(group | {"params": None}, "optimizer") | {"params": params})
     return _construct(setup, groups)
 
 

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from lightning_extras.config.errors import shown
 from lightning_extras.config.values import flag
 from lightning_extras.optim.group_values import ScheduledGroups
 from lightning_extras.optim.schedule_setup import refuse_timm_scheduler
@@ -31,7 +32,7 @@ class OptimSched:
         monitor: str | None = None,
     ) -> None:
         if not isinstance(optim, Optimizer):
-            raise ValueError(f"OptimSched: optim is {optim!r}. Pass an optimizer, as lx.build_optimizer returns.")
+            raise ValueError(f"OptimSched: optim is {shown(optim)}. Pass an optimizer, as lx.build_optimizer returns.")
         if sched is not None and getattr(sched, "optimizer", None) is not optim:
             raise ValueError(
                 f"OptimSched: sched is a {type(sched).__name__} that doesn't schedule this {type(optim).__name__}. "
@@ -39,7 +40,7 @@ class OptimSched:
             )
         refuse_timm_scheduler(sched)
         if monitor is not None and not needs_metric(sched):
-            raise ValueError(f"OptimSched: monitor is {monitor!r}, but sched is no plateau scheduler. Remove it.")
+            raise ValueError(f"OptimSched: monitor is {shown(monitor)}, but sched is no plateau scheduler. Remove it.")
         self.optim, self.sched, self.monitor = optim, sched, monitor
         self.sched_on_epoch = flag(False if sched_on_epoch is None else sched_on_epoch, "OptimSched: sched_on_epoch")
         self.scheduled_groups = ScheduledGroups(optim)

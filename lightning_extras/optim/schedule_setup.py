@@ -9,6 +9,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from lightning_extras.config.dotted_paths import is_hugging_face_schedule
+from lightning_extras.config.errors import shown
 from lightning_extras.config.other_tools import advice_on_setting, advice_on_timm_scheduler
 from lightning_extras.config.specs import ResolvedSpec, accepted_options, check_options, describe, read_spec, unwrapped
 from lightning_extras.config.values import choice, integer, number
@@ -139,7 +140,9 @@ def _check_options(spec: ResolvedSpec, accepted: Mapping[str, Parameter], suppli
     if spec.target in FALLING_CURVES.values():
         also.append("min_lr")
         if "min_lr" in options and "final" in options:
-            raise spec.error(f"it has both min_lr {options['min_lr']!r} and final {options['final']!r}. Keep one.")
+            raise spec.error(
+                f"it has both min_lr {shown(options['min_lr'])} and final {shown(options['final'])}. Keep one."
+            )
         number(options.pop("min_lr", 0), f"{config_path}.options.min_lr", minimum=0)
     if spec.target is OneCycleLR:
         supplied = [*supplied, "max_lr"]
@@ -157,7 +160,9 @@ def _read_monitor(spec: ResolvedSpec) -> str | None:
     if isinstance(spec.target, type) and issubclass(spec.target, ReduceLROnPlateau):
         return monitor or "val_loss"
     if monitor is not None and spec.name is not None and "plateau" not in spec.name:
-        raise ValueError(f"{spec.config_path}.monitor: {spec.name} can't watch {monitor!r}. Remove it, or use plateau.")
+        raise ValueError(
+            f"{spec.config_path}.monitor: {spec.name} can't watch {shown(monitor)}. Remove it, or use plateau."
+        )
     return monitor
 
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_extras.config.descriptions import describe_all, differences, show
+from lightning_extras.config.errors import clipped, shown
 from lightning_extras.optim.curves import CURVES
 from lightning_extras.optim.group_values import Group, ScheduledGroups, rates, set_values
 from lightning_extras.optim.schedule_setup import ScheduleSetup, count_lengths
@@ -154,7 +155,7 @@ class Schedule(LRScheduler):
                 if not isinstance(self.setup.spec.target, type | functools.partial):
                     self._factory_options = describe_all(options_of(self._adapter.scheduler))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{self.setup.spec.config_path}: {error}") from error
+            raise ValueError(f"{self.setup.spec.config_path}: {clipped(error)}") from error
         self._rates_after_warmup = rates(groups)
 
     def _with_final(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -164,7 +165,7 @@ class Schedule(LRScheduler):
             if first_rate:
                 rate *= self.base_lrs[0] / first_rate
             if min_lr > rate:
-                raise ValueError(f"min_lr: {min_lr!r} is above the optimizer's rate, {rate:g}. Lower it.")
+                raise ValueError(f"min_lr: {shown(min_lr)} is above the optimizer's rate, {rate:g}. Lower it.")
             options["final"] = min_lr / rate if rate else 0.0
         return options
 

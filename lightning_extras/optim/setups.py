@@ -8,8 +8,10 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_extras.config import specs
+from lightning_extras.config.errors import shown
 from lightning_extras.config.nests import to_builtins
 from lightning_extras.config.specs import ResolvedSpec, describe
+from lightning_extras.config.spellings import explaining_spellings
 from lightning_extras.config.types import OPTIMIZER_ONLY, OptimizerSpec, not_in_a_group
 from lightning_extras.config.values import number, read_numbers
 from lightning_extras.optim.clipping import Clipping
@@ -80,16 +82,21 @@ class OptimizerSetup:
 
 def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, OptimizerSetup]:
     """Check one spec, or a mapping of labels to specs. A lone optimizer's label is empty."""
-    config = specs.plain(config, config_path)
+    config = specs.read_config("optimizer", config, config_path)
     if not specs.is_labelled(config):
         return {"": read_optimizer(config, config_path)}
+    with explaining_spellings("optimizer", config, config_path):
+        return _read_labelled(config, config_path)
+
+
+def _read_labelled(config: dict[str, Any], config_path: str) -> dict[str, OptimizerSetup]:
     numbers = [key for key in _LATER_FIELDS if isinstance(config.get(key), int | float)]  # those are no labels
     if not config or set(config) <= {*_FIELDS, *_COMMON, *numbers}:
-        raise ValueError(f"{config_path}: {config!r} has no 'name'. Add one, such as `name: adamw`.")
+        raise ValueError(f"{config_path}: {shown(config)} has no 'name'. Add one, such as `name: adamw`.")
     if stray := [key for key in config if key in (*_COMMON, *numbers) and not isinstance(config[key], dict)]:
         label = next(key for key in config if key not in (*_COMMON, *numbers))
         raise ValueError(
-            f"{config_path}.{stray[0]}: {config[stray[0]]!r} belongs to no optimizer, since they are labelled. "
+            f"{config_path}.{stray[0]}: {shown(config[stray[0]])} belongs to no optimizer, since they are labelled. "
             f"Put it under one, as in {config_path}.{label}.{stray[0]}, or give a lone optimizer a `name`."
         )
     setups = {str(label): read_optimizer(spec, f"{config_path}.{label}") for label, spec in config.items()}
@@ -114,7 +121,7 @@ def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | No
     groups = fields.get("groups", {})
     if not specs.is_labelled(groups):
         raise ValueError(
-            f"{config_path}.groups: {groups!r} has no labels. Write {{head: {{params: ['head.*'], lr: 1}}}}."
+            f"{config_path}.groups: {shown(groups)} has no labels. Write {{head: {{params: ['head.*'], lr: 1}}}}."
         )
     setup = OptimizerSetup(
         spec=spec,
@@ -135,7 +142,7 @@ def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | No
 
 def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> GroupSetup:
     if not isinstance(group, dict) or all(group.get(key) is None for key in ("params", "ndim", "exclude")):
-        raise ValueError(f"{config_path}: {group!r} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
+        raise ValueError(f"{config_path}: {shown(group)} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
     for key in OPTIMIZER_ONLY:
         if group.get(key) is not None and key not in specs.named_arguments(owner.target):
             raise ValueError(f"{config_path}: {key!r} is no setting of a group. {not_in_a_group(key)}")
@@ -147,7 +154,9 @@ def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> GroupSetup
     if "lr_scale" in fields:
         lr_scale = number(fields["lr_scale"], f"{config_path}.lr_scale", minimum=0)
         if "lr" in settings:
-            raise ValueError(f"{config_path}: it has both lr {settings['lr']!r} and lr_scale {lr_scale:g}. Keep one.")
+            raise ValueError(
+                f"{config_path}: it has both lr {shown(settings['lr'])} and lr_scale {lr_scale:g}. Keep one."
+            )
     as_optimizer = replace(owner, config_path=config_path, options=owner.options | read_numbers(settings))
     options = checked(as_optimizer, ("params", *_LATER_GROUP_FIELDS)).options
     return GroupSetup(Selection.read(fields, config_path), {key: options[key] for key in settings}, lr_scale)

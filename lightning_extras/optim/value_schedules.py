@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_extras.config.errors import suggest
+from lightning_extras.config.errors import shown, suggest
 from lightning_extras.config.specs import ResolvedSpec, check_options, read_spec
 from lightning_extras.config.values import number
 from lightning_extras.optim.curves import DURATION_OPTIONS, FALLING_CURVES
@@ -55,7 +55,7 @@ def read_value_curves(config: Any, config_path: str) -> tuple[ValueCurve, ...]:
     """Check the mapping from a group's numbers to their curves."""
     if not isinstance(config, dict) or "name" in config:
         raise ValueError(
-            f"{config_path}: {config!r} names no number to schedule. "
+            f"{config_path}: {shown(config)} names no number to schedule. "
             "Write {weight_decay: {name: cosine, end: 0.4}}. The rate's schedule goes under `scheduler`."
         )
     return tuple(
@@ -68,7 +68,9 @@ def _read_curve(key: str, config: Any, config_path: str) -> ValueCurve:
         raise ValueError(f"{config_path}: the rate has a field of its own. Move this schedule to `scheduler`.")
     spec = read_spec("scheduler", config, config_path, fields=_FIELDS)
     if spec.target not in FALLING_CURVES.values():
-        raise spec.error(f"{spec.name or spec.target!r} has no end to reach. Use one of {', '.join(FALLING_CURVES)}.")
+        raise spec.error(
+            f"{shown(spec.name or spec.target)} has no end to reach. Use one of {', '.join(FALLING_CURVES)}."
+        )
     if "end" not in spec.fields or spec.options.keys() & {"final", "total_steps"}:
         raise spec.error(f"its curve runs from `start` to `end` over `total`. Write {{name: {spec.name}, end: 0.5}}.")
     defaults = DURATION_OPTIONS.get(spec.target, {})

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from lightning_extras.config.errors import suggest
+from lightning_extras.config.errors import shown, suggest
+from lightning_extras.config.limits import checked_list
+from lightning_extras.config.nests import is_sequence
 from lightning_extras.config.specs import is_labelled
+from lightning_extras.config.spellings import TYPE_KEYS
 from lightning_extras.config.types import SpecBase
 from lightning_extras.outputs.shapes import TensorLike
 
@@ -57,7 +60,7 @@ def flatten(nest: Any, leaves: list[Any] | None = None) -> Form:
             return {str(key): flatten(nest[key], leaves) for key in sorted(nest, key=str)}
         if (fields := _fields(nest)) is not None:
             return tuple((key, flatten(item, leaves)) for key, item in fields.items())
-        if isinstance(nest, list | tuple):
+        if is_sequence(nest):
             return [flatten(item, leaves) for item in nest]
     if leaves is not None:
         leaves.append(nest)
@@ -93,9 +96,11 @@ def check_names(names: Sequence[str] | str | None) -> list[str] | None:
     """Return the user's `output_names` as a list."""
     if names is None:
         return None
-    listed = [names] if isinstance(names, str) else list(names)
+    listed = (
+        checked_list(names, "output_names") if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    )
     if not all(isinstance(name, str) and name for name in listed) or len(set(listed)) < len(listed):
-        raise ValueError(f"output_names: {names!r} must hold a different, non-empty name for each output.")
+        raise ValueError(f"output_names: {shown(names)} must hold a different, non-empty name for each output.")
     return listed
 
 
@@ -134,9 +139,13 @@ class OutputStructure:
             self.root = self._node(form, ["output"] if isinstance(form, list) else [])
         if names is not None:
             if len(names) != (count := len(self.names)):
-                raise ValueError(f"output_names: {names} has {len(names)} names, but the model has {count} outputs.")
+                raise ValueError(
+                    f"output_names: {shown(names)} has {len(names)} names, but the model has {count} outputs."
+                )
             if isinstance(form, dict) and set(names) != set(self.names):
-                raise ValueError(f"output_names: {names} differs from the outputs' own, {self.names}. Leave it out.")
+                raise ValueError(
+                    f"output_names: {shown(names)} differs from the outputs' own, {self.names}. Leave it out."
+                )
             if isinstance(form, list) or set(names) != set(self.names):
                 self.names = list(names)
         self._named = dict(zip(self.names, self._leaves, strict=True))
@@ -207,7 +216,9 @@ class OutputStructure:
             return self._named[key]
         hint = suggest(key, [*node.keyed, *self.names[node.span.start : node.span.stop]])
         naming = "" if node.keyed else " Name the outputs with output_names, or return a mapping."
-        raise ValueError(f"{where}: the model has no output {key!r}. {hint}{naming}")
+        if key in TYPE_KEYS:
+            naming += f" If `{key}` is {TYPE_KEYS[key]} word for a class, write `name` in its place."
+        raise ValueError(f"{where}: the model has no output {shown(key)}. {hint}{naming}")
 
     def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Container[int]) -> SplitBatch:
         """Pair each output with its part of the batch. Leave out those that aren't `used` or lack a value or target."""
@@ -251,7 +262,7 @@ def _is_dense(value: Any) -> bool:
 def _is_data(value: Any, node: Node) -> bool:
     if isinstance(value, Tensor) or node.is_whole:
         return True
-    return not (isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value))
+    return not (isinstance(value, Mapping) or is_sequence(value) or dataclasses.is_dataclass(value))
 
 
 def is_spec(value: Any, _: Node) -> bool:

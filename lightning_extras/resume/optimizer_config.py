@@ -100,10 +100,22 @@ def differences(saved: OptimizerRecord, now: OptimizerRecord) -> Changes:
     changes = descriptions.differences(saved["built"], now["built"], shared_keys_only=True)
     if saved["source"] == now["source"] == "config":
         changes = descriptions.differences(saved["settings"], now["settings"]) | changes
+    if saved["limits"] is None:
+        changes = _without_old_spellings(changes, saved, now)
     if saved["tuned"] or now["tuned"]:
         of_rates = [key for key in changes if f".{key}".endswith((".lr", "_lr")) or _is_in_own_scheduler(key)]
         return {key: pair for key, pair in changes.items() if key not in of_rates}
     return changes
+
+
+def _without_old_spellings(changes: Changes, saved: OptimizerRecord, now: OptimizerRecord) -> Changes:
+    """Leave out what format 1 only wrote otherwise.
+
+    It took a lone `class_path` or `_target_` for a label, and knew a `range` or another sequence only by its type.
+    """
+    if any(saved["settings"] == {f"{key}.name": now["settings"].get("name")} for key in ("class_path", "_target_")):
+        changes = {key: pair for key, pair in changes.items() if key not in (*saved["settings"], "name")}
+    return {key: (old, new) for key, (old, new) in changes.items() if (type(old), type(new)) != (str, list)}
 
 
 def _is_in_own_scheduler(key: str) -> bool:

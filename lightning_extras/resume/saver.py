@@ -21,7 +21,7 @@ from lightning_extras.resume.finite import FiniteCheck
 from lightning_extras.resume.flags import Flags
 from lightning_extras.resume.frozen import FrozenWeights
 from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
-from lightning_extras.resume.loadable import warn_of_unloadable_state
+from lightning_extras.resume.loadable import describe_unloadable
 from lightning_extras.resume.loaders import ResumableLoaders
 from lightning_extras.resume.settings import ResumeSettings
 from lightning_extras.resume.startup import Startup
@@ -153,8 +153,9 @@ class Saver:
 
     def _write(self, checkpoint: dict[str, Any], *, milestone: bool, final: bool) -> None:
         assert self._attempts is not None
-        if not self._has_saved and self._startup.loads_safely:
-            warn_of_unloadable_state(checkpoint)
+        needs_check = not self._has_saved and self._startup.loads_safely and self._trainer.is_global_zero
+        if needs_check and (warning := describe_unloadable(checkpoint)):
+            rank_zero_warn(warning)
         self._has_saved = True
         request = SaveRequest(self._trainer.global_step, self._trainer.current_epoch, milestone, final)
         self._writer.submit(checkpoint, partial(self._attempts.save, request=request))

@@ -1,10 +1,12 @@
 """Durations such as `500`, `"2 epochs"`, `"5%"` and `"10min"`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_extras.config.errors import clipped, shown
+from lightning_extras.config.nests import is_sequence
 from lightning_extras.config.values import NUMBER, number
 
 Unit = Literal["steps", "epochs", "percent", "seconds"]
@@ -47,20 +49,21 @@ def parse_duration(
     (Duration(amount=5.0, unit='percent'), Duration(amount=600.0, unit='seconds'))
     """
     fix = f"Write a number of {bare}, or for example {' or '.join(_EXAMPLES[unit] for unit in units)}."
-    match = re.fullmatch(rf"({NUMBER})\s*([a-z%]*)", str(value).strip().lower())
+    text = shown(value) if isinstance(value, int | Mapping) or is_sequence(value) else clipped(value, 120)
+    match = re.fullmatch(rf"({NUMBER})\s*([a-z%]*)", text.strip().lower())
     found = match and (_UNITS.get(match[2]) if match[2] else (bare, 1))
     if not match or not found or found[0] not in units:
-        raise ValueError(f"{config_path}: {value!r} is not a duration that fits here. {fix}")
+        raise ValueError(f"{config_path}: {shown(value)} is not a duration that fits here. {fix}")
     unit, factor = found
     amount = number(match[1], config_path) * factor
     if amount < 0 or (amount == 0 and not allow_zero):
         raise ValueError(
-            f"{config_path}: {value!r} must be {'zero or more' if allow_zero else 'more than zero'}. {fix}"
+            f"{config_path}: {shown(value)} must be {'zero or more' if allow_zero else 'more than zero'}. {fix}"
         )
     if unit == "steps" and not amount.is_integer():
         if amount < 1 and "percent" in units:
             fix = f"For that share of the run, write '{100 * amount:.12g}%'."
-        raise ValueError(f"{config_path}: {value!r} is not a whole number of steps. {fix}")
+        raise ValueError(f"{config_path}: {shown(value)} is not a whole number of steps. {fix}")
     if unit == "percent" and amount > 100:
-        raise ValueError(f"{config_path}: {value!r} is longer than the run. Use 100% or less.")
+        raise ValueError(f"{config_path}: {shown(value)} is longer than the run. Use 100% or less.")
     return Duration(amount, unit)

@@ -293,6 +293,9 @@ RUNS = {
     "metrics": Run(Classifier, batch=classification),
     "several_outputs": Run(TwoTasks, batch=two_tasks),
     "partial": Run(partial(Supervised, PARTIAL)),
+    # Release 0.1.0 recorded only the type of this sequence, and took this key for a label.
+    "range": Run(partial(Supervised, adamw({"name": "multistep", "interval": "step", "milestones": range(4, 20, 4)}))),
+    "class_path": Run(partial(Supervised, {"class_path": "torch.optim.Adam"})),
     # These two were saved under `max_epochs=2`. Their expected results are those of the same resume in release 0.1.0.
     "longer_in_epoch": Run(partial(Supervised, SEVERAL), epochs=4),
     "longer_after_end": Run(partial(Supervised, SEVERAL), saved_after=14, epochs=4),
@@ -526,6 +529,8 @@ def test_no_stored_file_has_changed():
 
 
 SHA256 = {
+    "class_path.expected.pt": "220b4692e1101489aaf603eaced6c49e71564445a04553860256b8fc5cf13949",
+    "class_path.pt": "93bb09f65f10608c340bd65623c77c4205b35557fb4a0b056c3c48e5a8e796d0",
     "finetuning.expected.pt": "691abc387958ad6345af7c9ca447e057abf9ad93aab785065cc5b8877c26cd64",
     "finetuning.pt": "0d33c91b501f73123de039d6a0f9e19293973db0c6605e88e3627ea08018bde1",
     "format_1.pt": "cfe404ecd01534f7c66a5b206678ad330d2eaf8845492eb27cc74f483336f2d3",
@@ -566,6 +571,8 @@ SHA256 = {
     "pickled_objects.pt": "d6f3ccdb65b2d61e1a2e95271580334a9f30ebacb75fa4ae219116e30e5d3771",
     "plateau.expected.pt": "750da5a5f9f2b4e71c6d9d907339312a3afb8e0b9711806536fcb45c4bf66913",
     "plateau.pt": "c225c1026010eedc830c9660f8bfd48e1c24a3f4f244fa71c0b2eac24d07aab0",
+    "range.expected.pt": "31b101010dbc624970cc739ce1b892017d56628903468576b4c6cfe7b8399ed2",
+    "range.pt": "f8ee43f6fe16061f1afae59a421ef4d801b548e0645a84bfa08bfcc665d946a7",
     "several_accumulating.expected.pt": "bfd386b2ffc56279c948a5648a17997d2d5572141d31926d7799d3447ccc1c14",
     "several_accumulating.pt": "5d0efdce43badf7ad47d9cff7e388decb8cdcc441525f8b58d03ddb7aaa4a121",
     "several_after_warmup.expected.pt": "814ca755de6ed453148a3065a5a3b6f050549f15321198bdd58774a6c97de91c",

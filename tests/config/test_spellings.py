@@ -1,9 +1,12 @@
+import importlib.util
 import math
 import sys
+from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.core.saving import save_hparams_to_yaml
 from torch import nn
 
 import lightning_extras as lx
@@ -59,17 +62,6 @@ def test_a_dotted_path_never_imports_and_must_be_of_the_kind(tmp_path, monkeypat
         lx.build_optimizer(make_net(), "torch.nn.Linear")
     with pytest.raises(ValueError, match="initializers are not classes"):
         lx.initialize(make_net(), "torch.nn.init.eye_")
-
-
-@pytest.mark.slow
-def test_a_spec_past_the_limits_is_refused():
-    endless = {"name": "adam"}
-    endless["options"] = endless
-    with pytest.raises(ValueError, match="optimizer: the spec is nested more than 16 levels"):
-        Configured(endless)
-    wide = [0] * 100
-    with pytest.raises(ValueError, match="optimizer: the spec holds more than 1,000,000 values"):
-        Configured({"name": "adam", "betas": [[[[wide] * 100] * 100] * 100]})
 
 
 @pytest.mark.parametrize(
@@ -136,3 +128,21 @@ def test_spec_classes_reload_under_weights_only_and_loaded_weights_stay():
     loaded = Saved.load_from_checkpoint("model.ckpt", weights_only=True)
     assert loaded.optimizer_plan() == model.optimizer_plan()
     assert torch.equal(loaded.net[0].weight, model.net[0].weight)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        lx.OptimizerSpec("sgd", params=["net.*"]),
+        lx.GroupSpec("net.*", lr=0.5),
+        lx.SchedulerSpec("cosine", warmup="5%"),
+        lx.LossSpec("sum", terms={"a": "mse"}),
+        lx.MetricSpec("mae"),
+        lx.InitializerSpec("zeros", params="*.bias"),
+    ],
+    ids=lambda spec: type(spec).__name__,
+)
+def test_a_logger_writes_each_spec_class_although_omegaconf_is_installed(spec):
+    assert importlib.util.find_spec("omegaconf")
+    save_hparams_to_yaml("hparams.yaml", {"nested": {"spec": spec}, "width": 3})
+    assert "width: 3" in Path("hparams.yaml").read_text(encoding="utf-8")

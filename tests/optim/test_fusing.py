@@ -149,6 +149,8 @@ def test_a_state_for_other_shapes_raises_as_it_does_unfused():
 
 @every_kind
 def test_a_group_that_is_added_later_is_checked_too(kind):
+    if kind is torch.optim.Adagrad and torch.__version__ < "2.13":
+        pytest.skip("this torch's Adagrad makes no state for such a group")
     ours, theirs = twins(kind)
     for optimizer in (ours, theirs):
         optimizer.add_param_group({"params": [nn.Parameter(torch.ones(40, dtype=torch.bfloat16))]})
