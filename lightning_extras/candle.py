@@ -42,12 +42,28 @@ KERAS_DEFAULTS: dict[str, Any] = {
 
 
 def set_pytorch_seed(seed: int) -> None:
-    """Seed torch's generators."""
+    """Seed torch's generators.
+
+    Args:
+        seed: A whole number.
+
+    Example:
+        >>> from lightning_extras import candle
+        >>> candle.set_pytorch_seed(2017)
+    """
     torch.manual_seed(integer(seed, "set_pytorch_seed: seed"))
 
 
 def set_pytorch_threads(n: int | None = None) -> None:
-    """Set torch's number of threads to `n`, or else to the variable `NUM_INTRA_THREADS`, if that is set."""
+    """Set torch's number of threads.
+
+    Args:
+        n: The number. Without one, it is the variable `NUM_INTRA_THREADS`, if that is set.
+
+    Example:
+        >>> from lightning_extras import candle
+        >>> candle.set_pytorch_threads(1)
+    """
     if n is not None:
         torch.set_num_threads(integer(n, "set_pytorch_threads: n", minimum=1))
     elif value := os.environ.get("NUM_INTRA_THREADS"):
@@ -55,12 +71,31 @@ def set_pytorch_threads(n: int | None = None) -> None:
 
 
 def get_pytorch_function(name: str) -> nn.Module:
-    """Return a loss, called as `loss(outputs, targets)`."""
+    """Return a loss, called as `loss(outputs, targets)`.
+
+    Args:
+        name: One of `lx.names("loss")`.
+
+    Example:
+        >>> import torch
+        >>> from lightning_extras import candle
+        >>> candle.get_pytorch_function("mae")(torch.ones(2), torch.zeros(2))
+        tensor(1.)
+    """
     return build_loss(name)
 
 
 def build_pytorch_activation(activation: str) -> nn.Module:
-    """Return an activation."""
+    """Return an activation.
+
+    Args:
+        activation: One of `lx.names("activation")`.
+
+    Example:
+        >>> from lightning_extras import candle
+        >>> candle.build_pytorch_activation("relu")
+        ReLU()
+    """
     return build_activation(activation)
 
 
@@ -71,7 +106,21 @@ def build_pytorch_optimizer(
     kerasDefaults: Mapping[str, Any] | None,
     trainable_only: bool = True,
 ) -> Optimizer:
-    """Return an optimizer with the settings in `kerasDefaults`. An `lr` of None is torch's default."""
+    """Return an optimizer.
+
+    Args:
+        model: The module to train.
+        optimizer: One of `lx.names("optimizer")`.
+        lr: The rate, or None for torch's default.
+        kerasDefaults: Values in place of those in `KERAS_DEFAULTS`, or None.
+        trainable_only: Leave out frozen parameters.
+
+    Example:
+        >>> from torch import nn
+        >>> from lightning_extras import candle
+        >>> candle.build_pytorch_optimizer(nn.Linear(2, 1), "sgd", 0.1, {"momentum_sgd": 0.9}).defaults["momentum"]
+        0.9
+    """
     given = {**KERAS_DEFAULTS, **(kerasDefaults or {})}
     eps = {"eps": given["epsilon"]}
     adam = {"betas": (given["beta_1"], given["beta_2"]), **eps}
@@ -92,7 +141,21 @@ def pytorch_initialize(
     seed: int | None = None,
     constant: float = 0.0,
 ) -> Target:
-    """Initialize `weights` in place with the settings in `kerasDefaults`, and return them."""
+    """Initialize `weights` in place, and return them.
+
+    Args:
+        weights: A tensor or a module.
+        initializer: One of `lx.names("initializer")`.
+        kerasDefaults: Values in place of those in `KERAS_DEFAULTS`, or None.
+        seed: Repeats the draw.
+        constant: The value for the initializer `constant`.
+
+    Example:
+        >>> import torch
+        >>> from lightning_extras import candle
+        >>> candle.pytorch_initialize(torch.empty(2), "constant", None, constant=3)
+        tensor([3., 3.])
+    """
     given = {**KERAS_DEFAULTS, **(kerasDefaults or {})}
     uniform = {"minval": given["minval_uniform"], "maxval": given["maxval_uniform"]}
     normal = {"mean": given["mean_normal"], "stddev": given["stddev_normal"]}
@@ -105,10 +168,32 @@ def pytorch_initialize(
 
 
 def pytorch_xent(y_true: Tensor, y_pred: Tensor) -> Tensor:
-    """Return the cross-entropy of the logits `y_pred`. Note Keras' order of the arguments."""
+    """Return the cross-entropy. Note Keras' order of the arguments.
+
+    Args:
+        y_true: Class labels or one-hot rows.
+        y_pred: Logits.
+
+    Example:
+        >>> import torch
+        >>> from lightning_extras import candle
+        >>> candle.pytorch_xent(torch.tensor([1]), torch.zeros(1, 2))
+        tensor(0.6931)
+    """
     return cast(Tensor, build_loss("cross_entropy")(y_pred, y_true))
 
 
 def pytorch_mse(y_true: Tensor, y_pred: Tensor) -> Tensor:
-    """Return the mean squared error."""
+    """Return the mean squared error.
+
+    Args:
+        y_true: The targets.
+        y_pred: The outputs.
+
+    Example:
+        >>> import torch
+        >>> from lightning_extras import candle
+        >>> candle.pytorch_mse(torch.zeros(2), torch.full((2,), 3.0))
+        tensor(9.)
+    """
     return cast(Tensor, build_loss("mse")(y_pred, y_true))

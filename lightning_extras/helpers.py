@@ -17,9 +17,15 @@ from lightning_extras.config.values import integer, number
 def one_hot(labels: Tensor | ArrayLike, num_classes: int) -> Tensor:
     """Return `(N,)` or `(N, 1)` labels as float `(N, C)` rows, on the labels' device.
 
-    >>> one_hot(torch.tensor([[2], [0]]), 3)
-    tensor([[0., 0., 1.],
-            [1., 0., 0.]])
+    Args:
+        labels: Class numbers, from 0.
+        num_classes: The length of each row.
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> lx.one_hot([2, 0], 3)
+        tensor([[0., 0., 1.],
+                [1., 0., 0.]])
     """
     num_classes = integer(num_classes, "one_hot: num_classes", minimum=1)
     labels = torch.as_tensor(labels)
@@ -33,12 +39,18 @@ def one_hot(labels: Tensor | ArrayLike, num_classes: int) -> Tensor:
 
 
 def split_indices(n: int, val_pct: float, *, seed: int | None = None) -> tuple[list[int], list[int]]:
-    """Shuffle `range(n)` into `(train, val)`, with `int(val_pct * n)` in `val`. `val_pct` is a share from 0 to 1.
+    """Shuffle `range(n)` into two lists, `(train, val)`.
 
-    Without a `seed`, the order comes from torch's global generator.
+    Args:
+        n: The number of samples.
+        val_pct: The share for validation, from 0 to 1. It gets `int(val_pct * n)` indices.
+        seed: Repeats the split. Without one, the order comes from torch's global generator.
 
-    >>> [len(part) for part in split_indices(10, 0.25, seed=0)]
-    [8, 2]
+    Example:
+        >>> import lightning_extras as lx
+        >>> train, val = lx.split_indices(10, 0.25, seed=0)
+        >>> len(train), len(val)
+        (8, 2)
     """
     n = integer(n, "split_indices: n", minimum=0)
     size = int(number(val_pct, "split_indices: val_pct (a share, such as 0.2)", minimum=0, maximum=1) * n)
@@ -57,7 +69,22 @@ class Prediction:
 
 
 def predict_one(model: nn.Module, sample: Any) -> Prediction:
-    """Run one unbatched sample through the model, in eval mode and on its device, and restore the mode."""
+    """Run one sample through the model, in eval mode and on its device, and restore the mode.
+
+    The result has the `output`, the `seconds` that it took, and a `label`: the index of the largest score, or None
+    unless the output is a row of two or more scores.
+
+    Args:
+        model: Any module. One with a `forward_batch` is called through that.
+        sample: The inputs of one sample, without a batch axis.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> lx.predict_one(nn.Identity(), torch.tensor([0.1, 0.7, 0.2])).label
+        1
+    """
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     device = torch.device("cpu") if first is None else first.device
     batch = default_collate([sample])

@@ -347,3 +347,19 @@ def test_a_default_may_be_a_class_path_and_the_annotation_optional():
     for arguments, expected in [([], {"name": "SGD"}), (["--model.optimizer=null"], {"name": "adamw"})]:
         cli = LightningCLI(Own, args=arguments, run=False, seed_everything_default=0)
         assert cli.model._lx_optimizer_config == {"": expected}
+
+
+def test_other_tools_words_still_name_outputs():
+    loss = {"class_name": "ce", "config": {"name": "mse"}, "type": "mae", "class_path": "mae"}
+    assert without_none(plain(build(text=yaml.safe_dump({"model": {"loss": loss}})).model.hparams["loss"], "")) == loss
+
+
+def test_a_model_that_is_chosen_by_its_own_class_path(capsys):
+    config = {"class_path": "examples.digits.Net", "init_args": yaml.safe_load(LIGHTNINGS)["model"]}
+    Path("config.yaml").write_text(yaml.safe_dump({"model": config}))
+    arguments = ["--config=config.yaml", "--model.optimizer.lr=0.5"]
+    cli = LightningCLI(args=arguments, run=False, seed_everything_default=0)
+    assert cli.model._lx_optimizer_config == optimizers("--model.optimizer.lr=0.5", text=LIGHTNINGS)
+    with pytest.raises(SystemExit):
+        LightningCLI(args=[*arguments, "--model.optimizer.scheduler.warmpu=3"], run=False, seed_everything_default=0)
+    assert "Did you mean 'warmup'" in capsys.readouterr().err

@@ -3,11 +3,13 @@ rewrites the pinned signatures; a released one may only gain optional arguments.
 
 import ast
 import dataclasses
+import doctest
 import inspect
 import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import docstring_parser
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -61,6 +63,21 @@ def public_signatures():
 
 def test_the_public_signatures_are_pinned():
     assert public_signatures() == SIGNATURES.read_text(encoding="utf-8").splitlines()
+
+
+PUBLIC = [getattr(module, name) for module in (lx, candle) for name in module.__all__]
+
+
+@pytest.mark.parametrize(
+    "item",
+    [item for item in PUBLIC if inspect.isclass(item) or inspect.isfunction(item)],
+    ids=lambda item: item.__name__,
+)
+def test_a_public_docstring_describes_each_argument_and_has_an_example(item):
+    """pytest runs the examples. The parser is the one behind the CLI's `--help`."""
+    described = [param.arg_name.lstrip("*") for param in docstring_parser.parse(item.__doc__).params]
+    assert described == list(inspect.signature(item).parameters)
+    assert any(item.__name__ in example.source for example in doctest.DocTestParser().get_examples(item.__doc__))
 
 
 def imports(path, *, top_only=False):

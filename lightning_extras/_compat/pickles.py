@@ -35,6 +35,7 @@ _MODULES = {
     "config.specs": "config.specs",
     "optim.schedule": "optim.schedule_setup",
 }
+_MOVED_ALONE = dict.fromkeys(("BinaryCrossentropy", "BinaryCrossentropyWithLogits", "BinaryFocal"), "losses.binary")
 _CLASSES = {"Reading": "OutputFormat", "Foreign": "TorchmetricsAdapter", "Outputs": "OutputStructure"}
 _CLASSES |= {"Spec": "ResolvedSpec", "_Term": "Term", "_Entry": "Entry"}
 _ATTRIBUTES = {
@@ -58,7 +59,7 @@ def register_old_modules() -> None:
 def _find(old_module: str, old_name: str) -> Any:
     """Return today's function or class. A class comes as a subclass whose instances turn into it as they load."""
     name = _CLASSES.get(old_name, old_name)
-    members = vars(importlib.import_module(f"lightning_extras.{_MODULES[old_module]}"))
+    members = vars(importlib.import_module(f"lightning_extras.{_MOVED_ALONE.get(name, _MODULES[old_module])}"))
     if name.startswith("__") or name not in members:
         raise AttributeError(f"module 'lightning_extras.{old_module}' has no attribute {old_name!r}")
     found = members[name]

@@ -20,9 +20,10 @@ from lightning_extras.timing.durations import TIMED, Duration, parse_duration
 
 
 class AutoResume(LoggerWatcher, Callback):
-    """Saves `step_<n>_epoch_<m>.pt`, and makes a plain `trainer.fit(model)` go on from the newest valid one.
+    """Save the run as it goes, and make a plain `trainer.fit(model)` go on from the newest valid checkpoint.
 
-    The end of the run is saved too. SIGTERM saves at the next step and exits with 143.
+    The files are named `step_<n>_epoch_<m>.pt`. The end of the run is saved too. SIGTERM saves at the next step and
+    exits with 143.
 
     Args:
         dirpath: The run's folder: a path or an fsspec URL. All ranks must see it, and one job at a time may use it.
@@ -37,6 +38,11 @@ class AutoResume(LoggerWatcher, Callback):
         save_frozen: With False, frozen parameters are left out, and a resume checks the module's own against a digest.
         check_finite: Raise in place of saving weights or optimizer states that have turned NaN or infinite, and never
             resume from such.
+
+    Example:
+        >>> import lightning as L
+        >>> import lightning_extras as lx
+        >>> trainer = L.Trainer(max_epochs=90, callbacks=[lx.AutoResume("runs/first", every="10min")])
     """
 
     _controller: ResumeController | None = None  # during a fit

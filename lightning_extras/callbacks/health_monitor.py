@@ -27,6 +27,11 @@ class HealthMonitor(Callback):
         every: How often to log: a number of optimizer steps, "1 epoch", "5%" or "10min".
         on_nonfinite: "raise" stops before the update, and names the module. "skip" drops the update.
         max_skips: How many of an optimizer's updates in a row "skip" may drop before it raises.
+
+    Example:
+        >>> import lightning as L
+        >>> import lightning_extras as lx
+        >>> trainer = L.Trainer(callbacks=[lx.HealthMonitor(every=100, on_nonfinite="skip")])
     """
 
     def __init__(self, every: int | str = 50, on_nonfinite: str = "raise", *, max_skips: int = 10) -> None:

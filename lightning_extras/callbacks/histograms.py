@@ -24,7 +24,9 @@ from lightning_extras.timing.trigger import Trigger
 
 
 class Histograms(Callback):
-    """Write histograms of the weights, and of the gradients that led to them, to TensorBoard.
+    """Write histograms of the weights, and of the gradients that led to them, to TensorBoard and Weights & Biases.
+
+    Each `TensorBoardLogger` and `WandbLogger` of the Trainer gets them. It must have at least one.
 
     Args:
         every: How often: a number of optimizer steps, "1 epoch", "5%" or "10min".
@@ -32,6 +34,11 @@ class Histograms(Callback):
         weights: Write the weights.
         gradients: Write the gradients: accumulated, unscaled and unclipped.
         max_samples: The most values of a tensor that shape its bars, or None for all. Statistics use all.
+
+    Example:
+        >>> import lightning as L
+        >>> import lightning_extras as lx
+        >>> trainer = L.Trainer(callbacks=[lx.Histograms(every="500 steps", params="encoder.*")])
     """
 
     def __init__(

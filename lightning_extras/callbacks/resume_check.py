@@ -29,6 +29,16 @@ def check_resume(fit: Callable[[list[Callback]], object], steps: int | Iterable[
             It is called several times, so keep it to a few short epochs, and leave your own `AutoResume` out.
         steps: The optimizer steps after which to interrupt. The default is a few inside and between epochs, and the
             run's last.
+
+    Example:
+        >>> import lightning as L
+        >>> import lightning_extras as lx
+        >>> from lightning.pytorch.demos import BoringModel
+        >>> def fit(callbacks):
+        ...     L.seed_everything(0)
+        ...     quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        ...     L.Trainer(max_steps=4, callbacks=callbacks, **quiet).fit(BoringModel())
+        >>> lx.check_resume(fit, steps=[2])
     """
     if not callable(fit):
         raise ValueError(

@@ -18,6 +18,11 @@ class RunLog(Callback):
 
     Args:
         dirpath: A folder or an fsspec URL. The default is the Trainer's `default_root_dir`, which a resume keeps.
+
+    Example:
+        >>> import lightning as L
+        >>> import lightning_extras as lx
+        >>> trainer = L.Trainer(callbacks=[lx.RunLog("runs/first")])
     """
 
     _unwritten: tuple[str, ...] = ()  # lines that wait for the storage to come back

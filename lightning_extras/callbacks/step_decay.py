@@ -21,6 +21,11 @@ class StepDecay(Callback):
         drop: The factor, above 0 and at most 1.
         every: The epochs between drops.
         first: The epoch of the first drop, counted from 0. The default is `every`.
+
+    Example:
+        >>> import lightning as L
+        >>> import lightning_extras as lx
+        >>> trainer = L.Trainer(max_epochs=90, callbacks=[lx.StepDecay(drop=0.1, every=30)])
     """
 
     def __init__(self, drop: float = 0.75, every: int | str = 10, first: int | str | None = None) -> None:

@@ -17,13 +17,18 @@ _log = logging.getLogger(__name__)
 
 
 class SafeCheckpointIO(CheckpointIO):
-    """Saves checkpoints atomically and with a checksum, and refuses to load a damaged one.
+    """Save checkpoints atomically and with a checksum, and refuse to load a damaged one.
 
-    Use it as `Trainer(plugins=[lx.SafeCheckpointIO()])`. Plain `torch.load` still opens the files.
+    This plugin is for `ModelCheckpoint` and `trainer.save_checkpoint`. Plain `torch.load` still opens the files.
 
     Args:
         background: Write from a thread, out of one extra copy of the state. A failure is raised by the next save or
             load, or at the end of the run.
+
+    Example:
+        >>> import lightning as L
+        >>> import lightning_extras as lx
+        >>> trainer = L.Trainer(plugins=[lx.SafeCheckpointIO(background=True)])
     """
 
     def __init__(self, background: bool = False) -> None:

@@ -67,17 +67,51 @@ def list_checkpoints(path: Location) -> list[CheckpointName]:
 
 
 def find_latest_epoch_and_step(path: Location) -> tuple[int, int]:
-    """Return `(step, epoch)` of the newest `step_<n>_epoch_<m>.pt` in a folder, or `(0, -1)`. It reads names only."""
+    """Return `(step, epoch)` of the newest `step_<n>_epoch_<m>.pt` in a folder, or `(0, -1)`. It reads names only.
+
+    Args:
+        path: The folder, as a path or an fsspec URL.
+
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> torch.save({}, "step_500_epoch_2.pt")
+        >>> lx.find_latest_epoch_and_step(".")
+        (500, 2)
+    """
     return next(((found.step, found.epoch) for found in list_checkpoints(path) if found.ours), (0, -1))
 
 
 def find_latest_step(path: Location) -> int:
-    """Return the highest step among the names `step_<n>_epoch_<m>.pt` in a folder, or 0."""
+    """Return the highest step among the names `step_<n>_epoch_<m>.pt` in a folder, or 0.
+
+    Args:
+        path: The folder, as a path or an fsspec URL.
+
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> torch.save({}, "step_500_epoch_2.pt")
+        >>> lx.find_latest_step(".")
+        500
+    """
     return find_latest_epoch_and_step(path)[0]
 
 
 def find_latest_epoch(path: Location, step: int) -> int:
-    """Return the highest epoch among the names `step_<step>_epoch_<m>.pt` in a folder, or -1."""
+    """Return the highest epoch among the names `step_<step>_epoch_<m>.pt` in a folder, or -1.
+
+    Args:
+        path: The folder, as a path or an fsspec URL.
+        step: The step in the files' names.
+
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> torch.save({}, "step_500_epoch_2.pt")
+        >>> lx.find_latest_epoch(".", step=500)
+        2
+    """
     return next((found.epoch for found in list_checkpoints(path) if found.ours and found.step == step), -1)
 
 
@@ -119,6 +153,16 @@ def latest_checkpoint(path: Location) -> str | None:
 
     It knows `step_<n>_epoch_<m>.pt` and Lightning's `epoch=<m>-step=<n>.ckpt`. It passes over damaged files with a
     warning, and raises if all are damaged or the folder can't be read.
+
+    Args:
+        path: The folder, as a path or an fsspec URL.
+
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> torch.save({"global_step": 500}, "step_500_epoch_2.pt")
+        >>> torch.load(lx.latest_checkpoint("."))
+        {'global_step': 500}
     """
     found = newest_valid(path)
     return None if found is None else storage.join(path, found.name)

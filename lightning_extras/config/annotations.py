@@ -22,7 +22,7 @@ from lightning_extras._compat.cli import observer_type, read_override, stop_pars
 from lightning_extras.config.errors import shown, suggest
 from lightning_extras.config.other_tools import advice_on_setting
 from lightning_extras.config.specs import plain, read_config
-from lightning_extras.config.spellings import find_other_spelling
+from lightning_extras.config.type_keys import find_other_spelling
 from lightning_extras.config.types import (
     OPTIMIZER_ONLY,
     SPEC_CLASSES,
@@ -96,22 +96,23 @@ def _respell_in_place(kind: str, value: Any) -> str:
             config = read_config(kind, value, kind)
         except ValueError as error:
             stop_parsing(str(error))
-        if message := find_other_spelling(kind, config, kind):
-            stop_parsing(message)
         if config != plain(value, kind):
             value.clear()
             value.update(config)
     return "Expected a spec"
 
 
-def _explain(spec: type[SpecBase], value: Any) -> str:
+def _explain(kind: str, value: Any) -> str:
     """Return why no member of the union took `value`. A faulty override ends the program."""
+    spec = SPEC_CLASSES[kind]
     if override := read_override(value):
         key, given = override
         path = tuple(key.split("."))
         if "options" in path[:-1]:
             stop_parsing(f"{key}: under a label, `options` can be set only as a whole: options='{{...}}'.")
         stop_parsing(_unknown_field(path, given, spec) or f"{key}: {shown(given)} has the wrong type, or {_NAMELESS}")
+    if message := find_other_spelling(kind, value, kind):
+        stop_parsing(message)
     # This must not end the program: a mapping from the command line still goes to the module, as text.
     faults = _unknown_fields(value, (), spec) if isinstance(value, Mapping | list) else iter(())
     return next(faults, f"A field has the wrong type, or {_NAMELESS}")
@@ -127,7 +128,7 @@ def _config_type(kind: str, *, listed: bool = False) -> Any:
     spec = SPEC_CLASSES[kind]
     name = spec.__name__
     respeller = observer_type(name, partial(_respell_in_place, kind))
-    explainer = observer_type(name, partial(_explain, spec))
+    explainer = observer_type(name, partial(_explain, kind))
     item = _shown_as(name, Name, respeller, spec, None)
     # `+=` appends to each list that it sees in a union, so the inner one is hidden under a name.
     items = GenericAlias(list, _shown_as(name, item, _shown_as(name, GenericAlias(list, item))))

@@ -41,10 +41,20 @@ def define(
 
 
 def register(kind: str, name: str, factory: Callable[..., Any]) -> None:
-    """Add `name` to a kind. Its options reach `factory` as keywords.
+    """Add a name, which then works in Python and in YAML as the built-in ones do.
 
-    The first argument is the parameter groups for an optimizer, the optimizer for a scheduler, and the tensor to fill
-    for an initializer. A name that is taken by another factory raises.
+    Args:
+        kind: "optimizer", "scheduler", "loss", "metric", "initializer" or "activation".
+        name: A word without dots. One that another factory has taken raises.
+        factory: A class or function that gets the spec's options as keywords. Before them, an optimizer's gets the
+            parameter groups, a scheduler's the optimizer, and an initializer's the tensor to fill.
+
+    Example:
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> lx.register("activation", "gelu_tanh", lambda: nn.GELU(approximate="tanh"))
+        >>> lx.build_activation("gelu_tanh")
+        GELU(approximate='tanh')
     """
     kind = choice(kind, "register: kind", KINDS)
     if not isinstance(name, str) or not normalize(name) or "." in name:
@@ -59,8 +69,13 @@ def register(kind: str, name: str, factory: Callable[..., Any]) -> None:
 def names(kind: str) -> list[str]:
     """List the names of a kind, with those that other packages add through entry points.
 
-    >>> "adamw" in names("optimizer")
-    True
+    Args:
+        kind: "optimizer", "scheduler", "loss", "metric", "initializer" or "activation".
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> lx.names("optimizer")[:4]
+        ['adadelta', 'adafactor', 'adagrad', 'adam']
     """
     kind = choice(kind, "names: kind", KINDS)
     offered = {key: name for key, (name, _) in _TABLES[kind].replaceable.items()}

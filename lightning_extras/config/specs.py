@@ -12,9 +12,10 @@ from typing import Any
 import yaml
 
 from lightning_extras.config import registry
+from lightning_extras.config.class_paths import respell
 from lightning_extras.config.errors import clipped, nearest, shown, suggest
 from lightning_extras.config.limits import checked_copy
-from lightning_extras.config.spellings import advice_on_spelling, respell
+from lightning_extras.config.type_keys import advice_on_spelling
 from lightning_extras.config.values import read_numbers
 
 

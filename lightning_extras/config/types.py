@@ -48,6 +48,10 @@ class SchedulerSpec(SpecBase):
         total: The schedule's length, warm-up included. The default is the run's.
         monitor: The logged value that `plateau` watches.
         options: Any other argument of the schedule.
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> spec = lx.OptimizerSpec("adamw", scheduler=lx.SchedulerSpec("cosine", warmup="5%"))
     """
 
     name: Name
@@ -92,6 +96,13 @@ class GroupSpec(SpecBase):
         ndim: Narrows `params`, or all parameters, to tensors of this rank, or of these.
         exclude: Patterns to take out.
         lr_scale: The group's rate as a multiple of the optimizer's.
+
+    Example:
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> spec = lx.OptimizerSpec("sgd", lr=0.1, groups={"biases": lx.GroupSpec("bias", lr_scale=2)})
+        >>> [group["lr"] for group in lx.build_optimizer(nn.Linear(2, 1), spec).param_groups]
+        [0.1, 0.2]
     """
 
     params: Patterns | None = None
@@ -129,6 +140,13 @@ class OptimizerSpec(SpecBase):
         clip_norm: The largest norm of this optimizer's gradients.
         clip_value: The largest size of each number in this optimizer's gradients.
         schedules: Curves for other numbers than the rate, keyed by `weight_decay`, `momentum`, `beta1` and so on.
+
+    Example:
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> optimizer = lx.build_optimizer(nn.Linear(2, 1), lx.OptimizerSpec("adamw", weight_decay=0.1, no_decay=True))
+        >>> [group["weight_decay"] for group in optimizer.param_groups]
+        [0.1, 0.0]
     """
 
     name: Name
@@ -188,6 +206,10 @@ class LossSpec(SpecBase):
         scale: A factor on the loss.
         terms: For `sum`, the labelled losses to add.
         options: Any other argument of the loss.
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> loss = lx.build_loss(lx.LossSpec("cross_entropy", options={"label_smoothing": 0.1}))
     """
 
     name: Name
@@ -203,6 +225,10 @@ class MetricSpec(SpecBase):
     Args:
         name: One of `lx.names("metric")`.
         options: Any argument of the metric.
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> metric = lx.build_metric(lx.MetricSpec("f1_score", options={"average": "macro"}))
     """
 
     name: Name
@@ -221,6 +247,11 @@ class InitializerSpec(SpecBase):
         options: Any other argument of the initializer.
         per_gate: Draws each gate of an LSTM or a GRU as a matrix of its own.
         forget_bias: The bias of an LSTM's forget gate.
+
+    Example:
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> layer = lx.initialize(nn.Linear(2, 1), lx.InitializerSpec("he_normal", bias="keep", seed=0))
     """
 
     name: Name

@@ -100,8 +100,14 @@ registry.define("activation", nn.Module, _ACTIVATIONS)
 def build_activation(spec: str | Mapping[str, Any] | Callable[..., Any] | None, **options: Any) -> nn.Module:
     """Return the activation that `spec` names, with torch's defaults. None, `linear` and `none` are the identity.
 
-    >>> build_activation("Leaky ReLU", negative_slope=0.2)
-    LeakyReLU(negative_slope=0.2)
+    Args:
+        spec: A name from `lx.names("activation")`, a mapping with `name`, or a class, function or module.
+        **options: Its options, over those in `spec`.
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> lx.build_activation("Leaky ReLU", negative_slope=0.2)
+        LeakyReLU(negative_slope=0.2)
     """
     checked = read_spec("activation", "linear" if spec is None else spec, "activation", overrides=options)
     target = checked.target

@@ -14,7 +14,7 @@ from lightning_extras.config.devices import device_with_float64
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import Names, parameter_names, read_patterns, select
 from lightning_extras.config.specs import ResolvedSpec, check_options, describe, is_labelled, read_config, read_spec
-from lightning_extras.config.spellings import explaining_spellings
+from lightning_extras.config.type_keys import explaining_spellings
 from lightning_extras.config.types import InitializerSpec
 from lightning_extras.config.values import flag, integer, number, read_numbers
 from lightning_extras.layers.initializers import uses_keras_fans
@@ -81,8 +81,13 @@ def initialize(
         forget_bias: The bias of an LSTM's forget gate, such as 1.
         **options: Options of the initializer.
 
-    >>> initialize(torch.empty(2), "constant", value=0.5)
-    tensor([0.5000, 0.5000])
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> net = lx.initialize(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), "he_normal")
+        >>> lx.initialize(torch.empty(2), "constant", value=0.5)
+        tensor([0.5000, 0.5000])
     """
     if not isinstance(module_or_tensor, nn.Module | Tensor):
         raise ValueError(f"initialize: got a {type(module_or_tensor).__name__}. Pass a module or a tensor.")

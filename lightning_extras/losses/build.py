@@ -1,7 +1,6 @@
 """Losses by name."""
 
 import functools
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from lightning_extras.config import registry, specs
 from lightning_extras.config.errors import shown
 from lightning_extras.config.specs import ResolvedSpec, is_factory, name_of, snake_case
-from lightning_extras.losses import classification, distance, structured
+from lightning_extras.losses import binary, classification, distance, structured
 from lightning_extras.losses.adapters import TORCH_LOSSES, adapt
 from lightning_extras.losses.base import Loss, as_class_weights
 from lightning_extras.losses.function import Function
@@ -66,9 +65,12 @@ def build_loss(spec: Spec, **options: Any) -> nn.Module:
         spec: A name from `lx.names("loss")`, a mapping with `name`, or a class, function or module.
         **options: The loss's options, over those in `spec`.
 
-    >>> import torch
-    >>> build_loss("mse", scale=0.5)(torch.tensor([[1.0], [3.0]]), torch.tensor([1.0, 1.0]))
-    tensor(1.)
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> loss = lx.build_loss("mse", scale=0.5)
+        >>> loss(torch.tensor([[1.0], [3.0]]), torch.tensor([1.0, 1.0]))
+        tensor(1.)
     """
     return make_loss(specs.read_spec("loss", spec, "loss", overrides=options))
 
@@ -105,7 +107,7 @@ def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
         accepted = {}
     # `scale` is always ours, and `whole` unless the target names it. One that takes any keyword gets all the others.
     if accepted is None:
-        extra = {"scale"} if _names_argument(spec.target, "whole") else {"scale", "whole"}
+        extra = {"scale"} if "whole" in specs.named_arguments(spec.target) else {"scale", "whole"}
     else:
         extra = options.keys() - (accepted.keys() - {"scale"})
     own = {key: options.pop(key) for key in list(options) if key not in extra}
@@ -128,13 +130,6 @@ def _call_factory(spec: ResolvedSpec, options: dict[str, Any]) -> Any:
     return built
 
 
-def _names_argument(target: Any, name: str) -> bool:
-    try:
-        return name in inspect.signature(target).parameters
-    except ValueError:  # written in C, without a signature
-        return False
-
-
 def _terms(terms: Any, config_path: str) -> dict[str, Loss]:
     if not specs.is_labelled(terms) or not terms:
         raise ValueError(
@@ -148,9 +143,9 @@ def _elementwise(formula: distance.Formula) -> registry.Factory:
 
 
 _KERAS: dict[str, registry.Factory] = {
-    "binary_crossentropy bce": classification.BinaryCrossentropy,
-    "bce_with_logits binary_crossentropy_with_logits": classification.BinaryCrossentropyWithLogits,
-    "binary_focal_crossentropy": classification.BinaryFocal,
+    "binary_crossentropy bce": binary.BinaryCrossentropy,
+    "bce_with_logits binary_crossentropy_with_logits": binary.BinaryCrossentropyWithLogits,
+    "binary_focal_crossentropy": binary.BinaryFocal,
     "categorical_crossentropy sparse_categorical_crossentropy": classification.CategoricalCrossentropy,
     "categorical_focal_crossentropy sparse_categorical_focal_crossentropy": classification.CategoricalFocal,
     "categorical_generalized_cross_entropy": classification.GeneralizedCrossEntropy,

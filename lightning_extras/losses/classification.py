@@ -1,14 +1,12 @@
-"""The cross-entropies, and the other losses that score classes position by position."""
+"""The cross-entropies, and the other losses of a row of class scores."""
 
-import warnings
-
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_extras.config.errors import shown
-from lightning_extras.config.values import flag, number
+from lightning_extras.config.values import number
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_class_weights, safe_mean
+from lightning_extras.losses.binary import binary_costs, binary_focal, read_smoothing, smoothed
 from lightning_extras.losses.large_logits import RowCosts, is_large, row_costs
 from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import TensorLike, upcast, wide_type
@@ -66,22 +64,6 @@ def _expectation(costs: Tensor, batch: ClassBatch, smoothing: float) -> Tensor:
     return values * (1 - smoothing) + costs.mean(-1) * smoothing if smoothing else values
 
 
-def _binary_costs(scores: Tensor, from_logits: bool | None) -> tuple[Tensor, Tensor]:
-    """Return minus the log-probability of yes, and of no."""
-    if from_logits:
-        return -F.logsigmoid(scores), -F.logsigmoid(-scores)
-    scores = scores.clamp(EPSILON, 1 - EPSILON)
-    return -scores.log(), -(1 - scores).log()
-
-
-def _smooth(target: Tensor, smoothing: float) -> Tensor:
-    return target * (1 - smoothing) + smoothing / 2 if smoothing else target
-
-
-def _read_smoothing(value: float) -> float:
-    return number(value, "label_smoothing", minimum=0, maximum=1)
-
-
 class CategoricalCrossentropy(_MulticlassLoss):
     """`F.cross_entropy`: labels are averaged by their class weights, one-hot rows by their count.
 
@@ -95,7 +77,7 @@ class CategoricalCrossentropy(_MulticlassLoss):
 
     def __init__(self, weight: TensorLike = None, label_smoothing: float = 0.0, *, z_loss: float = 0.0) -> None:
         super().__init__()
-        self.label_smoothing, self.z_loss = _read_smoothing(label_smoothing), number(z_loss, "z_loss", minimum=0)
+        self.label_smoothing, self.z_loss = read_smoothing(label_smoothing), number(z_loss, "z_loss", minimum=0)
         self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
 
     def cast_outputs(self, outputs: Tensor) -> Tensor:
@@ -161,8 +143,8 @@ class CategoricalCrossentropy(_MulticlassLoss):
         weight = None if self.weight is None else self.class_factors(self.weight, batch, "weight")
         counts: Tensor | None
         if batch.kind == "binary":
-            yes, no = _binary_costs(batch.scores, self.format.from_logits)
-            target = _smooth(batch.targets, self.label_smoothing)
+            yes, no = binary_costs(batch.scores, self.format.from_logits)
+            target = smoothed(batch.targets, self.label_smoothing)
             if weight is None:
                 return UnreducedLoss(target * yes + (1 - target) * no, batch.mask)
             counts = weight[1] * batch.targets + weight[0] * (1 - batch.targets)
@@ -202,7 +184,7 @@ class CategoricalFocal(_MulticlassLoss):
 
     def __init__(self, alpha: TensorLike = 0.25, gamma: float = 2.0, label_smoothing: float = 0.0) -> None:
         super().__init__()
-        self.gamma, self.label_smoothing = number(gamma, "gamma", minimum=0), _read_smoothing(label_smoothing)
+        self.gamma, self.label_smoothing = number(gamma, "gamma", minimum=0), read_smoothing(label_smoothing)
         self.register_buffer("alpha", as_class_weights(alpha, "alpha"), persistent=False)
 
     def per_position(self, batch: ClassBatch) -> Tensor:
@@ -249,106 +231,6 @@ class CategoricalHinge(_MulticlassLoss):
         return (1 + best_other - (batch.scores * rows).sum(-1)).relu()
 
 
-class BinaryCrossentropy(Loss):
-    """Cross-entropy of each score against a yes/no target. `weight` and `pos_weight` are torch's.
-
-    A flat list of them runs along the class axis, where torch would take the last axis.
-    """
-
-    extra_options = (*Loss.extra_options, "from_logits", "class_dim")
-    default_format = OutputFormat("loss", from_logits=False, multilabel=True, has_classes=True)
-    averages_last_axis = True
-    weight: Tensor | None
-    pos_weight: Tensor | None
-
-    def __init__(self, label_smoothing: float = 0.0, weight: TensorLike = None, pos_weight: TensorLike = None) -> None:
-        super().__init__()
-        self.label_smoothing = _read_smoothing(label_smoothing)
-        self.register_buffer("weight", as_class_weights(weight, "weight"), persistent=False)
-        self.register_buffer("pos_weight", as_class_weights(pos_weight, "pos_weight"), persistent=False)
-
-    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.format.binary(outputs, targets, mask).fill_masked()
-        target = _smooth(batch.targets, self.label_smoothing)
-        if self.format.from_logits and self.pos_weight is None:
-            values = F.binary_cross_entropy_with_logits(batch.scores, target, reduction="none")
-        else:
-            yes, no = _binary_costs(batch.scores, self.format.from_logits)
-            values = target * self._weighted(yes, self.pos_weight, "pos_weight") + (1 - target) * no
-        return UnreducedLoss(self._weighted(values, self.weight, "weight"), batch.mask)
-
-    def _weighted(self, values: Tensor, factors: Tensor | None, option: str) -> Tensor:
-        if factors is None:
-            return values
-        if factors.ndim == 1 and len(factors) > 1 and values.ndim > 2:
-            factors = factors.view(-1, *[1] * (values.ndim - 1 - self._class_axis(values.shape, len(factors), option)))
-        sizes = zip(reversed(factors.shape), reversed(values.shape[1:]), strict=False)
-        if factors.numel() > 1 and (factors.ndim >= values.ndim or any(a not in (1, b) for a, b in sizes)):
-            raise ValueError(
-                f"{self.format.config_path}.{option}: shape {tuple(factors.shape)} doesn't fit outputs of shape "
-                f"{tuple(values.shape)}. Give one number for each column; to weight the positive class use pos_weight."
-            )
-        return values * (factors if factors.numel() > 1 else factors.reshape(())).to(values.dtype)
-
-    def _class_axis(self, shape: torch.Size, classes: int, option: str) -> int:
-        """Return `class_dim`. If that is unset, the first batch sets it to the one axis that has `classes` entries."""
-        last = len(shape) - 1
-        if self.format.class_dim is not None:
-            return self.format.class_dim % len(shape)
-        fitting = [axis for axis in range(1, len(shape)) if shape[axis] == classes]
-        if not fitting:
-            return last  # the caller reports the mismatch
-        if len(fitting) > 1:
-            problem = (
-                f"{self.format.config_path}.{option}: its {classes} numbers fit axis "
-                f"{' or '.join(map(str, fitting))} of outputs of shape {tuple(shape)}."
-            )
-            if len(shape) > 3 or torch.compiler.is_compiling():
-                raise ValueError(f"{problem} Add `options: {{class_dim: ...}}`.")
-            # Any batch of sequences may happen to have as many positions as there are labels.
-            warnings.warn(f"{problem} They go on the last. Add `options: {{class_dim: ...}}`.", stacklevel=2)
-        if not torch.compiler.is_compiling():
-            self.format.class_dim = -1 if fitting[-1] == last else fitting[-1]
-        return fitting[-1]
-
-
-class BinaryCrossentropyWithLogits(BinaryCrossentropy):
-    """Binary cross-entropy that takes logits by default."""
-
-    default_format = OutputFormat("loss", from_logits=True, multilabel=True, has_classes=True)
-
-
-class BinaryFocal(Loss):
-    """Binary cross-entropy times `(1 - p) ** gamma`, and with `apply_class_balancing` times `alpha` or `1 - alpha`."""
-
-    extra_options = (*Loss.extra_options, "from_logits")
-    default_format = BinaryCrossentropy.default_format
-    averages_last_axis = True
-
-    def __init__(
-        self, apply_class_balancing: bool = False, alpha: float = 0.25, gamma: float = 2.0, label_smoothing: float = 0.0
-    ) -> None:
-        super().__init__()
-        self.balanced = flag(apply_class_balancing, "apply_class_balancing")
-        self.alpha, self.gamma = number(alpha, "alpha", minimum=0, maximum=1), number(gamma, "gamma", minimum=0)
-        self.label_smoothing = _read_smoothing(label_smoothing)
-
-    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
-        batch = self.format.binary(outputs, targets, mask).fill_masked()
-        alpha = self.alpha if self.balanced else None
-        return UnreducedLoss(_binary_focal(batch, self.format, alpha, self.gamma, self.label_smoothing), batch.mask)
-
-
-def _binary_focal(
-    batch: ClassBatch, output_format: OutputFormat, alpha: float | None, gamma: float, smoothing: float
-) -> Tensor:
-    target, probs = _smooth(batch.targets, smoothing), output_format.probabilities(batch)
-    yes, no = _binary_costs(batch.scores, output_format.from_logits)
-    error = torch.lerp(probs, 1 - probs, target).clamp(min=EPSILON)
-    values = error**gamma * (target * yes + (1 - target) * no)
-    return values if alpha is None else values * (target * alpha + (1 - target) * (1 - alpha))
-
-
 class Focal(CategoricalFocal):
     """The binary or the categorical focal loss, by shape. Without `alpha`, each has its own default.
 
@@ -376,4 +258,4 @@ class Focal(CategoricalFocal):
                 f"{self.format.config_path}.alpha: {shown(alpha)} doesn't fit yes/no targets. "
                 "Give the positive class's weight, as one number from 0 to 1."
             )
-        return _binary_focal(batch, self.format, alpha, self.gamma, self.label_smoothing)
+        return binary_focal(batch, self.format, alpha, self.gamma, self.label_smoothing)

@@ -24,11 +24,14 @@ class LossesContainer:
         loss_weights: The factor of each output's loss in the total, in the same forms.
         output_names: Names for outputs that are a tensor, a list or a tuple.
 
-    >>> losses = LossesContainer({"a": "mse", "b": "mae"}, loss_weights={"b": 10})
-    >>> losses({"a": torch.full((4,), 2.0), "b": torch.ones(4)}, torch.zeros(4))
-    tensor(14.)
-    >>> losses.compute()
-    {'loss': tensor(14.), 'a_loss': tensor(4.), 'b_loss': tensor(1.)}
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> losses = lx.LossesContainer({"a": "mse", "b": "mae"}, loss_weights={"b": 10})
+        >>> losses({"a": torch.full((4,), 2.0), "b": torch.ones(4)}, torch.zeros(4))
+        tensor(14.)
+        >>> losses.compute()
+        {'loss': tensor(14.), 'a_loss': tensor(4.), 'b_loss': tensor(1.)}
     """
 
     def __init__(
@@ -45,7 +48,15 @@ class LossesContainer:
         mask: Weights = None,
         regularization_losses: ExtraLosses = None,
     ) -> Tensor | None:
-        """Return the weighted losses plus the regularization terms, or None if there is nothing to add up."""
+        """Return the weighted losses plus the regularization terms, or None if there is nothing to add up.
+
+        Args:
+            outputs: A tensor, or any nest of them.
+            targets: One tensor for every output, or a nest that follows the outputs.
+            sample_weight: Weights for the samples or positions, in the same forms.
+            mask: False where a sample or position counts for nothing, in the same forms.
+            regularization_losses: Terms to add. Those of a mapping are tracked by name.
+        """
         batch = self._tracker.split_batch(outputs, targets, sample_weight, mask)
         loss = self._tracker.evaluate(batch, regularization_losses, batch_size_of((targets, outputs)))
         return None if loss is None else loss.total

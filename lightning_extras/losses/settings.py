@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_extras.config.specs import plain, read_config, read_spec
-from lightning_extras.config.spellings import explaining_spellings
+from lightning_extras.config.type_keys import explaining_spellings
 from lightning_extras.config.values import number
 from lightning_extras.losses.base import Loss
 from lightning_extras.losses.build import make_loss

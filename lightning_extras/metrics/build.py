@@ -37,9 +37,12 @@ def build_metric(spec: Spec, **options: Any) -> Metric:
             metric.
         **options: The metric's options, over those in `spec`.
 
-    >>> import torch
-    >>> build_metric("accuracy", from_logits=True)(torch.tensor([0.3, -2.0, 0.4, 1.0]), torch.tensor([1, 0, 1, 0]))
-    tensor(0.7500)
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> accuracy = lx.build_metric("accuracy", from_logits=True)
+        >>> accuracy(torch.tensor([0.3, -2.0, 0.4, 1.0]), torch.tensor([1, 0, 1, 0]))
+        tensor(0.7500)
     """
     return make_metric(spec, "metric", options)
 

@@ -25,11 +25,13 @@ class MetricsContainer:
         ignore_index: The label whose positions count in no metric, in the same forms.
         class_dim: The class axis, where the shapes leave a doubt, in the same forms.
 
-    >>> import torch
-    >>> metrics = MetricsContainer(["mae"], weighted_metrics=["mae"])
-    >>> metrics.update(torch.tensor([1.0, 3.0]), torch.zeros(2), sample_weight=torch.tensor([3.0, 1.0]))
-    >>> metrics.compute()
-    {'mae': tensor(2.), 'weighted_mae': tensor(1.5000)}
+    Example:
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> metrics = lx.MetricsContainer(["mae"], weighted_metrics=["mae"])
+        >>> metrics.update(torch.tensor([1.0, 3.0]), torch.zeros(2), sample_weight=torch.tensor([3.0, 1.0]))
+        >>> metrics.compute()
+        {'mae': tensor(2.), 'weighted_mae': tensor(1.5000)}
     """
 
     def __init__(
@@ -46,7 +48,14 @@ class MetricsContainer:
         self._tracker = MetricTracker(MetricSettings.read(metrics, weighted_metrics, output_names, **options))
 
     def update(self, outputs: Any, targets: Any, *, sample_weight: Weights = None, mask: Weights = None) -> None:
-        """Add a batch. An output without a target is skipped."""
+        """Add a batch. An output without a target is skipped.
+
+        Args:
+            outputs: A tensor, or any nest of them.
+            targets: One tensor for every output, or a nest that follows the outputs.
+            sample_weight: Weights for the samples or positions, in the same forms. Only weighted metrics use them.
+            mask: False where a sample or position counts for nothing, in the same forms.
+        """
         self._tracker.update(self._tracker.split_batch(outputs, targets, sample_weight, mask))
 
     def compute(self) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_extras.config.limits import checked_copy
 from lightning_extras.config.nests import map_leaves
 from lightning_extras.config.specs import is_labelled, plain, read_config
-from lightning_extras.config.spellings import explaining_spellings
+from lightning_extras.config.type_keys import explaining_spellings
 from lightning_extras.config.values import flag
 from lightning_extras.metrics.adapters import TorchmetricsAdapter
 from lightning_extras.metrics.base import OutputMetric

@@ -24,7 +24,26 @@ from lightning_extras.outputs.structure import batch_size_of
 
 
 class AlternatingMixin(OptimizerMixin, EpochLogging):
-    """`OptimizerMixin` for GANs and architecture search. Write `phase_loss`, and the Trainer does the rest."""
+    """`OptimizerMixin` for GANs and architecture search. Write `phase_loss`, and the Trainer does the rest.
+
+    Example:
+        >>> import lightning as L
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> class Gan(lx.AlternatingMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.generator, self.critic = nn.Linear(2, 2), nn.Linear(2, 1)
+        ...         self.set_optimizer({"critic": {"name": "adam", "params": "critic.*"}, "generator": "adam"})
+        ...         self.set_phases(["critic", "generator"])
+        ...
+        ...     def phase_loss(self, phase, real):
+        ...         fake = self.critic(self.generator(torch.randn_like(real))).mean()
+        ...         return -fake if phase == "generator" else fake - self.critic(real).mean()
+        >>> trainer = L.Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Gan(), torch.utils.data.DataLoader(torch.randn(8, 2), batch_size=4))
+    """
 
     _lx_phases: Phases | None = None
     _lx_without_gradient: frozenset[tuple[str, str]] = frozenset()  # the phases and terms that it has warned of
@@ -50,6 +69,10 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
 
         Named terms are added up, and each is logged as `train_<phase>_<name>`. With None, the batch adds nothing to
         the phase's update, and a turn that has no loss at all makes none.
+
+        Args:
+            phase: The label of the optimizer whose turn it is.
+            batch: The batch, as `training_step` would get it.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method phase_loss(self, phase, batch).")
 

@@ -9,7 +9,19 @@ from lightning_extras.mixins._hooks import check_order
 
 
 class InitializerMixin:
-    """Initializes layers where they are built, and never from a hook, so that it can't overwrite loaded weights."""
+    """Initializes layers where they are built, and never from a hook, so that it can't overwrite loaded weights.
+
+    Example:
+        >>> import lightning as L
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> class Net(lx.InitializerMixin, L.LightningModule):
+        ...     def __init__(self, init="he_normal"):
+        ...         super().__init__()
+        ...         self.net = self.initialize(nn.Linear(2, 1), init)
+        >>> Net("ones").net.weight.tolist()
+        [[1.0, 1.0]]
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -21,5 +33,11 @@ class InitializerMixin:
         config: str | InitializerSpec | Mapping[str, Any] | Callable[..., Any] | None,
         **options: Any,
     ) -> Target:
-        """Initialize `module` in place, as `lx.initialize` does, and return it."""
+        """Initialize `module` in place, as `lx.initialize` does, and return it.
+
+        Args:
+            module: A module or a tensor.
+            config: An initializer spec, a mapping of labels to specs, or None to change nothing.
+            **options: The keywords of `lx.initialize`.
+        """
         return initialize(module, config, **options)

@@ -21,7 +21,23 @@ from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_
 
 
 class LossMixin(EpochLogging):
-    """Adds `set_loss` and `compute_loss`, and logs `train_loss`, `val_loss` and `test_loss` for each epoch."""
+    """Adds `set_loss` and `compute_loss`, and logs `train_loss`, `val_loss` and `test_loss` for each epoch.
+
+    Example:
+        >>> import lightning as L
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> class Net(lx.LossMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = nn.Linear(4, 3)
+        ...         self.set_loss({"name": "cross_entropy", "label_smoothing": 0.1})
+        ...
+        ...     def training_step(self, batch):
+        ...         return self.compute_loss(self.net(batch[0]), batch[1])
+        >>> Net().training_step((torch.randn(2, 4), torch.tensor([0, 2]))).backward()
+    """
 
     _lx_normalize = "update"
 

@@ -14,7 +14,23 @@ from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 
 
 class MetricsMixin(EpochLogging):
-    """Adds `set_metrics` and `update_metrics`, and logs `train_<name>`, `val_<name>` and `test_<name>` each epoch."""
+    """Adds `set_metrics` and `update_metrics`, and logs `train_<name>`, `val_<name>` and `test_<name>` each epoch.
+
+    Example:
+        >>> import lightning as L
+        >>> import torch
+        >>> import lightning_extras as lx
+        >>> class Net(lx.MetricsMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.set_metrics(["mae"])
+        ...
+        ...     def validation_step(self, batch):
+        ...         self.update_metrics(2 * batch[0], batch[1])
+        >>> data = torch.utils.data.DataLoader([(torch.ones(1), torch.zeros(1))])
+        >>> L.Trainer(enable_progress_bar=False).validate(Net(), data, verbose=False)
+        [{'val_mae': 2.0}]
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -66,7 +82,14 @@ class MetricsMixin(EpochLogging):
     def update_metrics(
         self, outputs: Any, targets: Any, *, sample_weight: Weights = None, mask: Weights = None
     ) -> None:
-        """Add a batch to the epoch's metrics. Outside of a training, validation or test step it does nothing."""
+        """Add a batch to the epoch's metrics. Outside of a training, validation or test step it does nothing.
+
+        Args:
+            outputs: A tensor, or any nest of them.
+            targets: One tensor for every output, or a nest that follows the outputs.
+            sample_weight: Weights for the samples or positions, in the same forms. Only weighted metrics use them.
+            mask: False where a sample or position counts for nothing, in the same forms.
+        """
         if self._lx_metrics is NO_METRICS and not self._lx_stage_metrics:
             raise ValueError(f"{type(self).__name__}: no metrics are set. Call self.set_metrics(...) in __init__.")
         if (stage := stage_in_step(self)) is None or metrics_of(self, stage.stage).is_empty:

@@ -24,7 +24,22 @@ from lightning_extras.optim.to_lightning import as_one_optimizer, for_automatic_
 
 
 class OptimizerMixin:
-    """Builds one optimizer or several, with their groups and schedules, and trains them without a manual loop."""
+    """Builds one optimizer or several, with their groups and schedules, and trains them without a manual loop.
+
+    Example:
+        >>> import lightning as L
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> class Net(lx.OptimizerMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = nn.Linear(4, 3)
+        ...         self.set_optimizer({"name": "adamw", "lr": 0.01, "no_decay": True, "scheduler": "cosine"})
+        >>> print(Net().optimizer_plan())
+        group             optimizer  tensors  parameters  lr    weight_decay  schedule
+        default           AdamW      1        12          0.01  0.01          cosine per step
+        default/no_decay  AdamW      1        3           0.01  0             cosine per step
+    """
 
     _lx_optimizer_setups: dict[str, OptimizerSetup] | None = None
     _lx_optimizer_config: dict[str, dict[str, Any]] | None = None  # `AutoResume` compares this between runs

@@ -21,9 +21,31 @@ from lightning_extras.outputs.structure import OutputBatch, batch_size_of
 
 
 class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin):
-    """All four mixins, and the steps for batches `(x, y)`.
+    """All steps of a model that learns from batches `(x, y)`, with its optimizers, losses and metrics by name.
 
-    For other batches or models, override `unpack_batch`, `forward_batch` or `extra_losses`.
+    It includes `OptimizerMixin`, `InitializerMixin`, `LossMixin` and `MetricsMixin`. For other batches or models,
+    override `unpack_batch`, `forward_batch` or `extra_losses`. Every mixin goes before `LightningModule`.
+
+    Example:
+        >>> import lightning as L
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> class Net(lx.SupervisedMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = nn.Linear(4, 3)
+        ...         self.set_optimizer("adamw")
+        ...         self.set_loss("cross_entropy")
+        ...         self.set_metrics(["accuracy"])
+        ...
+        ...     def forward(self, x):
+        ...         return self.net(x)
+        >>> data = torch.utils.data.DataLoader([(torch.randn(4), 2)] * 8, batch_size=4)
+        >>> trainer = L.Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Net(), data, data)
+        >>> sorted(name for name in trainer.callback_metrics if name.startswith("val"))
+        ['val_accuracy', 'val_loss']
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

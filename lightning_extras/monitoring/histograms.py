@@ -41,6 +41,14 @@ def write_histograms(
         weights: Write the weights.
         gradients: Write the gradients.
         max_samples: The most values of a tensor that shape its bars, or None for all. Statistics use all.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> from torch.utils.tensorboard import SummaryWriter
+        >>> with SummaryWriter("runs/plain") as writer:
+        ...     lx.write_histograms(writer, nn.Linear(8, 2), step=0)
     """
     max_samples = check_settings("write_histograms", weights, gradients, max_samples)
     tensors: dict[str, Tensor] = {}

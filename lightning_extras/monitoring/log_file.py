@@ -43,6 +43,15 @@ def setup_logging(dirpath: str | os.PathLike[str]) -> None:
     """Send Python's logging, from INFO up, to the console and to `log.txt` in a local folder.
 
     A second call switches to the new folder, and no line is logged twice. Other handlers stay.
+
+    Args:
+        dirpath: The folder. It is created if need be.
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> import logging
+        >>> lx.setup_logging("runs/first")
+        >>> logging.getLogger("data").info("read 1,797 images")
     """
     if dirpath != "" and "://" in values.folder(dirpath, "setup_logging: dirpath"):
         raise ValueError(

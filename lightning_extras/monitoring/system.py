@@ -10,7 +10,13 @@ import torch
 
 
 def system_info() -> dict[str, Any]:
-    """Return the host, platform, processor, cores, memory, accelerators and versions, without any network look-up."""
+    """Return the host, platform, processor, cores, memory, accelerators and versions, without any network look-up.
+
+    Example:
+        >>> import lightning_extras as lx
+        >>> list(lx.system_info()["versions"])
+        ['python', 'torch', 'lightning', 'torchmetrics', 'lightning_extras']
+    """
     return {
         "host": platform.node(),
         "platform": platform.platform(),

@@ -24,10 +24,18 @@ from lightning_extras.timing.run_length import RunLength, UpdateBudget
 class MultiOptim:
     """Several optimizers, each with its scheduler, that train disjoint parameters from one loss.
 
-    >>> config = {"matrix": {"name": "sgd", "lr": 0.1, "params": "weight"}, "rest": "adam"}
-    >>> multi = MultiOptim.from_config(nn.Linear(2, 1), config)
-    >>> len(multi), multi.get_lr(0, 0)
-    (2, 0.1)
+    Args:
+        pairs: The optimizers, each in an `OptimSched`.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> model = nn.Linear(2, 1)
+        >>> multi = lx.MultiOptim.from_config(model, {"matrix": {"name": "sgd", "params": "weight"}, "rest": "adam"})
+        >>> model(torch.ones(2)).backward()
+        >>> multi.step()
+        >>> multi.zero_grad()
     """
 
     def __init__(self, pairs: Iterable[OptimSched] = ()) -> None:
@@ -45,9 +53,14 @@ class MultiOptim:
         steps_per_epoch: int | None = None,
         trainable_only: bool = True,
     ) -> MultiOptim:
-        """Build the optimizers and schedules of an `OptimizerConfig`.
+        """Build the optimizers and schedules of a config, as `set_optimizer` takes it.
 
-        Schedules that depend on the run's length need `total_steps`, and durations in epochs `steps_per_epoch`.
+        Args:
+            model: The module to train.
+            config: An optimizer spec, or a mapping of labels to them.
+            total_steps: The run's length, for schedules that depend on it.
+            steps_per_epoch: The length of an epoch, for durations in epochs.
+            trainable_only: Leave out frozen parameters.
         """
         steps, batches = _count(total_steps, "total_steps"), _count(steps_per_epoch, "steps_per_epoch")
         budget = UpdateBudget(RunLength(batches=batches, max_steps=steps))
@@ -93,8 +106,9 @@ class MultiOptim:
     def step(self, closure: Callable[[], Any] | None = None, *, metric: Metric = None) -> None:
         """Step each optimizer, and then its per-step scheduler.
 
-        `closure` is evaluated before the first optimizer's step, and by optimizers that need it, such as LBFGS.
-        `metric` is for a per-step plateau scheduler.
+        Args:
+            closure: It is evaluated before the first optimizer's step, and by optimizers that need it, such as LBFGS.
+            metric: The value that a per-step plateau scheduler watches.
         """
         self._require_metric(metric, on_epoch=False)
         steps = ClosureSteps(closure)
@@ -103,7 +117,12 @@ class MultiOptim:
             after_update(pair, metric)
 
     def epoch(self, epoch: int | None = None, *, metric: Metric = None) -> None:
-        """Step the per-epoch schedulers: once, or until they stand at `epoch`. `metric` is for plateau schedulers."""
+        """Step the per-epoch schedulers.
+
+        Args:
+            epoch: Step them until they stand at this epoch. The default is one step.
+            metric: The value that a plateau scheduler watches.
+        """
         self._require_metric(metric, on_epoch=True)
         due = [
             (pair, 1 if epoch is None or needs_metric(pair.sched) else epoch - pair.sched.last_epoch)

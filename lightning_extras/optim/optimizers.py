@@ -12,7 +12,7 @@ from lightning_extras.config.errors import shown
 from lightning_extras.config.limits import checked_copy
 from lightning_extras.config.patterns import Names, clean_name, parameter_names
 from lightning_extras.config.specs import describe, is_labelled, read_config
-from lightning_extras.config.spellings import advice_on_spelling
+from lightning_extras.config.type_keys import advice_on_spelling
 from lightning_extras.optim.factories import TORCH_CLASSES, construct, is_built
 from lightning_extras.optim.fusing import fuse_where_safe
 from lightning_extras.optim.group_values import Group
@@ -40,8 +40,12 @@ def build_optimizer(
         trainable_only: Leave out frozen parameters.
         **options: Fields and options, which win over the spec's.
 
-    >>> type(build_optimizer(nn.Linear(2, 1), "RMSProp", lr="1e-3")).__name__
-    'RMSprop'
+    Example:
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> optimizer = lx.build_optimizer(nn.Linear(2, 1), "RMSProp", lr=1e-3)
+        >>> type(optimizer)
+        <class 'torch.optim.rmsprop.RMSprop'>
     """
     config = read_config("optimizer", spec, "optimizer")
     if is_labelled(config) and any(isinstance(item, dict) for item in config.values()):

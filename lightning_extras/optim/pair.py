@@ -21,6 +21,15 @@ class OptimSched:
         sched: A scheduler of that optimizer.
         sched_on_epoch: Step the scheduler after each epoch, not after each update.
         monitor: The logged value that a plateau scheduler watches under Lightning.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> import lightning_extras as lx
+        >>> sgd = torch.optim.SGD(nn.Linear(2, 1).parameters(), lr=0.1)
+        >>> pair = lx.OptimSched(sgd, torch.optim.lr_scheduler.StepLR(sgd, 30), sched_on_epoch=True)
+        >>> lx.MultiOptim([pair]).get_lr(0, 0)
+        0.1
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from lightning_extras.config import specs
 from lightning_extras.config.errors import shown
 from lightning_extras.config.nests import to_builtins
 from lightning_extras.config.specs import ResolvedSpec, describe
-from lightning_extras.config.spellings import explaining_spellings
+from lightning_extras.config.type_keys import explaining_spellings
 from lightning_extras.config.types import OPTIMIZER_ONLY, OptimizerSpec, not_in_a_group
 from lightning_extras.config.values import number, read_numbers
 from lightning_extras.optim.clipping import Clipping

@@ -12,7 +12,7 @@ from lightning_extras.config.errors import shown, suggest
 from lightning_extras.config.limits import checked_list
 from lightning_extras.config.nests import is_sequence
 from lightning_extras.config.specs import is_labelled
-from lightning_extras.config.spellings import TYPE_KEYS
+from lightning_extras.config.type_keys import TYPE_KEYS
 from lightning_extras.config.types import SpecBase
 from lightning_extras.outputs.shapes import TensorLike
 

@@ -131,9 +131,10 @@ class ResumeController:
             self._sources.validation_log_steps = self._restorer.validation_log_steps
             patches.callback(self._restorer.close)
         if self._settings.exact:
-            seed = self._restorer.seed if self._restorer else None
-            if seed is None:
-                seed = int(torch.randint(2**62, (), device="cpu"))
+            # A resume draws too, so that a `train_dataloader` hook gets the random numbers that it got at first.
+            seed = int(torch.randint(2**62, (), device="cpu"))
+            if self._restorer is not None and self._restorer.seed is not None:
+                seed = self._restorer.seed
             self._sources.loaders = ResumableLoaders(trainer, seed)
             patches.enter_context(self._sources.loaders.installed())
         if self._restorer is not None:

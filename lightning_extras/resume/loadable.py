@@ -45,15 +45,19 @@ def _parts(checkpoint: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
 
 
 def _refused_class(part: Any) -> str | None:
-    """Save and load all of `part` but its tensors. If the load fails, return the name of a class that is at fault."""
-    file = io.BytesIO()
+    """Return the name of a class in `part` that would fail its load, or None."""
     try:
-        torch.save(copy_nest(lambda leaf: None if isinstance(leaf, torch.Tensor) else leaf, part), file)
-    except (pickle.PicklingError, AttributeError, TypeError):  # the save itself will say so
-        return None
-    try:
-        torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+        save_and_load(copy_nest(lambda leaf: None if isinstance(leaf, torch.Tensor) else leaf, part))
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (?:\S+\.)?(\w+)", str(error))
         return named[1] if named else type(part).__name__
+    except (pickle.PicklingError, AttributeError, TypeError):  # the save itself will say so
+        return None
     return None
+
+
+def save_and_load(value: Any, *, weights_only: bool | None = None) -> None:
+    """Take a value through torch's format in memory, and raise what a checkpoint that holds it would."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=weights_only)

@@ -1,7 +1,6 @@
 """Save and restore the samplers and datasets of a train loader that have a `state_dict`."""
 
 import copy
-import io
 import itertools
 import pickle
 from typing import Any
@@ -12,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import Dataset, IterableDataset
 
 from lightning_extras.config.nests import copy_nest, is_same
+from lightning_extras.resume.loadable import save_and_load
 from lightning_extras.resume.loader_kinds import has_plain_state, is_stateful, length_of, parts_of
 
 _NUMPY = "lx_numpy"
@@ -47,10 +47,8 @@ def unpack(state: Any) -> Any:
 
 def can_be_stored(part: Any) -> bool:
     """Return whether a checkpoint with this object's state would open safely, and warn if not."""
-    file = io.BytesIO()
     try:
-        torch.save(pack(part.state_dict()), file)
-        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+        save_and_load(pack(part.state_dict()), weights_only=True)
     except (pickle.PickleError, TypeError, AttributeError, NotImplementedError):
         rank_zero_warn(
             f"AutoResume: the state of {type(part).__name__} is not saved, so a resume may not be exact. Its "

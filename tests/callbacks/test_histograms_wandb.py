@@ -66,8 +66,6 @@ def test_under_ddp_one_run_gets_them():
 @pytest.mark.in_child
 def test_on_the_simulated_accelerator():
     install("mps")
-    trainer = make_device_trainer(
-        max_steps=1, callbacks=[lx.Histograms()], logger=offline_logger(pytest.MonkeyPatch())
-    )
+    trainer = make_device_trainer(max_steps=1, callbacks=[lx.Histograms()], logger=offline_logger(pytest.MonkeyPatch()))
     trainer.fit(model := supervised(L.LightningModule), loader())
     assert_agrees_with_numpy(wandb_histograms()["Net/net/0/weight"][1], model.net[0].weight)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lightning as L
 import pytest
+from lightning.pytorch.demos import BoringModel
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
@@ -120,3 +121,15 @@ def test_a_function_that_catches_errors_does_not_see_the_interruption():
 def test_bad_input_is_refused(fit, steps, message):
     with pytest.raises(ValueError, match=f"check_resume: .*{message}"):
         lx.check_resume(fit, steps)
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_data_that_the_loader_hook_draws_is_the_same_after_a_resume(sanity_steps):
+    def fit(callbacks):
+        L.seed_everything(0)
+        trainer = make_trainer(
+            max_epochs=2, limit_train_batches=3, num_sanity_val_steps=sanity_steps, callbacks=callbacks
+        )
+        trainer.fit(BoringModel())  # its `train_dataloader` calls torch.randn
+
+    lx.check_resume(fit, steps=[2, 3])
