@@ -254,7 +254,7 @@ def test_step_decay_refuses_an_optimizer_without_a_rate():
 
 
 def test_a_state_that_a_resume_would_refuse_is_reported_at_the_first_save():
-    with pytest.warns(UserWarning, match=r"holds a LMONorm.*weights_only=False"):
+    with pytest.warns(UserWarning, match=r"(?s)holds a LMONorm.*weights_only=False"):
         fit({"name": po.SCION}, lx.AutoResume("run", 3), resuming.At(5))
     model = Net({"name": po.SCION})
     make_trainer(max_epochs=2, callbacks=[lx.AutoResume("run", 3)]).fit(model, loader(), loader(), weights_only=False)
