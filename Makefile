@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Python compiles each module at its first import, and must be allowed to keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick gpu lint
+.PHONY: demo test quick gpu lint docs
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py fit --config examples/digits.yaml
@@ -29,6 +29,10 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Any warning fails, such as that for a broken link. All pages are read anew, since a cached one would not warn again.
+docs: .venv/.dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs site
 
 # The tests load only timm's schedulers. It lies apart, since transformers would import it, and it needs torchvision.
 .venv/timm: .venv/.dev

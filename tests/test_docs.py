@@ -1,4 +1,4 @@
-"""The manual's code and YAML. Run as a module, this file rewrites the table of names."""
+"""The manual's code and YAML. Run as a module, this file rewrites the page of names."""
 
 import math
 import re
@@ -15,9 +15,11 @@ import lightning_extras as lx
 from examples.digits import Net
 from lightning_extras.config import registry
 from tests.support import ROOT, make_trainer
+from tests.support.names_page import names_page
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-NAMES = ROOT / "docs/names.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+NAMES, HYDRA = ROOT / "docs/names.md", ROOT / "docs/hydra.md"
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 through_the_cli = pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 
@@ -26,20 +28,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def names_page():
-    head, marker, _ = NAMES.read_text(encoding="utf-8").partition("test_docs`. -->\n")
-    rows = [f"| {kind} | {', '.join(f'`{name}`' for name in lx.names(kind))} |\n" for kind in registry.KINDS]
-    return "".join([head, marker, "\n| Kind | Names |\n|---|---|\n", *rows])
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 @pytest.mark.filterwarnings("ignore:AutoResume.*The new optimizer config applies")
-def test_the_code_runs(page, scratch_registry):
+def test_the_code_runs(page, scratch_registry, capsys):
     namespace = {"__name__": "manual"}
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), namespace)
     assert len(namespace) > 2
+    printed = capsys.readouterr().out
+    assert [block for block in blocks(page, "output") if block not in printed] == [], printed
 
 
 def train(model, trainer):
@@ -96,7 +94,7 @@ def check_yaml(text, module=Net):
     assert model or trainer, "the block sets nothing"
     check_callbacks(cli.trainer, trainer.pop("callbacks", []))
     assert config | trainer == {}, "this test has no check for these settings"
-    if "name" not in model.get("optimizer", {}):
+    if not {"name", "class_path"} & model.get("optimizer", {}).keys():
         check_optimizers(cli.model, model.get("optimizer", {}))
     if isinstance(model.get("metrics"), dict) and "name" not in model["metrics"]:
         assert {f"val_{label}" for label in model["metrics"]} <= logged.keys(), "a metric was lost"
@@ -110,7 +108,9 @@ def check_yaml(text, module=Net):
 
 
 @through_the_cli
-@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "yaml")], ids=lambda text: text[:30])
+@pytest.mark.parametrize(
+    "text", [text for page in PAGES if page != HYDRA for text in blocks(page, "yaml")], ids=lambda text: text[:30]
+)
 @pytest.mark.slow
 def test_the_yaml_builds_a_run(text, no_arguments):
     check_yaml(text)
@@ -155,53 +155,67 @@ def test_a_block_that_does_not_reach_the_model_fails(setting, no_arguments):
         check_yaml(f"model: {{{setting}}}", Forgetful)
 
 
+@pytest.mark.parametrize("text", blocks(HYDRA, "yaml"), ids=lambda text: text[:30])
+def test_hydras_yaml_is_that_of_the_app_which_the_tests_run(text):
+    assert text in (ROOT / "examples/hydra_app/conf/config.yaml").read_text(encoding="utf-8")
+
+
 def test_a_callback_with_other_arguments_than_the_blocks_fails():
     entry = {"class_path": "lightning_extras.HealthMonitor", "init_args": {"on_nonfinite": "skip"}}
     with pytest.raises(AssertionError, match="on_nonfinite was lost"):
         check_callbacks(make_trainer(callbacks=lx.HealthMonitor()), [entry])
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @every_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    """As GitHub reads them. `make docs` checks them as the site does."""
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def is_mentioned(name, text):
-    """Whether the text has the name as code: `lx.name`, or a span that is a call of it or, for a class, its name.
-
-    A bare `name` in lower case does not count, since options and keys are written so too.
-    """
-    bare = rf"|`{name}`" if name[0].isupper() else ""
-    return re.search(rf"\b(lx|lightning_extras)\.{name}\b|`{name}\([^`]*\)`{bare}", text) is not None
+@pytest.mark.parametrize("page", [page for page in MANUAL if "limits" in anchors(page)], ids=lambda page: page.name)
+def test_a_page_ends_with_its_limits(page):
+    assert anchors(page)[-1] == "limits"
 
 
-def test_the_manual_mentions_every_public_name():
-    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "CONTRIBUTING.md")
-    assert [name for name in lx.__all__ if not is_mentioned(name, text)] == []
+def test_the_api_reference_has_every_public_name():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^(?:\.\. (?:autoclass|autofunction|data)::| {9}) (\w+)", text, re.MULTILINE)
+    assert sorted(listed) == sorted(lx.__all__)
 
 
-@pytest.mark.parametrize(
-    ("name", "page"),
-    [
-        ("names", "All names are in the table, and in `output_names` and `names`."),
-        ("register", "A registered scheduler can register hooks with `register_hook()`."),
-        ("initialize", "Call `self.initialize(net)` to initialize it."),
-        ("find_latest_epoch", "See `lx.find_latest_epoch_and_step(folder)`."),
-        ("MultiOptim", "See `MultiOptimizer`."),
-        ("Histograms", "## Histograms"),
-    ],
-)
-def test_a_word_or_a_longer_name_is_no_mention(name, page):
-    assert not is_mentioned(name, page)
-    assert is_mentioned(name, f"{page} Use `lx.{name}`.")
+def test_the_recipes_lead_to_every_example():
+    text = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    paths = [path.relative_to(ROOT).as_posix() for path in (ROOT / "examples").rglob("*.py")]
+    assert paths
+    assert [path for path in paths if f"(../{path})" not in text] == []
+
+
+@pytest.mark.parametrize("kind", registry.KINDS)
+def test_the_page_of_names_has_each_name_once(kind):
+    sections = dict(zip(registry.KINDS, names_page().split("\n## ")[1:], strict=True))
+    listed = []
+    for group, cell in re.findall(r"^\| (.+) \| (`.+) \|$", sections[kind], re.MULTILINE):
+        prefixes = re.findall(r"`(\w+)`", group) or [""]
+        listed += [prefix + name for prefix in prefixes for name in re.findall(r"`(\w+)`", cell)]
+    losses = set(lx.names("loss")) if kind == "metric" else set()  # the page lists those above
+    assert len(listed) == len(set(listed))
+    assert set(listed) - losses == set(lx.names(kind)) - losses
 
 
 @pytest.mark.skipif(
     f"torch=={torch.__version__.split('+')[0]}\n" not in (ROOT / "constraints.txt").read_text(),
-    reason="the table lists the pinned torch's classes",
+    reason="the page lists the pinned torch's classes",
 )
-def test_the_table_of_names_is_current():
+def test_the_page_of_names_is_current():
     assert NAMES.read_text(encoding="utf-8") == names_page(), "Run `python -m tests.test_docs`."
 
 

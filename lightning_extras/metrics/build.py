@@ -156,6 +156,7 @@ _TORCHMETRICS = {
     for name in package.__all__
     if not any(word in name for word in _DOWNLOADS)
 }
+_COUNTS = {name: functools.partial(confusion.Confusion, name) for name in confusion.STATISTICS}
 _OURS: dict[str, registry.Factory] = {
     "accuracy acc": means.Accuracy,
     "binary_accuracy": means.BinaryAccuracy,
@@ -164,8 +165,8 @@ _OURS: dict[str, registry.Factory] = {
     "cosine_similarity": Cosine,
     "log_cosh_error": LOSSES["log_cosh"],
     "root_mean_squared_error rmse": _RMSE,
-    "f1": functools.partial(confusion.Confusion, "f1_score"),
-    **{name: functools.partial(confusion.Confusion, name) for name in confusion.STATISTICS},
+    "f1": _COUNTS["f1_score"],
+    **_COUNTS,
     "auc": classification.AUROC,
     "iou mean_iou": classification.JaccardIndex,
     "perplexity": perplexity.Perplexity,

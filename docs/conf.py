@@ -1,0 +1,20 @@
+"""Sphinx's settings for `make docs`."""
+
+from importlib import metadata
+
+project = "lightning_extras"
+release = metadata.version("lightning-extras")
+html_title = f"{project} {release}"
+html_theme = "furo"
+html_show_copyright = False
+html_copy_source = False
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+myst_heading_anchors = 3  # as GitHub spells them, so that a link works in both places
+default_role = "code"  # the docstrings quote code with single backticks
+autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False
+autodoc_preserve_defaults = True
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
+toc_object_entries_show_parents = "hide"
