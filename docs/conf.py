@@ -6,6 +6,8 @@ project = "lightning_extras"
 release = metadata.version("lightning-extras")
 html_title = f"{project} {release}"
 html_theme = "furo"
+html_static_path = ["static"]
+html_css_files = ["style.css"]
 html_show_copyright = False
 html_copy_source = False
 
@@ -16,5 +18,5 @@ autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+autodoc_typehints_description_target = "documented"
 toc_object_entries_show_parents = "hide"

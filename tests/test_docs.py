@@ -202,7 +202,7 @@ def test_the_recipes_lead_to_every_example():
 @pytest.mark.parametrize("kind", registry.KINDS)
 def test_the_page_of_names_has_each_name_once(kind):
     sections = dict(zip(registry.KINDS, names_page().split("\n## ")[1:], strict=True))
-    listed = []
+    listed = re.findall(r"`(\w+)`", sections[kind].split("\n|")[0])  # in the note above the table
     for group, cell in re.findall(r"^\| (.+) \| (`.+) \|$", sections[kind], re.MULTILINE):
         prefixes = re.findall(r"`(\w+)`", group) or [""]
         listed += [prefix + name for prefix in prefixes for name in re.findall(r"`(\w+)`", cell)]

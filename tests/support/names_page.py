@@ -8,8 +8,8 @@ HEAD = """\
 
 <!-- Generated from the registry by `python -m tests.test_docs`. -->
 
-These are the names that a [spec](specs.md) takes. Aliases follow in brackets, and case, `_`, `-` and spaces don't matter.
-`lx.names("loss")` lists a kind, with any names that you or other packages have added.
+These are the names that a [spec](specs.md) takes. Aliases follow in brackets. Case, `_`, `-` and spaces don't
+matter. `lx.names("loss")` lists a kind, with any names that you or other packages have added.
 """
 
 # The names that lead each group. A group's other members, and whatever is in no group, are placed by their module.
@@ -75,7 +75,10 @@ SECTIONS = {
     "optimizer": ("Optimizers", "These are torch's classes. See [Optimizers and schedules](optimizers.md)."),
     "scheduler": ("Schedules", "[Schedules](optimizers.md#schedules) has their formulas and options."),
     "loss": ("Losses", "[Choosing a loss](losses.md) has their outputs, targets and options."),
-    "metric": ("Metrics", "Each loss above is a metric too. See [Choosing a metric](metrics.md)."),
+    "metric": (
+        "Metrics",
+        "See [Choosing a metric](metrics.md). Any loss is one too; `log_cosh_error` is `log_cosh`.",
+    ),
     "initializer": ("Initializers", "See [Initializers and activations](initializers.md)."),
     "activation": ("Activations", "These have torch's defaults and options."),
 }
@@ -100,10 +103,14 @@ def entry(name, names):
     return f"`{name}` ({aliases})" if aliases else f"`{name}`"
 
 
+def cell(entries):
+    """Give long names, and those with aliases, a line each."""
+    return ("<br>" if any(len(text) > 25 or "(" in text for text in entries) else ", ").join(entries)
+
+
 def table(heading, rows):
-    return f"| {heading} | Names |\n|---|---|\n" + "".join(
-        f"| {key} | {', '.join(row)} |\n" for key, row in rows.items()
-    )
+    lines = [f"| {key} | {cell(row)} |\n" for key, row in rows.items()]
+    return f"| {heading} | Names |\n|---|---|\n" + "".join(lines)
 
 
 def by_task(names):
@@ -122,7 +129,6 @@ def section(kind):
     }
     if kind == "metric":
         losses = {factory("loss", name) for name in lx.names("loss")}
-        rows["Values"].append(entry("log_cosh", things[factory("loss", "log_cosh")]))  # it has one more name here
         things = {thing: names for thing, names in things.items() if thing not in losses}
     for_tasks = {names[0] for names in things.values() if names[0].startswith(TASKS)}
     rest = sorted(names for names in things.values() if names[0] not in for_tasks)
