@@ -355,11 +355,12 @@ def test_other_tools_words_still_name_outputs():
 
 
 def test_a_model_that_is_chosen_by_its_own_class_path(capsys):
+    expected = optimizers("--model.optimizer.lr=0.5", text=LIGHTNINGS)
     config = {"class_path": "examples.digits.Net", "init_args": yaml.safe_load(LIGHTNINGS)["model"]}
     Path("config.yaml").write_text(yaml.safe_dump({"model": config}))
     arguments = ["--config=config.yaml", "--model.optimizer.lr=0.5"]
     cli = LightningCLI(args=arguments, run=False, seed_everything_default=0)
-    assert cli.model._lx_optimizer_config == optimizers("--model.optimizer.lr=0.5", text=LIGHTNINGS)
+    assert cli.model._lx_optimizer_config == expected
     with pytest.raises(SystemExit):
         LightningCLI(args=[*arguments, "--model.optimizer.scheduler.warmpu=3"], run=False, seed_everything_default=0)
     assert "Did you mean 'warmup'" in capsys.readouterr().err

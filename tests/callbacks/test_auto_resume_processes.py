@@ -33,7 +33,8 @@ def test_sigterm_to_the_group_saves_and_the_resume_is_exact():
 def test_a_short_fault_campaign():
     counts = ["--kills=2", "--terms=1", "--rank-kills=0", "--outages=0", "--full-disks=1", "--flips=3"]
     output = run_python(ROOT / "benchmarks/faults.py", *counts, "--longest=0.1", "--width=32", "--json")
-    kills, terms, _, _, full_disks, flips = parts = json.loads(output.splitlines()[-1]).values()
+    (report,) = [line for line in output.splitlines() if line.startswith("{")]  # triton may print more at the exit
+    kills, terms, _, _, full_disks, flips = parts = json.loads(report).values()
     assert full_disks["runs"] == 1
     assert (kills["signals"], terms["signals"], terms["exits with 143"], flips["fell back"]) == (2, 1, 1, 3)
     assert [part["wrong weights"] + part["lost runs"] for part in parts] == [0] * 6

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import psutil
@@ -35,7 +36,7 @@ class SlowToPickle:
     def __reduce__(self):
         with LOCK:
             time.sleep(0.5)
-        return int, ()
+        return OrderedDict, ()
 
 
 class Locking(Plain):

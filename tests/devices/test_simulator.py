@@ -34,7 +34,7 @@ def test_what_mps_lacks_fails():
     with pytest.raises(TypeError, match="float64"):
         torch.ones(3, dtype=torch.float64).to(here.device)
     with pytest.raises(NotImplementedError, match="MPS"):
-        torch.geqrf(here[None])
+        torch.mode(here)
     assert here.cpu().double().sum() == 3
 
 

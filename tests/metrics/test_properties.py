@@ -119,7 +119,9 @@ def test_metrics_of_one_class_among_several(seed):
     logits, truth = problem.x, problem.y.astype(int)
     answers, logs = logits.argmax(1), special.log_softmax(logits, 1)
     classes = sorted({*truth, *answers} - {problem.options.get("ignore_index")})
-    precision, recall, f1, support = sk.precision_recall_fscore_support(truth, answers, labels=classes, zero_division=0)
+    precision, recall, f1, support = sk.precision_recall_fscore_support(
+        truth, answers, labels=classes, average=None, zero_division=0
+    )
     top_two = (np.argsort(-logits, kind="stable")[:, :2] == truth[:, None]).any(1).mean()
     entropy = -logs[np.arange(len(truth)), truth].mean()
     pairs = [(truth == index, log_odds(logits)[:, index]) for index in np.unique(truth)]
