@@ -247,6 +247,17 @@ def test_a_list_can_be_added_to():
     assert build("--model.metrics+=mae", text=DEMO).model.hparams["metrics"] == ["accuracy", "mae"]
 
 
+def test_a_groups_patterns_can_be_added_to():
+    given = "--model.optimizer={name: sgd, groups: {head: {params: [%s]}}}"
+    added = optimizers(given % "net.3.*", "--model.optimizer.groups.head.params+=net.0.bias")
+    assert added == optimizers(given % "net.3.*, net.0.bias")
+
+
+def test_a_list_that_cannot_be_added_to_says_so(capsys):
+    message = refusal(capsys, "--model.optimizer={name: sgd, no_decay: [a]}", "--model.optimizer.no_decay+=b")
+    assert "Assign the whole list" in message.strip().splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("override", "line"),
     [

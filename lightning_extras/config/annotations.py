@@ -108,6 +108,8 @@ def _explain(kind: str, value: Any) -> str:
     if override := read_override(value):
         key, given = override
         path = tuple(key.split("."))
+        if key.endswith("+"):
+            stop_parsing(f"{key}: `+=` can't append here. Assign the whole list, as in {key[:-1]}='[a, b]'.")
         if "options" in path[:-1]:
             stop_parsing(f"{key}: under a label, `options` can be set only as a whole: options='{{...}}'.")
         stop_parsing(_unknown_field(path, given, spec) or f"{key}: {shown(given)} has the wrong type, or {_NAMELESS}")

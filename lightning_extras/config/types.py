@@ -2,20 +2,18 @@
 
 import copy
 from collections import OrderedDict
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NewType
 
-from typing_extensions import TypeAliasType
-
 # In a union with `str` itself, jsonargparse would turn any value that fits nothing else into the whole argument's text.
-# Each class's first field has one of these types for OmegaConf's sake. Where that is installed, Lightning has it write
-# hparams.yaml. It gives way to PyYAML if OmegaConf doesn't know a type, but fails at a union that holds a list.
+# These types also keep OmegaConf away. Where that is installed, Lightning has it write hparams.yaml, and it fails at a
+# union that holds a list. If the first field that it reads has a type that it doesn't know, PyYAML writes the file.
 if TYPE_CHECKING:
     Name = str
-    Patterns = list[str] | str
+    Rate = float
 else:
     Name = NewType("str", str)  # `--help` shows this name
-    Patterns = TypeAliasType("Union[list[str], str]", list[str] | Name)
+    Rate = NewType("float", float)
 
 
 @dataclass
@@ -24,7 +22,7 @@ class SpecBase:
 
     def as_dict(self) -> dict[str, Any]:
         """Return the fields that are set."""
-        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
+        return {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # `torch.load(weights_only=True)` opens an OrderedDict, with or without this package.
@@ -105,8 +103,8 @@ class GroupSpec(SpecBase):
         [0.1, 0.2]
     """
 
-    params: Patterns | None = None
-    lr: float | None = None
+    params: list[str] | Name | None = field(default=None, metadata={"omegaconf_ignore": True})
+    lr: Rate | None = None
     weight_decay: float | None = None
     momentum: float | None = None
     betas: list[float] | None = None
