@@ -46,10 +46,8 @@ def check_resume(fit: Callable[[list[Callback]], object], steps: int | Iterable[
         )
     given = None
     if steps is not None:
-        several = steps if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]
-        given = [
-            integer(step, "check_resume: steps", minimum=1) for step in checked_list(several, "check_resume: steps")
-        ]
+        listed = checked_list(steps, "check_resume: steps")
+        given = [integer(step, "check_resume: steps", minimum=1) for step in listed]
         if not given:
             raise ValueError("check_resume: steps is empty, which would check nothing. Give a step, or leave it out.")
 

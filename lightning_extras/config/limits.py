@@ -40,8 +40,10 @@ def checked_copy(setting: Any, config_path: str) -> Any:
     return copy(setting, 0)
 
 
-def checked_list(items: Iterable[Any], config_path: str) -> list[Any]:
-    """Return the items of any iterable as such a copy, or raise if there are too many."""
+def checked_list(items: Any, config_path: str) -> list[Any]:
+    """Return the items of any iterable as such a copy, or raise if there are too many. A lone value is one item."""
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        return [items]
     return list(checked_copy(list(itertools.islice(items, MAX_VALUES)), config_path))
 
 

@@ -1,6 +1,6 @@
 """`AlternatingMixin`: optimizers that take turns, each on a loss of its own."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -55,10 +55,8 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
             phases: For example `["critic"] * 5 + ["generator"]`.
             same_batch: Run all the phases on each batch, not one phase a step.
         """
-        order = (
-            checked_list(phases, "set_phases") if isinstance(phases, Iterable) and not isinstance(phases, str) else []
-        )
-        if not order or not all(isinstance(phase, str) for phase in order):
+        order = checked_list(phases, "set_phases")
+        if isinstance(phases, str) or not order or not all(isinstance(phase, str) for phase in order):
             raise ValueError(f"set_phases: {shown(phases)} is not a list of labels. Write ['critic', 'generator'].")
         self._lx_phases = Phases(tuple(order), flag(same_batch, "set_phases: same_batch"))
         if self._lx_optimizer_setups is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
@@ -96,9 +96,7 @@ def check_names(names: Sequence[str] | str | None) -> list[str] | None:
     """Return the user's `output_names` as a list."""
     if names is None:
         return None
-    listed = (
-        checked_list(names, "output_names") if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    )
+    listed = checked_list(names, "output_names")
     if not all(isinstance(name, str) and name for name in listed) or len(set(listed)) < len(listed):
         raise ValueError(f"output_names: {shown(names)} must hold a different, non-empty name for each output.")
     return listed
