@@ -1,10 +1,10 @@
-"""Keep the docstrings' examples from leaving files, names, variables or log handlers behind."""
+"""Keep the tests and the docstrings' examples from leaving files, names, variables or log handlers behind."""
 
 import logging
 import os
-from unittest import mock
 
 import pytest
+import torch
 
 from lightning_extras.config import registry
 
@@ -12,18 +12,34 @@ LOGGERS = ("", "lightning", "lightning.pytorch", "lightning.fabric", "pytorch_li
 
 
 @pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Run each test in its own folder, from the same seed, and undo what Lightning writes to the environment."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Forget the names that a test registers."""
+    for table in registry._TABLES.values():
+        monkeypatch.setattr(table, "entries", dict(table.entries))
+
+
+@pytest.fixture(autouse=True)
 def isolated_example(request, monkeypatch):
+    """An example can't ask for fixtures, so each gets its own names and log handlers."""
     if not isinstance(request.node, pytest.DoctestItem):
         yield
         return
-    monkeypatch.chdir(request.getfixturevalue("tmp_path"))
-    for table in registry._TABLES.values():
-        monkeypatch.setattr(table, "entries", dict(table.entries))
+    request.getfixturevalue("scratch_registry")
     for logger in map(logging.getLogger, LOGGERS):
         monkeypatch.setattr(logger, "handlers", list(logger.handlers))
         monkeypatch.setattr(logger, "level", logger.level)
-    with mock.patch.dict(os.environ):
-        yield
+    yield
     for handler in logging.getLogger().handlers:
         if isinstance(handler, logging.FileHandler) and handler.baseFilename.endswith("log.txt"):
             handler.close()

@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 
-from lightning_extras.config import registry
 from tests.support import ROOT
 from tests.support.children import in_child, on_ranks
 
@@ -36,24 +35,6 @@ def pytest_pyfunc_call(pyfuncitem):
             run(functools.partial(pyfuncitem.obj, **arguments))
             return True
     return None
-
-
-@pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    """Run each test in its own folder, from the same seed, and undo what Lightning writes to the environment."""
-    monkeypatch.chdir(tmp_path)
-    environment = dict(os.environ)
-    torch.manual_seed(0)
-    yield
-    os.environ.clear()
-    os.environ.update(environment)
-
-
-@pytest.fixture
-def scratch_registry(monkeypatch):
-    """Forget the names that a test registers."""
-    for table in registry._TABLES.values():
-        monkeypatch.setattr(table, "entries", dict(table.entries))
 
 
 @pytest.fixture
