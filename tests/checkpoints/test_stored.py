@@ -530,21 +530,28 @@ def test_every_kind_of_loss_and_metric_that_format_2_pickled_whole_still_works()
     torch.testing.assert_close(pickled.results_of_every_name(objects), expected)
 
 
+def test_a_trained_module_used_containers_and_callbacks_that_format_2_pickled_whole_still_work():
+    objects = torch.load(STORED / "format_2_used.pt", weights_only=False)
+    expected = torch.load(STORED / "format_2_used.expected.pt")
+    torch.testing.assert_close(pickled.results_of_used_objects(objects), expected)
+
+
 def fit_finished_in_epoch(max_steps):
-    """`finished_in_epoch.pt` is from the end of a run with `max_steps=10`."""
+    """`finished_in_epoch.pt` and `format_2_finished_in_epoch.pt` are from the end of a run with `max_steps=10`."""
     model, results = Supervised(EXPONENTIAL), Results()
     trainer = make_trainer(max_steps=max_steps, callbacks=[lx.AutoResume("run", every=1000), results])
     trainer.fit(model, DataLoader([regression(rows) for rows in ROWS], None))
     return {"rates": results.rates, "momenta": results.momenta, "epochs": results.epochs, "weights": model.state_dict()}
 
 
-def test_a_stored_run_that_finished_inside_an_epoch_stays_finished_or_trains_on():
+@pytest.mark.parametrize("name", ["finished_in_epoch", "format_2_finished_in_epoch"])
+def test_a_stored_run_that_finished_inside_an_epoch_stays_finished_or_trains_on(name):
     Path("run").mkdir()
-    shutil.copy(STORED / "finished_in_epoch.pt", "run/step_10_epoch_2.pt")
+    shutil.copy(STORED / f"{name}.pt", "run/step_10_epoch_2.pt")
     again = fit_finished_in_epoch(10)
     assert again["rates"] == {}
-    resuming.assert_same(again["weights"], torch.load(STORED / "finished_in_epoch.pt")["state_dict"])
-    assert_continues(fit_finished_in_epoch(21), torch.load(STORED / "finished_in_epoch.expected.pt"), 10)
+    resuming.assert_same(again["weights"], torch.load(STORED / f"{name}.pt")["state_dict"])
+    assert_continues(fit_finished_in_epoch(21), torch.load(STORED / f"{name}.expected.pt"), 10)
 
 
 class Sharded(Supervised):
@@ -643,4 +650,8 @@ SHA256 = {
     "step_decay_cosine.pt": "3b6d0578435ac5dae4babffdfd29f2e57b289f6586229eb9637e4a36018a0d3c",
     "step_decay_exponential.expected.pt": "c9490da4e3e8a68238709b54c2f585a69c6e94347d954dba457fe25d65d4a0ec",
     "step_decay_exponential.pt": "1b4ca16707027556c25517e3fb4acd49cabc4df0b5ce36be4cf75e96faf43afb",
+    "format_2_finished_in_epoch.expected.pt": "ba40ce0ab3df448f0c2c151ac2aaf2d825e75a45f33c2d2a7e4cb434cf254138",
+    "format_2_finished_in_epoch.pt": "94ded949ea25bd471527a4f4983fb93a1a6068e7f90c412c379ddcb9ad030fa6",
+    "format_2_used.expected.pt": "7f374fb0ec29508789411fd5dd8c4ab31037fc4fbe26b4c05580b89fcd72d98b",
+    "format_2_used.pt": "a37ffa450f91ae4bbeaa42f1e54799a7fb1d4ea9a75de4f56679c69dca51a68c",
 }

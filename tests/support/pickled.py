@@ -1,4 +1,4 @@
-"""The modules in `pickled_objects.pt` and `format_2_objects.pt` of `tests/stored/`, and what their objects compute.
+"""The modules that `tests/stored/` holds whole pickles of, and what those files' objects compute.
 
 Those files name the classes below, so they must stay here under these names.
 """
@@ -89,3 +89,36 @@ def results_of_every_name(objects):
         metric.update(*inputs(kind))
         found[f"metric {name}"] = metric.compute()
     return found | results(objects)
+
+
+class Staged(Classifier):
+    """Has every field of an optimizer, and losses and metrics that differ by stage."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)))
+        optimizer = {"name": "adamw", "lr": 0.05, "layer_decay": 0.5, "clip_norm": 0.5, "no_decay": True}
+        optimizer["groups"] = {"biases": {"ndim": 1, "lr_scale": 2}}
+        optimizer["schedules"] = {"beta1": {"name": "wsd", "end": 0.5}}
+        self.set_optimizer(optimizer | {"scheduler": {"name": "plateau", "monitor": "train_loss", "warmup": 2}})
+        self.set_loss({"name": "sum", "terms": {"a": "focal", "b": "ce"}}, stages="train", weights="0.5")
+        self.set_metrics(["accuracy"], stages="train", on_step=True)
+
+
+def whole_loss(outputs, targets):
+    return (outputs["a"] - outputs["b"]).square().mean() + targets.float().mean()
+
+
+def results_of_used_objects(objects):
+    """`format_2_used.pt` has a module after a fit, containers after a batch, and the callbacks."""
+    scores, labels = batch(1)
+    found = {}
+    for name, container in objects["losses"].items():
+        container({"first": {"a": scores, "b": scores / 2}, "second": scores}, labels)
+        found[name] = container.compute()
+    maps = scores.view(1, 1, 6, 6).repeat(1, 1, 2, 2)
+    objects["images"].update(maps, maps.flip(-1))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = L.Trainer(accelerator="cpu", max_epochs=2, callbacks=objects["callbacks"], **quiet)
+    trainer.fit(objects["module"], DataLoader(TensorDataset(scores[:4], labels[:4]), 4))
+    return found | objects["images"].compute() | objects["module"].state_dict() | dict(trainer.callback_metrics)
