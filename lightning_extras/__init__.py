@@ -1,6 +1,6 @@
 """Mixins and callbacks for PyTorch Lightning: parts by name, several optimizers, cheap monitoring, exact resume."""
 
-from lightning_extras._compat import pickles as _pickles
+from lightning_extras._migrate import pickles as _pickles
 from lightning_extras.callbacks.auto_resume import AutoResume
 from lightning_extras.callbacks.health_monitor import HealthMonitor
 from lightning_extras.callbacks.histograms import Histograms
@@ -31,12 +31,10 @@ from lightning_extras.mixins.metrics import MetricsMixin
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.mixins.supervised import SupervisedMixin
 from lightning_extras.monitoring.histograms import write_histograms
-from lightning_extras.monitoring.log_file import setup_logging
-from lightning_extras.monitoring.system import system_info
-from lightning_extras.optim.decay import step_decay
-from lightning_extras.optim.multi import MultiOptim
-from lightning_extras.optim.optimizers import build_optimizer
-from lightning_extras.optim.pair import OptimSched
+from lightning_extras.monitoring.log_file import setup_logging, system_info
+from lightning_extras.optim.build import build_optimizer
+from lightning_extras.optim.multi import MultiOptim, OptimSched
+from lightning_extras.schedules.curves import step_decay
 
 __all__ = [
     "AlternatingMixin",

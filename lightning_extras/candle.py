@@ -13,7 +13,7 @@ from lightning_extras.config.values import integer
 from lightning_extras.layers.activations import build_activation
 from lightning_extras.layers.initialize import Target, initialize
 from lightning_extras.losses.build import build_loss
-from lightning_extras.optim.optimizers import build_optimizer
+from lightning_extras.optim.build import build_optimizer
 
 __all__ = [
     "KERAS_DEFAULTS",

@@ -21,16 +21,8 @@ from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from lightning_extras._compat import (
-    dataloaders,
-    fit_loop,
-    modules,
-    monitors,
-    optimizers,
-    patching,
-    step_logging,
-    stock_callbacks,
-)
+from lightning_extras._compat import callbacks, logged_values, loop, metric_states, patching, processes, torch_internals
+from lightning_extras._compat.loop import Point
 from tests.support import make_trainer
 from tests.support.resuming import At, Plain, Records, assert_same, shuffled, validation
 
@@ -50,7 +42,7 @@ class On(L.Callback):
 def mid_epoch():
     """A checkpoint after four of an epoch's six batches."""
     trainer = make_trainer(max_epochs=1)
-    with fit_loop.before_batch(trainer, lambda: trainer.global_step == 4 and trainer.save_checkpoint("mid.ckpt")):
+    with loop.before(trainer, Point.BATCH, lambda: trainer.global_step == 4 and trainer.save_checkpoint("mid.ckpt")):
         fit(trainer)
     return "mid.ckpt"
 
@@ -59,7 +51,7 @@ def test_wrapper_attributes():
     inner = nn.Linear(1, 1, bias=False)
     wrappers = (torch.compile(inner, backend="eager"), checkpoint_wrapper(inner))
     found = {name for wrapper in wrappers for name, _ in wrapper.named_children()}
-    assert found | {FSDP_WRAPPED_MODULE} == modules.WRAPPER_ATTRIBUTES
+    assert found | {FSDP_WRAPPED_MODULE} == torch_internals.WRAPPER_ATTRIBUTES
 
 
 def test_intercept_nests_pickles_as_the_original_and_is_undone():
@@ -71,49 +63,49 @@ def test_intercept_nests_pickles_as_the_original_and_is_undone():
     assert "forward" not in vars(layer)
 
 
-def test_around_restore_around_read_and_the_pending_checkpoint():
+def test_restore_read_and_the_pending_checkpoint():
     fit(make_trainer(max_epochs=1)).save_checkpoint("a.ckpt")
     trainer, model, seen = make_trainer(max_epochs=1), Plain(), []
     fresh = model.net[0].weight.clone()
 
     def read(original, *arguments, **options):
         original(*arguments, **options)
-        seen.append((fit_loop.pending_checkpoint(trainer)["global_step"], model.net[0].weight.equal(fresh)))
+        seen.append((loop.pending_checkpoint(trainer)["global_step"], model.net[0].weight.equal(fresh)))
 
     def restore(original, path, weights_only):
         seen.append((path, weights_only))
         original("a.ckpt", weights_only)
 
-    with fit_loop.around_restore(trainer, restore), fit_loop.around_read(trainer, read):
+    with loop.around(trainer, Point.RESTORE, restore), loop.around(trainer, Point.READ, read):
         fit(trainer, model, weights_only=True)
     assert seen == [(None, True), (6, True)] and not model.net[0].weight.equal(fresh)
 
 
 def test_set_pending_checkpoint():
-    checkpoint = fit_loop.dump_checkpoint(fit(make_trainer(max_epochs=1)))
+    checkpoint = loop.dump_checkpoint(fit(make_trainer(max_epochs=1)))
     steps = []
     hooks = On(
-        on_fit_start=lambda trainer: fit_loop.set_pending_checkpoint(trainer, checkpoint),
+        on_fit_start=lambda trainer: loop.set_pending_checkpoint(trainer, checkpoint),
         on_train_start=lambda trainer: steps.append(trainer.global_step),
     )
     fit(make_trainer(max_epochs=2, callbacks=[hooks]))
     assert steps == [6]
 
 
-def test_before_epoch_end_before_train_end_and_around_validation():
+def test_the_points_epoch_end_train_end_and_validation():
     events = []
     names = ("on_validation_start", "on_train_epoch_end", "on_train_end")
     hooks = On(**{name: lambda _, name=name: events.append(name) for name in names})
     trainer = make_trainer(max_epochs=2, callbacks=[hooks, At(8, lambda: setattr(trainer, "should_stop", True))])
 
     def validate(original):
-        events.append((fit_loop.batches_started(trainer), fit_loop.validates_only_to_stop(trainer)))
+        events.append((loop.batches_started(trainer), loop.validates_only_to_stop(trainer)))
         return original()
 
     with (
-        fit_loop.before_epoch_end(trainer, lambda: events.append("epoch")),
-        fit_loop.before_train_end(trainer, lambda: events.append("end")),
-        fit_loop.around_validation(trainer, validate),
+        loop.before(trainer, Point.EPOCH_END, lambda: events.append("epoch")),
+        loop.before(trainer, Point.TRAIN_END, lambda: events.append("end")),
+        loop.around(trainer, Point.VALIDATION, validate),
     ):
         fit(trainer)
     epoch = ["on_validation_start", "epoch", "on_train_epoch_end"]
@@ -122,13 +114,13 @@ def test_before_epoch_end_before_train_end_and_around_validation():
 
 def test_scheduler_progress():
     state = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1).state_dict()
-    assert {key for key in state if key.startswith("_")} <= set(optimizers.SCHEDULER_PROGRESS)
+    assert {key for key in state if key.startswith("_")} <= set(torch_internals.SCHEDULER_PROGRESS)
 
 
 def test_sampler_inside():
     sampler = torch.utils.data.WeightedRandomSampler([1], 1)
-    assert dataloaders.sampler_inside(DistributedSamplerWrapper(sampler, num_replicas=1, rank=0)) is sampler
-    assert dataloaders.sampler_inside(sampler) is None
+    assert processes.sampler_inside(DistributedSamplerWrapper(sampler, num_replicas=1, rank=0)) is sampler
+    assert processes.sampler_inside(sampler) is None
 
 
 def test_spike_detection_still_lacks_its_attribute_and_its_window():
@@ -137,16 +129,16 @@ def test_spike_detection_still_lacks_its_attribute_and_its_window():
         old.running_mean.update(loss)
     with pytest.raises(AttributeError, match="running"):
         new.load_state_dict(old.state_dict())
-    stock_callbacks.let_spike_detection_load(new)
+    callbacks.let_spike_detection_load(new)
     new.load_state_dict(old.state_dict())
-    stock_callbacks.set_spike_window(new, stock_callbacks.spike_window(old), "cpu")
+    callbacks.set_spike_window(new, callbacks.spike_window(old), "cpu")
     new.running_mean.update(8.0)
     assert new.running_mean.compute() == 6
 
 
 def test_without_idle_hooks_leaves_a_callbacks_own():
     callback = At(9)
-    with stock_callbacks.without_idle_hooks(callback):
+    with callbacks.without_idle_hooks(callback):
         assert callback.on_before_backward is None
         fit(make_trainer(max_epochs=1, callbacks=[callback]))
     assert callback.left == 3 and callable(callback.on_before_backward)
@@ -155,27 +147,27 @@ def test_without_idle_hooks_leaves_a_callbacks_own():
 def test_dump_checkpoint():
     trainer = fit(make_trainer(max_epochs=1))
     trainer.save_checkpoint("a.ckpt")
-    assert_same(fit_loop.dump_checkpoint(trainer), torch.load("a.ckpt"))
+    assert_same(loop.dump_checkpoint(trainer), torch.load("a.ckpt"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Lightning handles no signals there")
 def test_instead_of_sigterm_handler():
     heard = []
     trainer = make_trainer(max_epochs=1, callbacks=[At(2, lambda: signal.raise_signal(signal.SIGTERM))])
-    with fit_loop.instead_of_sigterm_handler(trainer, lambda: heard.append(trainer.global_step)):
+    with loop.instead_of_sigterm_handler(trainer, lambda: heard.append(trainer.global_step)):
         fit(trainer)
     assert heard == [2] and trainer.global_step == 6
 
 
-def test_around_fit_loop_before_epoch_and_before_batch():
+def test_the_points_train_epoch_start_and_batch():
     events = []
     names = ("on_sanity_check_end", "on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_end")
     hooks = On(**{name: lambda _, name=name: events.append(name) for name in names})
     trainer, loader = make_trainer(max_steps=1, num_sanity_val_steps=1, callbacks=[hooks]), shuffled()
     with (
-        fit_loop.around_fit_loop(trainer, lambda run: (events.append("enter"), run(), events.append("leave"))),
-        fit_loop.before_epoch(trainer, lambda: events.append("epoch")),
-        fit_loop.before_batch(trainer, lambda: events.append(f"{len(loader.dataset.loaded)} loaded")),
+        loop.around(trainer, Point.TRAIN, lambda run: (events.append("enter"), run(), events.append("leave"))),
+        loop.before(trainer, Point.EPOCH_START, lambda: events.append("epoch")),
+        loop.before(trainer, Point.BATCH, lambda: events.append(f"{len(loader.dataset.loaded)} loaded")),
     ):
         trainer.fit(Plain(), loader, validation())
     assert events == [names[0], "enter", names[1], "epoch", names[2], "0 loaded", *names[3:], "leave"]
@@ -184,16 +176,16 @@ def test_around_fit_loop_before_epoch_and_before_batch():
 @pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")
 def test_around_worker_start_and_copy_loader():
     loader, starts = DataLoader(range(4), 2, num_workers=1, persistent_workers=True), []
-    with dataloaders.around_worker_start(loader, lambda start: starts.append(1) or start()):
+    with processes.around_worker_start(loader, lambda start: starts.append(1) or start()):
         assert [len(list(loader)) for _ in range(2)] == [2, 2]
-        twin = dataloaders.copy_loader(loader, batch_sampler=[[3, 0, 1]])
+        twin = processes.copy_loader(loader, batch_sampler=[[3, 0, 1]])
         assert [batch.tolist() for batch in twin] == [[3, 0, 1]]
     assert starts == [1] and len(loader) == 2 and iter(twin) is not iter(loader)
 
 
 def test_train_loaders_replaced():
     given, other, trainer = shuffled(), shuffled(8), make_trainer(max_epochs=2)
-    with fit_loop.train_loaders_replaced(trainer, lambda loaders: [other] * len(loaders)):
+    with loop.train_loaders_replaced(trainer, lambda loaders: [other] * len(loaders)):
         trainer.fit(Plain(), given, validation())
     assert (len(given.dataset.loaded), len(other.dataset.loaded), trainer.global_step) == (0, 16, 4)
     assert trainer.train_dataloader is given
@@ -201,22 +193,24 @@ def test_train_loaders_replaced():
 
 def test_train_loaders():
     first, second, seen = shuffled(), shuffled(), []
-    hooks = On(on_fit_start=lambda trainer: seen.extend(fit_loop.train_loaders(trainer)))
+    hooks = On(on_fit_start=lambda trainer: seen.extend(loop.train_loaders(trainer)))
     make_trainer(max_steps=1, callbacks=[hooks]).fit(Plain(), {"a": first, "b": second}, validation())
     assert seen == [first, second]
 
 
 def test_requeue_checkpoint():
-    assert fit_loop.requeue_checkpoint(make_trainer()) is None
+    assert loop.requeue_checkpoint(make_trainer()) is None
     for number in (2, 10):
         Path(f"hpc_ckpt_{number}.ckpt").touch()
-    assert Path(fit_loop.requeue_checkpoint(make_trainer())).name == "hpc_ckpt_10.ckpt"
+    assert Path(loop.requeue_checkpoint(make_trainer())).name == "hpc_ckpt_10.ckpt"
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
 def test_is_tuning():
     seen = []
-    trainer = make_trainer(max_epochs=1, callbacks=[On(setup=lambda trainer: seen.append(fit_loop.is_tuning(trainer)))])
+    trainer = make_trainer(
+        max_epochs=1, callbacks=[On(setup=lambda trainer: seen.append(callbacks.is_tuning(trainer)))]
+    )
     Tuner(trainer).lr_find(model := Plain(), shuffled(), validation(), num_training=3, update_attr=False)
     fit(trainer, model)
     assert seen == [True, False]
@@ -225,7 +219,7 @@ def test_is_tuning():
 @pytest.mark.parametrize(("steps", "expected"), [(8, (2, False)), (12, (6, True))])
 def test_batches_done_and_epoch_is_complete(steps, expected):
     trainer = fit(make_trainer(max_steps=steps))
-    assert (fit_loop.batches_done(trainer), fit_loop.epoch_is_complete(trainer)) == expected
+    assert (loop.batches_done(trainer), loop.epoch_is_complete(trainer)) == expected
 
 
 def test_set_batches_done_and_start_fetching():
@@ -233,24 +227,12 @@ def test_set_batches_done_and_start_fetching():
 
     def jump():
         if trainer.global_step == 1:
-            fit_loop.set_batches_done(trainer, 4)
-            fit_loop.start_fetching(trainer)
+            loop.set_batches_done(trainer, 4)
+            loop.start_fetching(trainer)
 
-    with fit_loop.before_batch(trainer, jump):
+    with loop.before(trainer, Point.BATCH, jump):
         trainer.fit(Plain(), loader, validation())
-    assert loader.dataset.loaded == [*range(4), *range(8)] and fit_loop.epoch_is_complete(trainer)
-
-
-@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
-def test_reopen_epoch():
-    fit(make_trainer(max_steps=4)).save_checkpoint("a.ckpt")
-    trainer, seen = make_trainer(max_steps=7), []
-    trainer.callbacks = [
-        On(on_train_batch_end=lambda _: seen.append((trainer.current_epoch, fit_loop.batches_done(trainer))))
-    ]
-    with fit_loop.around_fit_loop(trainer, lambda run: (fit_loop.reopen_epoch(trainer), run())):
-        fit(trainer, ckpt_path="a.ckpt")
-    assert seen == [(0, 5), (0, 6), (1, 1)]
+    assert loader.dataset.loaded == [*range(4), *range(8)] and loop.epoch_is_complete(trainer)
 
 
 def test_epoch_continued(mid_epoch):
@@ -261,10 +243,10 @@ def test_epoch_continued(mid_epoch):
     trainer = make_trainer(max_epochs=1, callbacks=[hooks])
 
     def run(original):
-        with fit_loop.epoch_continued(trainer):
+        with loop.epoch_continued(trainer):
             original()
 
-    with fit_loop.around_fit_loop(trainer, run):
+    with loop.around(trainer, Point.TRAIN, run):
         fit(trainer, ckpt_path=mid_epoch)
     assert first == [False, False]
 
@@ -279,7 +261,7 @@ def test_forget_restart(mid_epoch, forget, plateau_steps):
 
     trainer = make_trainer(max_epochs=1)
     with (
-        fit_loop.before_batch(trainer, lambda: fit_loop.forget_restart(trainer)) if forget else contextlib.nullcontext()
+        loop.before(trainer, Point.BATCH, lambda: loop.forget_restart(trainer)) if forget else contextlib.nullcontext()
     ):
         fit(trainer, Plain(configure), ckpt_path=mid_epoch)
     assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == plateau_steps
@@ -288,18 +270,18 @@ def test_forget_restart(mid_epoch, forget, plateau_steps):
 def test_last_reload():
     seen = []
     hooks = On(
-        on_train_start=lambda trainer: fit_loop.set_last_reload(trainer, -1),
-        on_train_epoch_start=lambda trainer: seen.append(fit_loop.last_reload(trainer)),
+        on_train_start=lambda trainer: loop.set_last_reload(trainer, -1),
+        on_train_epoch_start=lambda trainer: seen.append(loop.last_reload(trainer)),
     )
     fit(make_trainer(max_epochs=4, reload_dataloaders_every_n_epochs=2, callbacks=[hooks]))
     assert seen == [-1, 1, 1, 3]
 
 
 def test_validation_log_steps():
-    hooks = On(on_validation_start=lambda trainer: fit_loop.validation_log_steps(trainer).update({0: 50}))
+    hooks = On(on_validation_start=lambda trainer: loop.validation_log_steps(trainer).update({0: 50}))
     trainer = fit(make_trainer(max_epochs=1, callbacks=[hooks], logger=Records(), log_every_n_steps=1))
     assert [step for step, key in trainer.logger.rows if key == "val_loss_step"] == [50, 51]
-    assert fit_loop.validation_log_steps(trainer) == {0: 52}
+    assert loop.validation_log_steps(trainer) == {0: 52}
 
 
 def test_logged_sums():
@@ -311,14 +293,14 @@ def test_logged_sums():
     sums = {}
     fit(
         make_trainer(
-            max_steps=2, callbacks=[On(on_train_batch_end=lambda one: sums.update(fit_loop.logged_sums(one)))]
+            max_steps=2, callbacks=[On(on_train_batch_end=lambda one: sums.update(logged_values.logged_sums(one)))]
         ),
         Counting(),
     )
     assert sums == {"training_step.ones": {"value": 2, "cumulated_batch_size": 2}}
     sums["training_step.ones"]["value"] = torch.tensor(14.0)
     trainer = make_trainer(max_steps=2)
-    with fit_loop.logged_sums_continued(trainer, sums):
+    with logged_values.logged_sums_continued(trainer, sums):
         fit(trainer, Counting())
     assert trainer.callback_metrics["ones"] == 4 and not sums
 
@@ -327,7 +309,7 @@ def test_load_metric_state():
     metric = SumMetric()
     with pytest.warns(UserWarning, match="before the ``update``"):
         metric.compute()
-    fit_loop.load_metric_state(metric, {"sum_value": torch.tensor(3.0)})
+    metric_states.load_metric_state(metric, {"sum_value": torch.tensor(3.0)})
     assert metric.update_called and metric.compute() == 3
 
 
@@ -338,9 +320,9 @@ def test_unscales_in_step(fused):
     optimizer.register_step_pre_hook(lambda *_: seen.append(layer.bias.grad.item()))
     scaler.scale(layer(torch.ones(1))).backward()
     scaler.step(optimizer)
-    assert seen == [8 if monitors.unscales_in_step(optimizer) else 1] and monitors.unscales_in_step(optimizer) == bool(
-        fused
-    )
+    assert seen == [8 if torch_internals.unscales_in_step(optimizer) else 1] and torch_internals.unscales_in_step(
+        optimizer
+    ) == bool(fused)
 
 
 def test_let_ranks_exit():
@@ -349,7 +331,7 @@ def test_let_ranks_exit():
         trainer.strategy.launcher.procs.append(rank)
     observer = subprocess_script._ChildProcessObserver(0, trainer.strategy.launcher.procs)
     observer._terminate_all = lambda: pytest.fail("the launcher would kill rank 0")
-    fit_loop.let_ranks_exit(trainer)
+    loop.let_ranks_exit(trainer)
     assert observer._run() and trainer.strategy.launcher.procs == [rank]
 
 
@@ -363,8 +345,8 @@ class Both(L.LightningModule):
         return self.weight * batch[0]
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        if step_logging.is_logging_step(self.trainer):
-            step_logging.log_now(self.trainer, {"ours": batch[0]})
+        if logged_values.is_logging_step(self.trainer):
+            logged_values.log_now(self.trainer, {"ours": batch[0]})
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())

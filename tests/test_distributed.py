@@ -6,7 +6,7 @@ import time
 import pytest
 from torch import distributed
 
-from lightning_extras.distributed import Poll, gather
+from lightning_extras._utils.ranks import Poll, gather
 from tests.support.children import on_ranks
 from tests.support.ranks import rank
 

@@ -27,15 +27,20 @@ SOURCES = sorted((ROOT / "lightning_extras").rglob("*.py"))
 # A part may import only from those in later sets, and from itself.
 LAYERS = [
     {"__init__", "candle"},
-    {"mixins", "callbacks"},
-    {"monitoring"},
-    {"resume"},
-    {"optim", "metrics", "layers", "helpers"},
-    {"losses", "checkpoints"},
+    {"mixins"},
+    {"callbacks"},
+    {"monitoring", "scoring", "resume"},
+    {"optim", "metrics", "layers", "helpers", "_migrate.checkpoints"},
+    {"schedules", "losses", "checkpoints"},
     {"outputs", "timing"},
-    {"config", "distributed"},
-    {"_compat"},
+    {"config"},
+    {"_utils"},
+    {"_compat", "_migrate"},
 ]
+
+
+def part_of(module):
+    return "_migrate.checkpoints" if "_migrate.checkpoints" in module else module.split(".")[1]
 
 
 def signature(function):
@@ -92,9 +97,9 @@ def imports(path, *, top_only=False):
 def test_imports_point_down():
     depth = {part: index for index, layer in enumerate(LAYERS) for part in layer}
     for path in SOURCES:
-        own = path.relative_to(ROOT).with_suffix("").parts[1]
-        used = {name.split(".")[1] for name in imports(path) if name.startswith("lightning_extras.")}
-        assert [part for part in used - {own} if depth[part] <= depth[own]] == [], path
+        own = part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        used = {part_of(name) for name in imports(path) if name.startswith("lightning_extras.")}
+        assert [part for part in used - {own, own.partition(".")[0]} if depth[part] <= depth[own]] == [], path
 
 
 def test_no_module_begins_by_importing_what_windows_lacks():

@@ -13,16 +13,16 @@ from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 import lightning_extras as lx
-from lightning_extras._compat import dataloaders, fit_loop, stock_callbacks
+from lightning_extras._compat import callbacks, loop, processes
 from tests.support import ROOT, make_trainer
 from tests.support.regression import Configured, loader, scaler_plugin
 from tests.support.resuming import Plain, Supervised, assert_exact, fit, shuffled, validation
 from tests.support.upstream import renamed
 
 NAMES = [
-    *[("lightning", make_trainer, path) for path in (*fit_loop.TRAINER_NAMES, *fit_loop.EXACT_NAMES)],
-    *[("torchmetrics", SumMetric, path) for path in fit_loop.METRIC_NAMES],
-    *[("torch", lambda: DataLoader([]), path) for path in dataloaders.LOADER_NAMES],
+    *[("lightning", make_trainer, path) for path in (*loop.TRAINER_NAMES, *loop.EXACT_NAMES)],
+    *[("torchmetrics", SumMetric, path) for path in loop.METRIC_NAMES],
+    *[("torch", lambda: DataLoader([]), path) for path in processes.LOADER_NAMES],
 ]
 
 
@@ -44,7 +44,7 @@ def test_auto_resume_stops_at_set_up_and_the_rest_works(package, make_root, path
         assert trainer.callback_metrics["train_loss"] > 0
 
 
-@pytest.mark.parametrize("path", fit_loop.EXACT_NAMES)
+@pytest.mark.parametrize("path", loop.EXACT_NAMES)
 @pytest.mark.slow
 def test_without_exact_auto_resume_needs_fewer_names(path):
     with renamed(make_trainer(), path):
@@ -53,7 +53,7 @@ def test_without_exact_auto_resume_needs_fewer_names(path):
 
 
 def test_auto_resume_works_without_the_sigterm_broadcast():
-    with renamed(make_trainer(), "fit_loop.epoch_loop._broadcast_sigterm_tensor"):
+    with renamed(make_trainer(), "loop.epoch_loop._broadcast_sigterm_tensor"):
         assert_exact(crashes=(3,), max_epochs=1)
 
 
@@ -90,7 +90,7 @@ def test_no_minor_version_of_lightning_or_torch_is_ruled_out():
     assert [Requirement(text).specifier.contains("2.99") for text in declared] == [True, True]
 
 
-@pytest.mark.parametrize("path", stock_callbacks.MODEL_CHECKPOINT_NAMES)
+@pytest.mark.parametrize("path", callbacks.MODEL_CHECKPOINT_NAMES)
 def test_only_beside_model_checkpoint_does_auto_resume_need_its_names(path):
     with renamed(ModelCheckpoint(), path):
         with pytest.raises(RuntimeError, match=f"beside ModelCheckpoint.*{message('lightning', path)}"):

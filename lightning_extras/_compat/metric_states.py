@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.classification import BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix
 
-from lightning_extras._compat.names import has_name, require_names
+from lightning_extras._compat.patching import has_name, require_names
 
 R2_STATES = ("total", "residual", "sum_error", "sum_squared_error")
 
@@ -89,3 +89,10 @@ def compute_quietly(metric: Metric) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The ``compute`` method of metric")
         return metric.compute()
+
+
+def load_metric_state(metric: Metric, state: dict[str, Any]) -> None:
+    """Give a torchmetrics metric its `metric_state` back, and tell it that it holds data and has no cached result."""
+    for name, value in state.items():
+        setattr(metric, name, value)
+    metric._update_count, metric._computed = 1, None

@@ -8,21 +8,21 @@ from typing import Any, Literal
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 
-from lightning_extras._compat import dataloaders, fit_loop, launcher
-from lightning_extras._compat.loggers import LoggerWatcher
-from lightning_extras._compat.stock_callbacks import STEP_HOOKS, after_exception_hooks, around_load, without_idle_hooks
+from lightning_extras._compat import loop, processes
+from lightning_extras._compat.callbacks import STEP_HOOKS, LoggerWatcher, callbacks_of, is_tuning, without_idle_hooks
+from lightning_extras._compat.loop import Point
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.messages import redact_error, redacting_log
 from lightning_extras.checkpoints.filesystems import absolute
-from lightning_extras.config.credentials import redact_error, redacting_log
 from lightning_extras.config.values import choice, flag, folder, integer
 from lightning_extras.resume.controller import ResumeController
+from lightning_extras.resume.load import load_for_evaluation
 from lightning_extras.resume.records import continue_logs_in_evaluation
-from lightning_extras.resume.settings import ResumeSettings
-from lightning_extras.resume.startup import load_for_evaluation
-from lightning_extras.resume.stock_callbacks import callbacks_of
+from lightning_extras.resume.run import ResumeSettings
 from lightning_extras.timing.durations import TIMED, Duration, parse_duration
 
 
-class AutoResume(LoggerWatcher, Callback):
+class AutoResume(Pickled, LoggerWatcher, Callback):
     """Save the run as it goes, and make a plain `trainer.fit(model)` go on from the newest valid checkpoint.
 
     The files are named `step_<n>_epoch_<m>.pt`. The end of the run is saved too. SIGTERM saves at the next step, or
@@ -50,7 +50,6 @@ class AutoResume(LoggerWatcher, Callback):
 
     _controller: ResumeController | None = None  # during a fit
     _patches: contextlib.ExitStack | None = None  # during any stage
-    _keep_every: Duration | None = None
 
     def __init__(
         self,
@@ -74,12 +73,13 @@ class AutoResume(LoggerWatcher, Callback):
         self._every = parse_duration(every, "AutoResume: every", units=TIMED)
         self.on_change = choice(on_change, "AutoResume: on_change", ("raise", "apply"))
         self.keep_every = keep_every
+        self._keep_every: Duration | None = None
         if keep_every is not None:
             self._keep_every = parse_duration(keep_every, "AutoResume: keep_every", units=TIMED)
         self.save_frozen = flag(save_frozen, "AutoResume: save_frozen")
         self.check_finite = flag(check_finite, "AutoResume: check_finite")
         self._rate_was_tuned = False
-        launcher.forward_sigterm(AutoResume)
+        processes.forward_sigterm(AutoResume)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Enable saving and resuming for `fit`, but not for the Tuner. In other stages, only complete a `ckpt_path`."""
@@ -93,16 +93,18 @@ class AutoResume(LoggerWatcher, Callback):
             raise ValueError("AutoResume: the Trainer has several, but a run resumes from one folder. Keep one.")
         self._rate_was_tuned |= bool(callbacks_of(trainer, LearningRateFinder))
         self._patches = contextlib.ExitStack()
-        self._patches.enter_context(after_exception_hooks(trainer, self._close))  # Lightning calls no `teardown` then
+        self._patches.enter_context(loop.before(trainer, Point.EXCEPTION, self._close))  # no `teardown` follows one
         self._patches.enter_context(redacting_log())
         if stage != "fit":
-            self._patches.enter_context(around_load(trainer, functools.partial(load_for_evaluation, trainer)))
+            self._patches.enter_context(
+                loop.around(trainer, Point.LOAD_FILE, functools.partial(load_for_evaluation, trainer))
+            )
             continue_logs_in_evaluation(trainer, absolute(self.dirpath))
             return
-        if trainer.fast_dev_run or fit_loop.is_tuning(trainer):  # type: ignore[attr-defined]
+        if trainer.fast_dev_run or is_tuning(trainer):  # type: ignore[attr-defined]
             return
-        fit_loop.check_names(trainer, exact=self.exact)
-        dataloaders.check_names()
+        loop.check_names(trainer, exact=self.exact)
+        processes.check_names()
         settings = ResumeSettings(
             folder=trainer.strategy.broadcast(absolute(self.dirpath)),  # all ranks must decide alike
             every=self._every,
@@ -141,10 +143,6 @@ class AutoResume(LoggerWatcher, Callback):
         if self._patches is not None:
             self._patches.close()
         self._controller = self._patches = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        added = {"on_change": "raise", "keep_every": None, "save_frozen": True, "check_finite": True}  # after 0.1.0
-        vars(self).update(added | state)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if value is not None or name not in STEP_HOOKS}

@@ -1,21 +1,21 @@
 """The `HealthMonitor` callback."""
 
 import math
-import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_extras._utils.messages import warn
+from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.config.values import choice, integer
-from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, is_sharded
+from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, gradient_norms, update_ratios
 from lightning_extras.monitoring.nonfinite import NonFiniteCheck
-from lightning_extras.monitoring.norms import gradient_norms, update_ratios
 from lightning_extras.timing.durations import TIMED, parse_duration
-from lightning_extras.timing.trigger import Trigger
+from lightning_extras.timing.run_length import Trigger
 
 _PATIENCE = 50  # the steps after which a parameter without a gradient is named
 
@@ -64,7 +64,7 @@ class HealthMonitor(Callback):
         self._check = NonFiniteCheck(pl_module, undo=self.on_nonfinite == "skip")
         self._names = {param: aliases[0] for param, aliases in parameter_names(pl_module).items()}
         self._first_step = trainer.global_step
-        if (sharded := is_sharded(self._names)) or trainer.is_global_zero:
+        if (sharded := any(map(is_sharded, self._names))) or trainer.is_global_zero:
             self._trigger = Trigger(self._every, trainer, "HealthMonitor: every", on_all_ranks=sharded)
             self._without_gradient = [param for param in self._names if param.requires_grad]
 
@@ -127,7 +127,7 @@ class HealthMonitor(Callback):
         if in_a_row > self.max_skips:
             raise FloatingPointError(f"{found} Giving up, after {self.max_skips} dropped updates in a row (max_skips).")
         if trainer.is_global_zero:
-            warnings.warn(f"{found} The update is dropped.", stacklevel=2)
+            warn(f"{found} The update is dropped.")
 
     def _log(self, trainer: Trainer) -> None:
         ratios = update_ratios(self._weights_before)
@@ -143,8 +143,7 @@ class HealthMonitor(Callback):
         self._without_gradient = []
         if names and trainer.is_global_zero:
             steps = trainer.global_step - self._first_step
-            warnings.warn(
+            warn(
                 f"HealthMonitor: no gradient has reached {list_some(names, 20)} in {steps} steps. "
-                "Use them in the loss, or freeze them with requires_grad_(False).",
-                stacklevel=2,
+                "Use them in the loss, or freeze them with requires_grad_(False)."
             )

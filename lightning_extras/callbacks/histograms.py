@@ -7,9 +7,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_extras._compat.names import is_instance_of
+from lightning_extras._compat.patching import is_instance_of
+from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.config.patterns import read_patterns
-from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, is_sharded, loss_scale
+from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, loss_scale
 from lightning_extras.monitoring.histograms import (
     check_settings,
     drawable,
@@ -20,7 +21,7 @@ from lightning_extras.monitoring.histograms import (
 )
 from lightning_extras.monitoring.summaries import Summary
 from lightning_extras.timing.durations import TIMED, parse_duration
-from lightning_extras.timing.trigger import Trigger
+from lightning_extras.timing.run_length import Trigger
 
 
 class Histograms(Callback):
@@ -76,7 +77,7 @@ class Histograms(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset()
         self._tags.update(tags_of(pl_module, self.params, "Histograms: params").items())
-        if (sharded := is_sharded(self._tags)) or trainer.is_global_zero:
+        if (sharded := any(map(is_sharded, self._tags))) or trainer.is_global_zero:
             self._trigger = Trigger(self._every, trainer, "Histograms: every", on_all_ranks=sharded)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:

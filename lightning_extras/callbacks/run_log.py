@@ -1,16 +1,15 @@
 """The `RunLog` callback."""
 
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_extras._utils.messages import warn
+from lightning_extras._utils.ranks import gather_from
 from lightning_extras.config.values import folder
-from lightning_extras.distributed import gather
-from lightning_extras.monitoring.log_file import append_lines, with_time
-from lightning_extras.monitoring.system import system_info
+from lightning_extras.monitoring.log_file import append_lines, system_info, with_time
 
 
 class RunLog(Callback):
@@ -36,9 +35,8 @@ class RunLog(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         machine = ", ".join(f"{key}: {_text(value)}" for key, value in system_info().items())
-        machines = gather(machine) if trainer.world_size > 1 else [machine]
         start = f"training {type(pl_module).__name__} from epoch {trainer.current_epoch}, step {trainer.global_step}"
-        self._write(trainer, *enumerate(machines), (0, start), is_first=True)
+        self._write(trainer, *enumerate(gather_from(trainer, machine)), (0, start), is_first=True)
         self._since, self._ended = time.monotonic(), None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -81,9 +79,7 @@ class RunLog(Callback):
         except Exception as error:
             if is_first:
                 raise
-            warnings.warn(
-                f"RunLog: could not write log.txt, and will try again with its next line: {error!r}", stacklevel=1
-            )
+            warn(f"RunLog: could not write log.txt, and will try again with its next line: {error!r}")
         else:
             self._unwritten = ()
 

@@ -1,16 +1,17 @@
 """The `StepDecay` callback."""
 
 import math
-import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_extras._compat.optimizers import SchedulerPatch
+from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._compat.torch_internals import SchedulerPatch
+from lightning_extras._utils.messages import warn
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import integer, number
-from lightning_extras.optim.decay import step_decay
-from lightning_extras.optim.group_values import DECAY, set_decay, undecayed
+from lightning_extras.schedules.curves import step_decay
+from lightning_extras.schedules.group_values import DECAY, set_decay, undecayed
 from lightning_extras.timing.durations import parse_duration
 
 
@@ -50,10 +51,9 @@ class StepDecay(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
         if any(item not in scheduled and "initial_lr" in item.param_groups[0] for item in trainer.optimizers):
-            warnings.warn(
+            warn(
                 "StepDecay: an optimizer has a scheduler that Lightning doesn't know, which may overwrite the decay. "
-                "Return that scheduler from configure_optimizers too.",
-                stacklevel=2,
+                "Return that scheduler from configure_optimizers too."
             )
         self._applied = None
         self._apply(trainer, trainer.current_epoch)
@@ -83,7 +83,7 @@ class StepDecay(Callback):
         if current == self._applied:
             return
         self._applied = current
-        decays = [item for item in trainer.callbacks if isinstance(item, StepDecay)]  # type: ignore[attr-defined]
+        decays = callbacks_of(trainer, StepDecay)
         factor = math.prod(step_decay(epoch, 1.0, item.drop, item.every, item.first) for item in decays)
         for optimizer in trainer.optimizers:
             included = optimizer.param_groups[0].get(DECAY, 1.0)  # a group added in mid-run has a decayed rate

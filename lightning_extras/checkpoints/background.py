@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_extras._compat.threads import before_thread_pools_close
+from lightning_extras._compat.processes import before_thread_pools_close
+from lightning_extras._utils.messages import redact_error
+from lightning_extras._utils.nests import tensors_in
+from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.checkpoints import forking
-from lightning_extras.config.credentials import redact_error
-from lightning_extras.config.nests import tensors_in
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Buffers:
             )
             for tensor in tensors
         }
-        shards = [tensor for tensor in tensors_in(checkpoint) if hasattr(tensor, "to_local")]
+        shards = filter(is_sharded, tensors_in(checkpoint))
         copies |= {id(shard): shard.detach().clone() for shard in shards}
         return copy.deepcopy(checkpoint, copies)
 

@@ -11,15 +11,14 @@ from typing import Any
 
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from lightning_extras.checkpoints import reading, retries, storage
+from lightning_extras._utils.messages import redact, redacting_errors
+from lightning_extras.checkpoints import reading, storage
 from lightning_extras.checkpoints.background import SaveQueue, wait_for_saves
 from lightning_extras.checkpoints.filesystems import absolute
-from lightning_extras.checkpoints.nonfinite import kinds_in, named_tensors
-from lightning_extras.config.credentials import redact, redacting_errors
+from lightning_extras.checkpoints.nonfinite import WEIGHTS, kinds_in, named_tensors
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.values import flag
 
-_CHECKED = ("state_dict", "current_model_state", "optimizer_states")
 _log = logging.getLogger(__name__)
 
 
@@ -83,7 +82,7 @@ class SafeCheckpointIO(CheckpointIO):
         self._latest = self._latest if found == self._latest else found  # so that the files share one
         self._require_no_worse_than(path)
         self._clear_leftovers(path)
-        if errors := retries.retry(partial(storage.write, checkpoint, path)):
+        if errors := storage.retry(partial(storage.write, checkpoint, path)):
             _log.warning(redact(f"SafeCheckpointIO: saved {path!r} at try {len(errors) + 1}, after {errors[0]!r}."))
         if any(found.values()):
             self._found[path] = self._latest
@@ -128,5 +127,5 @@ class SafeCheckpointIO(CheckpointIO):
 
 
 def _nonfinite_values(checkpoint: dict[str, Any]) -> dict[str, set[str]]:
-    parts = [named_tensors(checkpoint[key], key) for key in _CHECKED if key in checkpoint]
+    parts = [named_tensors(checkpoint[key], key) for key in (*WEIGHTS, "optimizer_states") if key in checkpoint]
     return {name: kinds_in(tensor) for part in parts for name, tensor in part}

@@ -22,10 +22,10 @@ from typing import Any
 
 import psutil
 
+from lightning_extras._utils.messages import redact
 from lightning_extras.checkpoints import forking, storage
 from lightning_extras.checkpoints.filesystems import is_object_store, without_caches
-from lightning_extras.checkpoints.retries import SaveRefusedError
-from lightning_extras.config.credentials import redact
+from lightning_extras.checkpoints.storage import SaveRefusedError
 
 HEARTBEAT = 5.0  # seconds between two writes of the file
 LEASE = 15.0  # seconds without a change, after which its job counts as dead

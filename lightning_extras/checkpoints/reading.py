@@ -1,15 +1,26 @@
-"""Open and verify a checkpoint, which is a file or a folder of shards."""
+"""Open and verify a checkpoint, which is a file or a folder of shards, and read the stamp of the job that wrote it."""
 
+import hashlib
+import json
 import os
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_extras.checkpoints import checksum, shards, storage
 from lightning_extras.checkpoints.filesystems import Location
+
+# What the package adds to a checkpoint. `docs/checkpoint-format.md` describes each key.
+VERSION = 3
+STATE_KEY = "lightning_extras"
+CONFIG_KEY = "lightning_extras_config"
+SUMS_KEY = "lightning_extras_epoch_log"
+STAMP_KEY = "lightning_extras_stamp"
+_MARK = "lightning_extras stamp "
 
 
 class PlainReader(TorchCheckpointIO):
@@ -66,3 +77,42 @@ def can_resume(path: Location) -> bool:
     """Return whether a valid checkpoint holds the state of a run, and not only weights."""
     with open_state(path) as file:
         return checksum.has_training_state(file)
+
+
+class Stamp(TypedDict):
+    """Who wrote a checkpoint, and what its run had written by then. `docs/checkpoint-format.md` describes each key."""
+
+    job: str
+    number: int
+    jobs: dict[str, int]
+    origin: str | None
+    spared: list[str]
+    logs: list[dict[str, Any]]
+    file: dict[str, Any] | None
+
+
+def stamp_as_text(stamp: Stamp) -> str:
+    """Return the value for a checkpoint's `STAMP_KEY`."""
+    return _MARK + json.dumps(stamp)
+
+
+def read_stamp(path: str) -> Stamp | None:
+    """Return a checkpoint's stamp, or None if it has none, or is damaged or gone. Any other failure raises."""
+    try:
+        with open_state(path) as file, zipfile.ZipFile(file) as archive:
+            pickled = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+        _, found, text = pickled.rpartition(_MARK.encode())
+        stamp: Stamp | None = json.JSONDecoder().raw_decode(text.decode("latin-1"))[0] if found else None
+    except (FileNotFoundError, zipfile.BadZipFile, ValueError, RuntimeError, EOFError):
+        return None
+    return stamp
+
+
+def fingerprint(path: str) -> str:
+    """Return a digest that a checkpoint shares with its copies. It is of the zip file's checksums, or else the path."""
+    try:
+        with open_state(path) as file, zipfile.ZipFile(file) as archive:
+            text = repr([(member.CRC, member.file_size) for member in archive.infolist()])
+    except (OSError, zipfile.BadZipFile, ValueError):  # it may be meant for a plugin of the user's
+        text = path
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]

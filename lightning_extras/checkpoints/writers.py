@@ -11,12 +11,12 @@ from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning.pytorch.strategies.xla import XLAStrategy
 
+from lightning_extras._utils.nests import tensors_in
+from lightning_extras._utils.ranks import gather, is_sharded, run_on_rank_zero
 from lightning_extras.checkpoints import checksum, reading, shards, storage
 from lightning_extras.checkpoints.background import SaveQueue
 from lightning_extras.checkpoints.filesystems import is_local
-from lightning_extras.checkpoints.retries import SaveRefusedError, may_pass
-from lightning_extras.config.nests import tensors_in
-from lightning_extras.distributed import gather, run_on_rank_zero
+from lightning_extras.checkpoints.storage import SaveRefusedError, is_retryable
 
 T = TypeVar("T")
 Save = Callable[[dict[str, Any]], None]
@@ -32,11 +32,11 @@ class FileWriter:
     def submit(self, checkpoint: dict[str, Any], save: Save) -> None:
         """Have `save` called with the checkpoint, now or in the background, on the ranks that write."""
         if not self._background:
-            run_on_rank_zero(self._strategy, lambda: save(checkpoint), "AutoResume")
+            run_on_rank_zero(self._strategy, lambda: save(checkpoint))
         elif self._strategy.is_global_zero:
             self.queue.save(checkpoint, save)
 
-    def together(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all_writers(self, work: Callable[[], T]) -> list[T]:
         """Inside `save`, call `work` on each rank that writes, and return their results. If one fails, all raise."""
         return [work()]
 
@@ -72,7 +72,7 @@ class ShardWriter:
             checkpoint = {key: checkpoint[key] for key in ("state_dict", "optimizer_states") if key in checkpoint}
         self.queue.save(checkpoint, save)
 
-    def together(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all_writers(self, work: Callable[[], T]) -> list[T]:
         result: Any = None
         error = None
         try:
@@ -85,20 +85,20 @@ class ShardWriter:
             raise SaveRefusedError(f"AutoResume: a rank has not answered during a save: {lost}") from lost
         failures = [failure for _, failure in outcomes if failure is not None]
         if failures:
-            first = min(failures, key=may_pass)  # all ranks must decide alike whether to try again
-            raise error if error is not None and may_pass(error) == may_pass(first) else first
+            first = min(failures, key=is_retryable)  # all ranks must decide alike whether to try again
+            raise error if error is not None and is_retryable(error) == is_retryable(first) else first
         return [result for result, _ in outcomes]
 
     def write(self, checkpoint: dict[str, Any], path: str, *, milestone: bool) -> None:
-        temporary = self.together(lambda: storage.temporary_path(path))[0]
+        temporary = self.run_on_all_writers(lambda: storage.temporary_path(path))[0]
         with storage.removed_on_failure(temporary):
             if self._knows_layout(checkpoint):
-                self.together(lambda: self._write_shards(checkpoint, temporary))
+                self.run_on_all_writers(lambda: self._write_shards(checkpoint, temporary))
             else:
-                self.together(lambda: self._have_strategy_write(checkpoint, temporary, milestone))
+                self.run_on_all_writers(lambda: self._have_strategy_write(checkpoint, temporary, milestone))
                 self._strategy.barrier()
-            digests = self.together(lambda: self._seal_own_files(temporary))
-            self.together(lambda: self._publish(temporary, path, digests, milestone))
+            digests = self.run_on_all_writers(lambda: self._seal_own_files(temporary))
+            self.run_on_all_writers(lambda: self._publish(temporary, path, digests, milestone))
 
     def close(self) -> None:
         try:
@@ -110,7 +110,7 @@ class ShardWriter:
 
     def _knows_layout(self, checkpoint: dict[str, Any]) -> bool:
         is_stock = type(self._strategy).save_checkpoint is ModelParallelStrategy.save_checkpoint
-        return is_stock and any(hasattr(one, "to_local") for one in tensors_in(checkpoint.get("state_dict")))
+        return is_stock and any(map(is_sharded, tensors_in(checkpoint.get("state_dict"))))
 
     def _write_shards(self, checkpoint: dict[str, Any], folder: str) -> None:
         """Write the folder that `ModelParallelStrategy` would."""
@@ -170,7 +170,7 @@ def _portable(error: Exception, rank: int) -> Exception:
     """Return a stand-in for an error that other ranks can unpickle, and that they treat in the same way."""
     if isinstance(error, FloatingPointError):
         return FloatingPointError(str(error))
-    kind = OSError if may_pass(error) else SaveRefusedError
+    kind = OSError if is_retryable(error) else SaveRefusedError
     return kind(f"AutoResume failed on rank {rank}: {error!r}")
 
 

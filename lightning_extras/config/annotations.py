@@ -20,9 +20,8 @@ from typing_extensions import TypeAliasType
 
 from lightning_extras._compat.cli import observer_type, read_override, stop_parsing
 from lightning_extras.config.errors import shown, suggest
-from lightning_extras.config.other_tools import advice_on_setting
+from lightning_extras.config.other_tools import advice_on_setting, find_other_spelling
 from lightning_extras.config.specs import plain, read_config
-from lightning_extras.config.type_keys import find_other_spelling
 from lightning_extras.config.types import (
     OPTIMIZER_ONLY,
     SPEC_CLASSES,

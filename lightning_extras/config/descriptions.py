@@ -4,7 +4,9 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import json
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_extras.config.credentials import is_credential
+from lightning_extras._utils.messages import is_credential, words_of
+from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import list_some, shown
-from lightning_extras.config.nests import is_sequence
 
 Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by dotted key
 
@@ -23,8 +25,23 @@ SCALARS = (bool, int, float, str, type(None))
 _MAX_LISTED = 16
 _MAX_DEPTH = 8
 
+Section = dict[str, Any]  # builtins, by dotted key
+RunConfig = dict[str, Section]  # `docs/checkpoint-format.md` lists the sections
 
-def digest(tensor: Tensor) -> str:
+# Settings that leave a run the same run: limits, ranks, batch sizes, workers, and what a cluster hands out.
+_INCIDENTAL = re.compile(
+    r"(max|min)_(epochs|steps|iters|time)|(\w+_)?(?<!warmup_)(total|training)_steps|((n|num|total|num_train)_)?epochs"
+    r"|limit_\w+_batches|((n|num)_)?(devices?|gpus|nodes)|accelerator|world_size|(local|global|node)_rank"
+    r"|(\w+_)?(batch_?size|workers|job_id)|accumulate_grad_batches|gradient_accumulation_steps"
+    r"|hostname|master_(addr|port)|run_(id|name)|resume|inplace|gradient_checkpointing"
+)
+_INCIDENTAL_GROUPS = {"metrics", "paths", "trainer", "logger"}
+_PATH_NAME = re.compile(r"(path|dir|directory|folder|filename|(^|_)(root|file|url|uri|scratch|ckpt|checkpoint))s?$")
+_PATH = re.compile(r"[/~\\]|\.\.?/|[A-Za-z]:[/\\]|[\w:+]+://")
+_WORD = re.compile(r"[A-Za-z_]{0,24}")
+
+
+def tensor_digest(tensor: Tensor) -> str:
     """Return the SHA-256 of a dense tensor's values."""
     values = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
     return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()
@@ -72,7 +89,7 @@ def describe_leaf(value: Any) -> Any:
         return "a parameter"  # its values are trained, and no setting
     if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
         is_short = value.numel() <= _MAX_LISTED and not value.is_complex()
-        return value.tolist() if is_short else f"{value.numel()} values ({digest(value)[:12]})"
+        return value.tolist() if is_short else f"{value.numel()} values ({tensor_digest(value)[:12]})"
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return describe_leaf(torch.tensor(np.array(value)))
     if is_sequence(value):
@@ -124,3 +141,56 @@ def show(changes: Changes) -> str:
     """
     listed = [f"{key} was {shown(old, 200)} and is {shown(new, 200)}" for key, (old, new) in changes.items()]
     return "; ".join(listed) if len(listed) <= 10 else list_some(listed, 10)
+
+
+def digest(described: Any) -> str:
+    """Return a short digest of a description. It is all that a comparison needs, and gives no value away."""
+    is_whole = isinstance(described, float) and described.is_integer()
+    return hashlib.sha256(json.dumps(int(described) if is_whole else described).encode()).hexdigest()[:12]
+
+
+def is_incidental(name: str, value: Any) -> bool:
+    """Return whether a setting may change within a run, as a limit, a batch size, a path or a credential may.
+
+    >>> is_incidental("max_epochs", 9), is_incidental("data", "/scratch/7"), is_incidental("drop_path", 0.1)
+    (True, True, False)
+    """
+    *groups, last = ("_".join(words_of(part)) for part in name.split(".") if not part.isdigit() or part == name)
+    if _INCIDENTAL.fullmatch(last) or _INCIDENTAL_GROUPS.intersection([*groups, last]):
+        return True
+    if isinstance(value, list | tuple):
+        return bool(value) and all(is_incidental(name, item) for item in value)
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    is_path = _PATH_NAME.search(last) or _PATH.match(value) or ("/" in value and os.path.exists(value))
+    return bool(is_path) or is_credential(name, value)
+
+
+def can_be_shown(described: Any) -> bool:
+    """Return whether a value is free of text that could be a secret. A single word is."""
+    if isinstance(described, list | dict):
+        return all(map(can_be_shown, described.values() if isinstance(described, dict) else described))
+    return not isinstance(described, str) or _WORD.fullmatch(described) is not None
+
+
+def hyperparameters_in(own: Mapping[Any, Any], of_data: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return each value among the module's and the data module's saved hyperparameters, by its dotted key."""
+    found: dict[str, Any] = {}
+    for label, hparams in (("hparams", own), ("data", of_data)):
+        public = {key: value for key, value in hparams.items() if not str(key).startswith("_")}
+        found |= {key: value for key, value in flatten({label: public}) if value is not None}
+    return found
+
+
+def describe_hyperparameters(own: Mapping[Any, Any], of_data: Mapping[Any, Any]) -> RunConfig:
+    """Return the digests of the module's and the data module's hyperparameters."""
+    config: RunConfig = {"hparams": {}, "incidental": {}}
+    for key, value in hyperparameters_in(own, of_data).items():
+        add_hyperparameter(config, key, value, describe_leaf(value))
+    return config
+
+
+def add_hyperparameter(config: RunConfig, key: str, value: Any, described: Any) -> None:
+    """Put the digest of a hyperparameter's description into its section. A credential gets none."""
+    section = "incidental" if key.startswith("data.") or is_incidental(key, value) else "hparams"
+    config[section][key] = None if is_credential(key, value) else digest(described)

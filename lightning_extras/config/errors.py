@@ -3,8 +3,8 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from lightning_extras.config.credentials import redact
-from lightning_extras.config.nests import is_sequence
+from lightning_extras._utils.messages import redact
+from lightning_extras._utils.nests import is_sequence
 
 
 def shown(value: object, limit: int = 120) -> str:

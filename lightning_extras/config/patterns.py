@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
-from lightning_extras._compat.modules import WRAPPER_ATTRIBUTES
+from lightning_extras._compat.torch_internals import WRAPPER_ATTRIBUTES
 from lightning_extras.config.errors import shown, suggest
-from lightning_extras.config.limits import checked_copy
+from lightning_extras.config.values import checked_copy
 
 Names = Mapping[nn.Parameter, list[str]]
 

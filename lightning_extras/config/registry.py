@@ -1,13 +1,15 @@
 """The names of optimizers, schedulers, losses, metrics, initializers and activations."""
 
 import functools
+import inspect
+import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
-from lightning_extras.config.dotted_paths import find_loaded, is_hugging_face_schedule
-from lightning_extras.config.errors import normalize, shown, suggest
+from lightning_extras.config.errors import clipped, normalize, shown, suggest
 from lightning_extras.config.other_tools import advice_on_name
 from lightning_extras.config.values import choice
 
@@ -21,21 +23,14 @@ class _Table:
 
     base: type | None = None
     entries: dict[str, tuple[str, Factory]] = field(default_factory=dict)
-    replaceable: dict[str, tuple[str, Factory]] = field(default_factory=dict)  # used unless `entries` has the name
 
 
 _TABLES = {kind: _Table() for kind in KINDS}
 
 
-def define(
-    kind: str, base: type | None, factories: Mapping[str, Factory], *, replaceable: Mapping[str, Factory] | None = None
-) -> None:
-    """Fill a kind with its built-in names. The module that builds that kind calls this once.
-
-    A name that is new since the first release is `replaceable`, since a program may register its own under that name.
-    """
+def define(kind: str, base: type | None, factories: Mapping[str, Factory]) -> None:
+    """Fill a kind with its built-in names. The module that builds that kind calls this once."""
     _TABLES[kind].base = base
-    _TABLES[kind].replaceable = {normalize(name): (name, factory) for name, factory in (replaceable or {}).items()}
     for name, factory in factories.items():
         register(kind, name, factory)
 
@@ -78,8 +73,7 @@ def names(kind: str) -> list[str]:
         ['adadelta', 'adafactor', 'adagrad', 'adam']
     """
     kind = choice(kind, "names: kind", KINDS)
-    offered = {key: name for key, (name, _) in _TABLES[kind].replaceable.items()}
-    offered |= {normalize(point.name): point.name for point in _entry_points(kind)}
+    offered = {normalize(point.name): point.name for point in _entry_points(kind)}
     return sorted((offered | {key: name for key, (name, _) in _TABLES[kind].entries.items()}).values())
 
 
@@ -89,9 +83,7 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     if "." in name:
         found = _imported(kind, name.strip(), config_path)
         return found.__name__, found
-    if is_replaceable(kind, name):
-        return table.replaceable[key]
-    if key not in table.entries:
+    if key not in table.entries or key in _offered_names(kind):  # one that is taken raises, and is not passed over
         for point in _entry_points(kind):
             if normalize(point.name) == key:
                 register(kind, point.name, point.load())
@@ -99,26 +91,6 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
         advice = advice_on_name(kind, name) or f'{suggest(name, names(kind))} See lx.names("{kind}").'
         raise ValueError(f"{config_path}: unknown name {shown(name)}. {advice}")
     return table.entries[key]
-
-
-def knows(kind: str, name: str) -> bool:
-    """Return whether `lookup` would find `name`."""
-    try:
-        lookup(kind, name, kind)
-    except ValueError:
-        return False
-    return True
-
-
-def is_replaceable(kind: str, name: str) -> bool:
-    """Return whether `name` is a replaceable built-in one, which neither the program nor a package has taken."""
-    table, key = _TABLES[kind], normalize(name)
-    return key in table.replaceable and key not in table.entries and not _is_offered(kind, key)
-
-
-@functools.cache  # reading the metadata of all packages is slow
-def _is_offered(kind: str, key: str) -> bool:
-    return any(normalize(point.name) == key for point in _entry_points(kind))
 
 
 def are_aliases(kind: str, one: str, other: str) -> bool:
@@ -133,6 +105,11 @@ def are_aliases(kind: str, one: str, other: str) -> bool:
 
 def _entry_points(kind: str) -> metadata.EntryPoints:
     return metadata.entry_points(group=f"lightning_extras.{kind}")
+
+
+@functools.cache  # reading the metadata of all packages is slow
+def _offered_names(kind: str) -> set[str]:
+    return {normalize(point.name) for point in _entry_points(kind)}
 
 
 def _imported(kind: str, path: str, config_path: str) -> Any:
@@ -150,4 +127,41 @@ def _imported(kind: str, path: str, config_path: str) -> Any:
             return issubclass(item, base)
         return kind == "scheduler" and is_hugging_face_schedule(item)
 
-    return find_loaded(path, fits, f"{base.__name__} class", config_path)
+    return _find_loaded(path, fits, f"{base.__name__} class", config_path)
+
+
+def is_hugging_face_schedule(item: object) -> bool:
+    """Return whether `item` is one of transformers' `get_*_schedule*` functions, which only build a scheduler."""
+    if not inspect.isfunction(item) or item.__module__ != "transformers.optimization":
+        return False
+    return re.fullmatch(r"get_\w+_schedule\w*", item.__name__) is not None
+
+
+def _find_loaded(path: str, fits: Callable[[Any], bool], description: str, config_path: str) -> Any:
+    """Return the member of a loaded module that `path` names. Nothing is imported: it may come from a checkpoint."""
+    module_name, _, attribute = path.rpartition(".")
+    if module_name not in sys.modules:
+        raise ValueError(
+            f"{config_path}: {shown(path)} is in a module that the program has not imported. "
+            f"Add `import {clipped(module_name, 120)}` to it."
+        )
+    module = sys.modules[module_name]
+    members = vars(module)  # not getattr: a lazy module would import
+    if attribute not in members and attribute in dir(module):
+        return _find_lazy(module_name, attribute, fits, config_path)
+    fitting = {key: item for key, item in members.items() if fits(item)}
+    if attribute not in fitting:
+        raise ValueError(f"{config_path}: {shown(path)} is not a loaded {description}. {suggest(attribute, fitting)}")
+    return fitting[attribute]
+
+
+def _find_lazy(package: str, attribute: str, fits: Callable[[Any], bool], config_path: str) -> Any:
+    """Find a name that a package, such as transformers, only lists, in those of its modules that are loaded."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.") and module]
+    found = {item for module in modules if fits(item := vars(module).get(attribute))}
+    if len(found) != 1:
+        raise ValueError(
+            f"{config_path}: '{package}.{attribute}' is not loaded, since {package} imports its parts late. "
+            f"Add `from {package} import {attribute}` to the program."
+        )
+    return found.pop()

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,16 +10,16 @@ from typing import Any
 
 import yaml
 
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.messages import warn
 from lightning_extras.config import registry
-from lightning_extras.config.class_paths import respell
 from lightning_extras.config.errors import clipped, nearest, shown, suggest
-from lightning_extras.config.limits import checked_copy
-from lightning_extras.config.type_keys import advice_on_spelling
-from lightning_extras.config.values import read_numbers
+from lightning_extras.config.other_tools import advice_on_spelling, respell
+from lightning_extras.config.values import checked_copy, read_numbers
 
 
 @dataclass(frozen=True)
-class ResolvedSpec:
+class ResolvedSpec(Pickled):
     """A spec whose name has been looked up.
 
     `name` is the registry's spelling, or None where the user gave the class, callable or instance in `target`.
@@ -79,12 +78,9 @@ def read_spec(
     config_path: str,
     *,
     fields: Collection[str] = (),
-    later_fields: Collection[str] = (),
     overrides: Mapping[str, Any] | None = None,
 ) -> ResolvedSpec:
     """Look up a spec's name, and sort its keys into `fields` and options. `overrides` are a factory's keywords.
-
-    `later_fields` are those that the first release passed on as options. See `take_later_fields`.
 
     >>> spec = read_spec("optimizer", {"name": "AdamW", "lr": "1e-3", "no_decay": True}, "opt", fields=["no_decay"])
     >>> spec.name, spec.fields, spec.options
@@ -97,7 +93,7 @@ def read_spec(
     flat = spec if isinstance(spec, dict) else {"name": spec}
     target = flat.pop("name")
     keywords = _without_none(plain(overrides or {}, config_path))
-    given = merge_options(flat, config_path) | keywords
+    flat |= {key: keywords.pop(key) for key in fields if key in keywords}
 
     name = None
     if isinstance(target, str):
@@ -107,18 +103,20 @@ def read_spec(
             f"{config_path}: {shown(target)} names no {kind}. Write a name from lx.names({kind!r}), or a mapping in "
             "which 'name' has one ('name' can't be a label)."
         )
-    own = {key: given.pop(key) for key in fields if key in given}
-    own |= take_later_fields(given, _without_none(flat) | keywords, later_fields, target)
-    return ResolvedSpec(config_path, name, target, own, read_numbers(given))
+    own = take_fields(flat, fields, target, config_path)
+    return ResolvedSpec(config_path, name, target, own, read_numbers(merge_options(flat, config_path) | keywords))
 
 
-def take_later_fields(
-    options: dict[str, Any], flat: Mapping[str, Any], fields: Collection[str], target: Any
-) -> dict[str, Any]:
-    """Move these fields out of `options`, unless they came from under `options` or `target` has such an argument."""
-    given = [key for key in fields if flat.get(key) is not None]
-    arguments = named_arguments(target) if given else {}
-    return {key: options.pop(key) for key in given if key not in arguments}
+def take_fields(spec: dict[str, Any], fields: Collection[str], target: Any, config_path: str) -> dict[str, Any]:
+    """Remove the fields that stand beside the name, and return those that are set. Under `options` is no field."""
+    given = _without_none({key: spec.pop(key) for key in fields if key in spec})
+    for key in sorted((given.keys() - {"params"}) & named_arguments(target).keys()) if given else ():
+        if not isinstance(spec.get("options"), dict) or key not in spec["options"]:
+            raise ValueError(
+                f"{config_path}.{key}: {shown(given[key])} could be for this package or for the argument of that name. "
+                f"Move it under `options` for the argument, or add `options: {{{key}: null}}` to keep the field."
+            )
+    return given
 
 
 def merge_options(mapping: Mapping[str, Any], config_path: str) -> dict[str, Any]:
@@ -203,10 +201,9 @@ def _warn_of_near_misses(spec: ResolvedSpec, also: Collection[str], advise: Call
             continue
         near = nearest(key, known, likeness=0.85)
         if hint := advise(key, value) or (near and suggest(key, near)):
-            warnings.warn(
+            warn(
                 f"{spec.config_path}: {describe(spec)} names no option {key!r}, but takes any keyword, and so may "
-                f"ignore it. {hint}",
-                stacklevel=2,
+                f"ignore it. {hint}"
             )
 
 
@@ -263,3 +260,27 @@ def is_factory(spec: ResolvedSpec) -> bool:
         return False
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return len([p for p in positional if p.default is p.empty and p.name not in spec.options]) < 2
+
+
+def arguments_of(spec: ResolvedSpec) -> dict[str, Any]:
+    """Return what a spec's factory is called with, including a partial's keywords and the defaults beside them."""
+    if not isinstance(spec.target, functools.partial):
+        return spec.options
+    accepted = accepted_options(spec.target, skip=1) or {}
+    defaults = {key: one.default for key, one in accepted.items() if one.default is not one.empty}
+    return defaults | spec.target.keywords | spec.options
+
+
+def in_one_spelling(config: Any) -> Any:
+    """Return a nest of specs in which each is a mapping with flat options."""
+    if config is None:
+        return None
+    if isinstance(config, list | tuple):
+        listed = [in_one_spelling(item) for item in config]
+        return listed[0] if len(listed) == 1 else dict(enumerate(listed))
+    if is_labelled(config):
+        return {label: in_one_spelling(item) for label, item in config.items()}
+    spec = read_numbers(merge_options(config, "spec")) if isinstance(config, dict) else {"name": config}
+    if is_labelled(spec.get("terms")):
+        spec["terms"] = in_one_spelling(spec["terms"])
+    return spec

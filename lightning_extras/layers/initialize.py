@@ -1,7 +1,6 @@
 """Apply an initializer to a tensor, or to the layers of a module."""
 
 import random
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -9,12 +8,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_extras._compat.modules import replace_reset_parameters
-from lightning_extras.config.devices import device_with_float64
+from lightning_extras._compat.torch_internals import replace_reset_parameters
+from lightning_extras._utils.devices import device_with_float64
+from lightning_extras._utils.messages import warn
+from lightning_extras._utils.ranks import full_tensor, is_sharded
 from lightning_extras.config.errors import list_some
+from lightning_extras.config.other_tools import explaining_spellings
 from lightning_extras.config.patterns import Names, parameter_names, read_patterns, select
 from lightning_extras.config.specs import ResolvedSpec, check_options, describe, is_labelled, read_config, read_spec
-from lightning_extras.config.type_keys import explaining_spellings
 from lightning_extras.config.types import InitializerSpec
 from lightning_extras.config.values import flag, integer, number, read_numbers
 from lightning_extras.layers.initializers import uses_keras_fans
@@ -31,8 +32,8 @@ from lightning_extras.layers.layouts import (
 Target = TypeVar("Target", bound=nn.Module | Tensor)
 
 _Owners = dict[Tensor, list[tuple[nn.Module, str]]]  # the layers that have each parameter, and their names for it
-_FIELDS = ("params", "bias", "seed")
-_LATER_FIELDS = ("per_gate", "forget_bias")
+_GATE_FIELDS = ("per_gate", "forget_bias")
+_FIELDS = ("params", "bias", "seed", *_GATE_FIELDS)
 
 
 class _Default(str):
@@ -109,7 +110,7 @@ def initialize(
     for checked in specs:
         if "params" in checked.fields:
             raise ValueError(f"{checked.config_path}.params: a tensor has no parameters to match. Pass its module.")
-        if of_layers := checked.fields.keys() & _LATER_FIELDS:
+        if of_layers := checked.fields.keys() & _GATE_FIELDS:
             raise ValueError(f"{checked.config_path}.{min(of_layers)}: a tensor has no gates. Pass its layer.")
         if module_or_tensor.is_meta:
             raise checked.error("a tensor on the meta device has no values. Pass its module.")
@@ -118,10 +119,8 @@ def initialize(
 
 
 def _read(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> ResolvedSpec:
-    spec = read_spec(
-        "initializer", config, config_path, fields=_FIELDS, later_fields=_LATER_FIELDS, overrides=overrides
-    )
-    check_options(spec, skip=1, also=(*_FIELDS, *_LATER_FIELDS))
+    spec = read_spec("initializer", config, config_path, fields=_FIELDS, overrides=overrides)
+    check_options(spec, skip=1, also=_FIELDS)
     flag(spec.fields.get("per_gate", False), f"{config_path}.per_gate")
     if "forget_bias" in spec.fields:
         spec.fields["forget_bias"] = number(spec.fields["forget_bias"], f"{config_path}.forget_bias")
@@ -159,10 +158,9 @@ def _initialize_module(module: nn.Module, specs: list[ResolvedSpec]) -> None:
         filled |= jobs.keys()
         passed_over |= dict.fromkeys(others)
     if left := [names[p][0] for p in passed_over if p not in filled and is_matrix_of_weights(owners[p][0][0], p)]:
-        warnings.warn(
+        warn(
             f"initializer: passed over {list_some(list(map(repr, left)), 10)}, of no layer that it knows. To set such "
-            f"a matrix, name it, as in params={left[0]!r}; to keep it without this warning, name the layers to set.",
-            stacklevel=3,
+            f"a matrix, name it, as in params={left[0]!r}; to keep it without this warning, name the layers to set."
         )
 
 
@@ -243,8 +241,7 @@ def _fill(tensor: Tensor, job: _Job) -> None:
     """Fill a whole, full-precision copy of the tensor, and copy it back. That suits every dtype and sharding."""
     device = device_with_float64(tensor.device) if job.seed is None else torch.device("cpu")
     dtype = torch.promote_types(tensor.dtype, torch.float32)
-    sharded = hasattr(tensor, "full_tensor")
-    values = (tensor.full_tensor() if sharded else tensor).to(device, dtype, copy=True)  # type: ignore[attr-defined]
+    values = full_tensor(tensor).to(device, dtype, copy=True)
     kept = {row: values[row].clone() for row in job.padding}
     if job.spec is not None:
         _draw(values.T if job.transposed else values, job.spec, job)
@@ -252,7 +249,7 @@ def _fill(tensor: Tensor, job: _Job) -> None:
         values.chunk(4)[1].fill_(job.forget)
     for row, content in kept.items():
         values[row] = content
-    if sharded:
+    if is_sharded(tensor):
         from torch.distributed.tensor import distribute_tensor  # a slow import that few need
 
         values = distribute_tensor(values.to(tensor.device), tensor.device_mesh, tensor.placements)  # type: ignore[attr-defined]

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from lightning_extras._compat.names import is_instance_of
+from lightning_extras._compat.patching import is_instance_of
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LAYERS = (

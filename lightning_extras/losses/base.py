@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_extras.config.devices import widest_float
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.devices import widest_float
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice, number
 from lightning_extras.outputs.format import OutputFormat
@@ -74,7 +75,7 @@ def as_class_weights(value: Any, config_path: str) -> Tensor | None:
     return to_result_dtype(torch.tensor(value, dtype=torch.float64, device="cpu"))
 
 
-class Loss(nn.Module):
+class Loss(Pickled, nn.Module):
     """A loss, called as `loss(outputs, targets, sample_weight=None, *, mask=None)`.
 
     A subclass implements `unreduced`, or `reduced` if it is not a mean over positions. The arguments of its constructor
@@ -97,6 +98,7 @@ class Loss(nn.Module):
         self.name, self.scale, self.reduction = "loss", 1.0, "mean"
         self.format = self.default_format.clone()
         self._device: torch.device | None = None
+        self._copies: dict[str, Loss] = {}  # by the name of their output
 
     def configure(self, options: Mapping[str, Any]) -> None:
         """Check and set those of `extra_options` that the user gave."""
@@ -108,8 +110,15 @@ class Loss(nn.Module):
     def clone(self) -> Loss:
         """Return the same loss for another output. It shares the parameters, but has a format of its own."""
         cloned = copy.copy(self)
-        cloned.format = self.format.clone()
+        cloned.format, cloned._copies = self.format.clone(), {}  # noqa: SLF001
         return cloned
+
+    def copy_for(self, output: str, config_path: str) -> Loss:
+        """Return the clone for one output. All stages get the same one, so the checks of a first batch run once."""
+        if output not in self._copies:
+            self._copies[output] = self.clone()
+        self._copies[output].format.config_path = config_path
+        return self._copies[output]
 
     def terms(self) -> list[tuple[str, float, Loss]]:
         """Return the label, factor and loss of each term that it adds up, before its own `scale`."""

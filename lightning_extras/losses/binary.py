@@ -1,11 +1,10 @@
 """The losses of one score against one yes/no target."""
 
-import warnings
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_extras._utils.messages import warn
 from lightning_extras.config.values import flag, number
 from lightning_extras.losses.base import Loss, UnreducedLoss, as_class_weights
 from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
@@ -87,7 +86,7 @@ class BinaryCrossentropy(Loss):
             if len(shape) > 3 or torch.compiler.is_compiling():
                 raise ValueError(f"{problem} Add `options: {{class_dim: ...}}`.")
             # Any batch of sequences may happen to have as many positions as there are labels.
-            warnings.warn(f"{problem} They go on the last. Add `options: {{class_dim: ...}}`.", stacklevel=2)
+            warn(f"{problem} They go on the last. Add `options: {{class_dim: ...}}`.")
         if not torch.compiler.is_compiling():
             self.format.class_dim = -1 if fitting[-1] == last else fitting[-1]
         return fitting[-1]

@@ -11,9 +11,8 @@ from lightning_extras.config import registry, specs
 from lightning_extras.config.errors import shown
 from lightning_extras.config.specs import ResolvedSpec, is_factory, name_of, snake_case
 from lightning_extras.losses import binary, classification, distance, structured
-from lightning_extras.losses.adapters import TORCH_LOSSES, adapt
 from lightning_extras.losses.base import Loss, as_class_weights
-from lightning_extras.losses.function import Function
+from lightning_extras.losses.function import TORCH_LOSSES, Function, adapt
 from lightning_extras.outputs.shapes import TensorLike
 from lightning_extras.outputs.structure import Spec
 
@@ -142,7 +141,7 @@ def _elementwise(formula: distance.Formula) -> registry.Factory:
     return functools.partial(distance.Elementwise, formula)
 
 
-_KERAS: dict[str, registry.Factory] = {
+_OURS: dict[str, registry.Factory] = {
     "binary_crossentropy bce": binary.BinaryCrossentropy,
     "bce_with_logits binary_crossentropy_with_logits": binary.BinaryCrossentropyWithLogits,
     "binary_focal_crossentropy": binary.BinaryFocal,
@@ -155,8 +154,10 @@ _KERAS: dict[str, registry.Factory] = {
     "cross_entropy ce": classification.CrossEntropy,
     "ctc": structured.CTC,
     "dice": structured.Dice,
+    "focal": classification.Focal,
     "hinge": _elementwise(distance.hinge),
     "huber": distance.huber,
+    "jaccard": structured.Jaccard,
     "kl_divergence kld": classification.KLDivergence,
     "log_cosh": _elementwise(distance.log_cosh),
     "mean_absolute_error mae": _elementwise(distance.absolute_error),
@@ -164,16 +165,16 @@ _KERAS: dict[str, registry.Factory] = {
     "mean_squared_error mse": _elementwise(distance.squared_error),
     "mean_squared_logarithmic_error msle": _elementwise(distance.squared_log_error),
     "poisson": distance.Poisson,
+    "quantile": distance.Quantile,
     "squared_hinge": _elementwise(distance.squared_hinge),
     "sum": Sum,
     "tversky": structured.Tversky,
 }
 _TORCH = {snake_case(kind.__name__): kind for kind in TORCH_LOSSES}
-# A torch class also goes by its name without "Loss", unless Keras has that name.
+# A torch class also goes by its name without "Loss", unless one of ours has that name.
 LOSSES: dict[str, registry.Factory] = {
     **{name.removesuffix("_loss").removesuffix("_with"): kind for name, kind in _TORCH.items()},
     **_TORCH,
-    **{name: factory for spellings, factory in _KERAS.items() for name in spellings.split()},
+    **{name: factory for spellings, factory in _OURS.items() for name in spellings.split()},
 }
-_ADDED_LATER = {"focal": classification.Focal, "jaccard": structured.Jaccard, "quantile": distance.Quantile}
-registry.define("loss", nn.Module, LOSSES, replaceable=_ADDED_LATER)
+registry.define("loss", nn.Module, LOSSES)

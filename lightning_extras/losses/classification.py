@@ -72,7 +72,6 @@ class CategoricalCrossentropy(_MulticlassLoss):
 
     default_format = _LOGITS
     weight: Tensor | None
-    z_loss = 0.0
     normalizes = True  # whether it takes the log-softmax of logits
 
     def __init__(self, weight: TensorLike = None, label_smoothing: float = 0.0, *, z_loss: float = 0.0) -> None:

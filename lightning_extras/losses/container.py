@@ -10,10 +10,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_extras.config.specs import plain
-from lightning_extras.losses.extras import ExtraLosses
+from lightning_extras.losses.plan import OutputPlan
 from lightning_extras.losses.settings import LossSettings
-from lightning_extras.losses.tracker import LossTracker
-from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_size_of
+from lightning_extras.losses.tracker import ExtraLosses, LossTracker
+from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 
 
 class LossesContainer:
@@ -58,7 +58,7 @@ class LossesContainer:
             regularization_losses: Terms to add. Those of a mapping are tracked by name.
         """
         batch = self._tracker.split_batch(outputs, targets, sample_weight, mask)
-        loss = self._tracker.evaluate(batch, regularization_losses, batch_size_of((targets, outputs)))
+        loss = self._tracker.evaluate(batch, regularization_losses, OutputPlan.count_samples(outputs, targets))
         return None if loss is None else loss.total
 
     def compute(self) -> dict[str, Tensor]:

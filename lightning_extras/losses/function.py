@@ -1,18 +1,21 @@
-"""The user's own loss: any function or module that takes outputs and targets."""
+"""Adapt losses from elsewhere to sample weights and masks: torch's, and any function or module of the user's."""
 
+import copy
 import functools
 import numbers
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_extras._utils.devices import float32_by_default
+from lightning_extras._utils.messages import warn
 from lightning_extras.config.specs import unwrapped
 from lightning_extras.config.values import flag
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss
-from lightning_extras.outputs.precision import float32_by_default
+from lightning_extras.losses.classification import CategoricalCrossentropy, NegativeLogLikelihood
+from lightning_extras.losses.distance import Elementwise
 from lightning_extras.outputs.shapes import (
     TensorLike,
     as_mask,
@@ -22,7 +25,7 @@ from lightning_extras.outputs.shapes import (
     is_column_of,
     upcast,
 )
-from lightning_extras.outputs.structure import batch_size_of, flatten
+from lightning_extras.outputs.structure import count_samples, flatten
 
 
 class Function(Loss):
@@ -33,16 +36,14 @@ class Function(Loss):
     """
 
     extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel", "whole")
-    own_ignore_index: int | None = None  # the label that the function leaves out by itself
     can_compile = False
-    _may_warn = True
 
     def __init__(self, function: Callable[[Tensor, Tensor], Any]) -> None:
         super().__init__()
         self.function = function
         self.has_parameters = self._owns_parameters()
         self.gives_mean = False
-        self.own_ignore_index = _ignore_index_of(function)
+        self.own_ignore_index = _ignore_index_of(function)  # the label that it leaves out by itself
         # torch's losses score each position by itself.
         self._may_warn = not str(getattr(unwrapped(function), "__module__", "")).startswith("torch.")
 
@@ -59,11 +60,14 @@ class Function(Loss):
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         if device is not None and device != self._device:
             self.move_to(device)
-        values, samples = self._call(outputs, targets), _count_samples(outputs, targets)
+        values = self._call(outputs, targets)
         if values.ndim:
             unreduced = UnreducedLoss(values, as_mask(mask, values))
             return self.reduce(unreduced, as_weight(weight, values))
         self._refuse_for_one_number(weight, mask)
+        samples = count_samples(
+            targets if isinstance(targets, Tensor) and targets.ndim else (outputs, targets), targets
+        )
         return LossResult(values, values * samples, samples)
 
     def cast_outputs(self, outputs: Tensor) -> Tensor:
@@ -169,10 +173,9 @@ class Function(Loss):
         return not torch.allclose(self._call(*filled), self._call(*flat), rtol=1e-4, equal_nan=True)
 
     def _warn(self, problem: str) -> None:
-        warnings.warn(
+        warn(
             f"{self.format.config_path}: {self.name} {problem}. If it needs the shape, set `whole: true` and leave "
-            "those positions out yourself, or give it an `ignore_index` attribute. `whole: false` ends this warning.",
-            stacklevel=2,
+            "those positions out yourself, or give it an `ignore_index` attribute. `whole: false` ends this warning."
         )
 
     def _refuse_for_one_number(self, weight: TensorLike, mask: TensorLike) -> None:
@@ -218,13 +221,49 @@ def _ignore_index_of(function: Any) -> int | None:
     return int(index) if isinstance(index, numbers.Integral) and not isinstance(index, bool) else None
 
 
-def _count_samples(outputs: Any, targets: Any) -> int:
-    """Return the size of a batch of any form. A detector's targets are a list with a mapping for each image."""
-    if isinstance(targets, list | tuple) and targets and all(isinstance(item, Mapping) for item in targets):
-        return len(targets)
-    return batch_size_of(targets if isinstance(targets, Tensor) and targets.ndim else (outputs, targets))
-
-
 def _parts_of_values(mask: Tensor, targets: Tensor, values: Tensor) -> Tensor | None:
     """Return the mask with each value's targets on the last axis, or None if no value has several."""
     return mask.flatten(values.ndim) if mask.shape == targets.shape and mask.ndim > values.ndim else None
+
+
+def adapt(function: Any) -> Loss:
+    """Return `function` as a `Loss`. A subclass of a torch loss may compute anything, so it is taken as it is."""
+    kind = type(function)
+    loss: Loss
+    if kind is nn.CrossEntropyLoss or kind is nn.NLLLoss:
+        loss_class = NegativeLogLikelihood if kind is nn.NLLLoss else CategoricalCrossentropy
+        loss = loss_class(function.weight, getattr(function, "label_smoothing", 0.0))
+        loss.format.class_dim, loss.reduction = 1, function.reduction
+    elif kind in _WRAPPERS:
+        unreduced = copy.deepcopy(function)
+        unreduced.reduction = "none"
+        loss = _WRAPPERS[kind](unreduced)
+        loss.averages_last_axis, loss.reduction = False, function.reduction
+    else:
+        loss = Function(function)
+    if isinstance(function, nn.BCELoss | nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss):
+        loss.format.configure({"from_logits": not isinstance(function, nn.BCELoss), "multilabel": True})
+    elif isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):
+        loss.format.configure({"from_logits": True, "multilabel": False, "ignore_index": function.ignore_index})
+    return loss
+
+
+class _TorchBinary(Elementwise):
+    """`BCELoss` or `BCEWithLogitsLoss`, with the checks of the first batch."""
+
+    def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
+        batch = self.format.binary(outputs, targets, mask).fill_masked()
+        with torch.autocast(outputs.device.type, enabled=False):  # BCELoss refuses to run under CUDA's autocast
+            return UnreducedLoss(self.formula(batch.scores, batch.targets), batch.mask)
+
+
+# The class that wraps each of these torch losses, after its reduction is turned off.
+_WRAPPERS: dict[type[nn.Module], Callable[[Any], Loss]] = {
+    **dict.fromkeys([nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss, nn.HuberLoss], Elementwise),
+    **dict.fromkeys([nn.HingeEmbeddingLoss, nn.KLDivLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss], Elementwise),
+    **dict.fromkeys([nn.BCELoss, nn.BCEWithLogitsLoss], _TorchBinary),
+    **dict.fromkeys([nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss, nn.MultiMarginLoss], Function),
+}
+TORCH_LOSSES = [*_WRAPPERS, nn.CrossEntropyLoss, nn.NLLLoss, nn.AdaptiveLogSoftmaxWithLoss]
+if hasattr(nn, "LinearCrossEntropyLoss"):  # older releases of torch lack it
+    TORCH_LOSSES.append(nn.LinearCrossEntropyLoss)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_extras.config.devices import is_transformed
-from lightning_extras.outputs.precision import without_autocast
+from lightning_extras._utils.devices import is_transformed, without_autocast
+from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.outputs.shapes import wide_type
 
 _MIN_CLASSES = 256
@@ -40,8 +40,7 @@ def is_large(logits: Tensor, class_dim: int | None) -> bool:
         return False
     if logits.numel() <= 2 * _chunk_size(logits) or logits.stride(class_dim) != 1:
         return False
-    is_whole = not hasattr(logits, "to_local")  # and not sharded over the classes
-    return logits.is_floating_point() and is_whole and not is_transformed(logits)
+    return logits.is_floating_point() and not is_sharded(logits) and not is_transformed(logits)
 
 
 def row_costs(

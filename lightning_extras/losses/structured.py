@@ -22,7 +22,6 @@ class Tversky(Loss):
     extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel")
     default_format = OutputFormat("loss", has_classes=True)
     epsilon = EPSILON
-    smooth = 0.0
 
     def __init__(
         self, alpha: float = 0.5, beta: float = 0.5, axis: int | Sequence[int] | None = None, *, smooth: float = 0.0
@@ -96,7 +95,6 @@ class CTC(Loss):
 
     extra_options = ("scale", "reduction")
     can_compile = False
-    zero_infinity = False
 
     def __init__(self, *, zero_infinity: bool = False) -> None:
         super().__init__()

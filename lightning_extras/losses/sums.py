@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_extras.distributed import gather
+from lightning_extras._utils.ranks import gather
 from lightning_extras.outputs.sums import Means, merge_sums, to_result_dtype
 
 # One term's part in one logged value: (the logged name, the term's name, the name of the term's loss function).
@@ -83,7 +83,10 @@ class LossSums:
         return {**current, "earlier": self.earlier.state_dict(), "earlier_samples": dict(self.earlier_samples)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the sums. Release 0.1.0 stored only `sums` and `samples`, to which the present factors apply."""
-        self.current, self.samples = Means(state["sums"]), state["samples"]
-        self.earlier, self.earlier_samples = Means(state.get("earlier")), Counter(state.get("earlier_samples"))
-        self.factors = state.get("factors", self.factors)
+        """Restore the sums. If they come without factors, the present ones apply."""
+        self.current, self.samples, self.factors = (
+            Means(state["sums"]),
+            state["samples"],
+            state["factors"] or self.factors,
+        )
+        self.earlier, self.earlier_samples = Means(state["earlier"]), Counter(state["earlier_samples"])

@@ -1,18 +1,62 @@
-"""Compute a batch's total loss over all outputs, and add it to the epoch's sums."""
+"""Compute a batch's total loss over all outputs and extra terms, and add it to the epoch's sums."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, no_grad
 
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.messages import warn
+from lightning_extras.config.errors import shown
 from lightning_extras.losses.base import Loss, LossResult
-from lightning_extras.losses.compiled import CompiledLosses
-from lightning_extras.losses.extras import ExtraLosses, read_extras, warn_of_missing_gradient
-from lightning_extras.losses.settings import LossSettings, Term
+from lightning_extras.losses.plan import CompiledLosses, OutputPlan, Term, plan_outputs
+from lightning_extras.losses.settings import LossSettings
 from lightning_extras.losses.sums import NAMED, TOTAL, UNNAMED, LossSums
 from lightning_extras.outputs.format import OutputFormat
-from lightning_extras.outputs.structure import Form, OutputBatch, OutputStructure, SplitBatch, flatten
+from lightning_extras.outputs.shapes import upcast
+from lightning_extras.outputs.structure import Form, OutputBatch, SplitBatch, flatten
 from lightning_extras.outputs.sums import Count
+
+ExtraLosses = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | None
+
+
+class ExtraTerm(NamedTuple):
+    """One term. A plain 0 says that it doesn't apply to this batch, and so doesn't lack a gradient."""
+
+    name: str
+    value: Tensor
+    lacks_gradient: bool
+
+
+def read_extras(extras: ExtraLosses, device: torch.device | None, config_path: str) -> list[ExtraTerm]:
+    """Return the terms, each as one number of at least float32. One without a name is called `loss`."""
+    if isinstance(extras, Mapping):
+        items = list(extras.items())
+    elif isinstance(extras, Iterable) and not isinstance(extras, Tensor):
+        items = [("loss", item) for item in extras]
+    else:
+        items = [("loss", extras)]
+    terms = []
+    for name, value in items:
+        if isinstance(value, int | float):
+            terms.append(ExtraTerm(name, upcast(torch.full((), float(value), device=device)), value != 0))
+        elif isinstance(value, Tensor) and value.numel() == 1:
+            terms.append(ExtraTerm(name, upcast(value.reshape(())), not value.requires_grad))
+        else:
+            found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {shown(value)}"
+            raise ValueError(
+                f"{config_path}: the added term {name!r} {found}. Give one number for the batch, such as its mean."
+            )
+    return terms
+
+
+def warn_of_missing_gradient(name: str, config_path: str) -> None:
+    """Warn that a term adds to a loss that is being trained on, but not to its gradient."""
+    warn(
+        f"{config_path}: the term {name!r} has no gradient, so it changes the logged loss and trains nothing. Look for "
+        "a detach(), item() or argmax(). To only watch a value, use self.log; for a term that is off, give a plain 0."
+    )
 
 
 class BatchLoss(NamedTuple):
@@ -26,47 +70,50 @@ class BatchLoss(NamedTuple):
     samples: int
 
 
-class LossTracker:
+class LossTracker(Pickled):
     """The core of `LossesContainer` and `LossMixin`. It matches the settings to the outputs at the first batch."""
-
-    _without_gradient: frozenset[str] = frozenset()  # the terms that it has warned of
 
     def __init__(self, settings: LossSettings) -> None:
         self.sums = LossSums()
         self._terms: list[Term] = []
+        self._without_gradient: set[str] = set()  # the terms that it has warned of
         self.configure(settings)
 
     def configure(self, settings: LossSettings) -> None:
         """Use these settings from the next batch on. The sums stay."""
         self.settings = settings
-        self._structure: OutputStructure | None = None
+        self._plan: OutputPlan | None = None
         if settings.is_empty:
             self._terms = []
             self.sums.set_factors({TOTAL: 1.0})
 
-    def _match(self, form: Form) -> OutputStructure:
+    def _match(self, form: Form) -> OutputPlan:
         previous = {(term.name, term.loss.name): term.loss.format for term in self._terms}
-        structure, self._terms = self.settings.match(form)
-        self._structure, self._used = structure, {term.output for term in self._terms}
+        plan = self._plan = plan_outputs(self.settings, form)
+        self._terms = plan.running_terms()
         factors = {TOTAL: 1.0}
-        for output, loss, name, in_output, in_total in self._terms:
+        for output, loss, name, in_output, in_total, _ in self._terms:
             # A loss that is set again keeps its format, so that it doesn't check values and wait at every step.
             if (old := previous.get((name, loss.name))) is not None:
                 loss.format.inherit(OutputFormat("loss", class_dim=old.class_dim))
                 if loss.format == old:
                     loss.format = old
             # Where two of these names are the same, as with a single output, the later factor is the right one.
-            for logged, factor in ((f"{structure.prefix(output)}loss", in_output), (name, 1.0), ("loss", in_total)):
+            for logged, factor in (
+                (f"{plan.structure.prefix(output)}loss", in_output),
+                (name, 1.0),
+                ("loss", in_total),
+            ):
                 factors |= {(logged, "", ""): 1.0, (logged, name, loss.name): factor}
         self.sums.set_factors(factors)
-        return structure
+        return plan
 
     def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
         """Pair each output that has a loss with its part of the batch."""
         if self.settings.is_empty:  # outputs that no loss reads may have any structure
             return {}
-        structure = self._structure or self._match(flatten(outputs))
-        return structure.split_batch(outputs, targets, weight, mask, self._used)
+        plan = self._plan or self._match(flatten(outputs))
+        return plan.split_batch(outputs, targets, weight, mask)
 
     def evaluate(
         self,
@@ -107,7 +154,7 @@ class LossTracker:
             self.sums.samples += samples
         if track and without_gradient and total.requires_grad:
             for name in sorted(set(without_gradient) - self._without_gradient):
-                self._without_gradient |= {name}
+                self._without_gradient.add(name)
                 warn_of_missing_gradient(name, "loss")
         return BatchLoss(total, terms, [term.value for term in added], samples)
 
@@ -118,10 +165,10 @@ class LossTracker:
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's sums, and what the first batch showed, as tensors and builtins."""
-        if self._structure is None:
+        if self._plan is None:
             return self.sums.state_dict()
         class_dims = {term.name: term.loss.format.class_dim for term in self._terms}
-        return {**self.sums.state_dict(), "form": self._structure.form, "class_dims": class_dims}
+        return {**self.sums.state_dict(), "form": self._plan.structure.form, "class_dims": class_dims}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned."""

@@ -9,8 +9,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_extras._compat.metric_states import set_states
+from lightning_extras._migrate.pickles import Pickled
 from lightning_extras.config.values import number
-from lightning_extras.outputs import checks
+from lightning_extras.outputs import format
 from lightning_extras.outputs.format import OPTIONS, ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import TensorLike, and_mask, as_mask, as_weight, single_column, upcast
 from lightning_extras.outputs.shift import shifted
@@ -18,7 +19,7 @@ from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.outputs.sums import Sums, accumulate, merge_sums, to_result_dtype
 
 
-class OutputMetric(Metric):
+class OutputMetric(Pickled, Metric):
     """A metric that is updated as `update(outputs, targets, sample_weight=None, *, mask=None)`.
 
     `label` is its own name, and `name` the one under which a container reports it.
@@ -63,7 +64,7 @@ class OutputMetric(Metric):
         self._note_nan_targets(batch, targets)
         if batch.kind == "rows" and self.format.multilabel is not False:
             # The format checks only the first batch. Later ones are noted without a wait, and `compute` raises.
-            invalid = and_mask(checks.invalid_distributions(batch.targets), batch.mask).any()
+            invalid = and_mask(format.invalid_distributions(batch.targets), batch.mask).any()
             self.saw_invalid_rows = invalid if self.saw_invalid_rows is None else invalid | self.saw_invalid_rows
         return batch
 
@@ -106,7 +107,7 @@ class OutputMetric(Metric):
             return False
         if self.looks_one_hot is None:
             rows = upcast(targets).movedim(dim, -1)
-            invalid = checks.invalid_distributions(rows)
+            invalid = format.invalid_distributions(rows)
             if self.format.ignore_index not in (None, 0, 1):
                 invalid &= (rows != self.format.ignore_index).any(-1)  # a row that is ignored whole shows nothing
             masks_single_labels = mask is not None and mask.shape == targets.shape
@@ -116,9 +117,9 @@ class OutputMetric(Metric):
     def check_targets(self) -> None:
         """Raise if any batch since the last reset had targets that were NaN or not one-hot."""
         if self.saw_nan_targets is not None and self.saw_nan_targets:
-            raise checks.nan_targets(self.format.config_path)
+            raise format.nan_targets(self.format.config_path)
         if self.saw_invalid_rows is not None and self.saw_invalid_rows:
-            raise checks.not_one_hot(self.format.config_path)
+            raise format.not_one_hot(self.format.config_path)
 
     def reset(self) -> None:
         super().reset()

@@ -2,23 +2,24 @@
 
 import functools
 import inspect
-import warnings
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from torchmetrics import Metric, audio, classification, clustering, image, nominal, regression, segmentation
 
+from lightning_extras._utils.messages import warn
 from lightning_extras.config import registry, specs
 from lightning_extras.config.errors import normalize
 from lightning_extras.config.specs import ResolvedSpec, is_factory, name_of, snake_case, unwrapped
 from lightning_extras.config.values import flag
-from lightning_extras.losses.adapters import TORCH_LOSSES
 from lightning_extras.losses.build import LOSSES, make_loss
 from lightning_extras.losses.distance import Cosine
-from lightning_extras.metrics import confusion, images, means, perplexity, r2
-from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.losses.function import TORCH_LOSSES
+from lightning_extras.metrics import confusion, means
 from lightning_extras.metrics.base import OutputMetric
+from lightning_extras.metrics.torchmetrics import subclasses
+from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from lightning_extras.outputs.format import OPTIONS
 from lightning_extras.outputs.structure import Spec
 
@@ -77,10 +78,9 @@ def _with_given_nones(spec: ResolvedSpec, config: Any, overrides: dict[str, Any]
         if key in _keywords(spec.target):
             spec = replace(spec, options={**spec.options, key: None})
         else:
-            warnings.warn(
+            warn(
                 f"{spec.config_path}: {name_of(spec)} has no option {key!r}, so {key}=None has no effect. Leave it "
-                "out. For a value for each class use recall, precision, f1_score or iou.",
-                stacklevel=2,
+                "out. For a value for each class use recall, precision, f1_score or iou."
             )
     return spec
 
@@ -90,12 +90,12 @@ def _kind_of(name: Any) -> str:
     if not isinstance(name, str) or normalize(name) in _KNOWN:
         return "metric"
     listed = {kind: normalize(name) in map(normalize, registry.names(kind)) for kind in ("metric", "loss")}
-    return "loss" if listed["loss"] and (not listed["metric"] or registry.is_replaceable("metric", name)) else "metric"
+    return "loss" if listed["loss"] and not listed["metric"] else "metric"
 
 
 def _from_loss(spec: ResolvedSpec) -> OutputMetric:
     """Build the running mean of a loss or function."""
-    is_built_in = spec.name in _BUILT_IN or registry.is_replaceable("loss", spec.name or "")
+    is_built_in = spec.name in _BUILT_IN
     if "reduction" in spec.options and is_built_in and spec.target is not nn.KLDivLoss:
         raise spec.error("a metric is a mean, and has no reduction. Leave that option out.")
     loss = make_loss(spec)
@@ -159,6 +159,7 @@ _TORCHMETRICS = {
 _COUNTS = {name: functools.partial(confusion.Confusion, name) for name in confusion.STATISTICS}
 _OURS: dict[str, registry.Factory] = {
     "accuracy acc": means.Accuracy,
+    "balanced_accuracy": confusion.BalancedAccuracy,
     "binary_accuracy": means.BinaryAccuracy,
     "categorical_accuracy sparse_categorical_accuracy": means.CategoricalAccuracy,
     "top_k_categorical_accuracy sparse_top_k_categorical_accuracy top_k_accuracy": means.TopK,
@@ -169,8 +170,10 @@ _OURS: dict[str, registry.Factory] = {
     **_COUNTS,
     "auc": classification.AUROC,
     "iou mean_iou": classification.JaccardIndex,
-    "perplexity": perplexity.Perplexity,
-    "r2_score r2": r2.R2Score,
+    "perplexity": means.Perplexity,
+    "r2_score r2": subclasses.R2Score,
+    "psnr": subclasses.PSNR,
+    "ssim": subclasses.SSIM,
     "pearson_correlation": regression.PearsonCorrCoef,
     "concordance_correlation": regression.ConcordanceCorrCoef,
 }
@@ -178,5 +181,4 @@ _OURS: dict[str, registry.Factory] = {
 _CANDIDATES = (_TORCHMETRICS, LOSSES, {name: factory for names, factory in _OURS.items() for name in names.split()})
 _KNOWN = {normalize(name): (name, factory) for table in _CANDIDATES for name, factory in table.items()}
 _BUILT_IN = dict(_KNOWN.values())
-_ADDED_LATER = {"balanced_accuracy": confusion.BalancedAccuracy, "psnr": images.PSNR, "ssim": images.SSIM}
-registry.define("metric", Metric, _BUILT_IN, replaceable=_ADDED_LATER)
+registry.define("metric", Metric, _BUILT_IN)

@@ -1,14 +1,57 @@
-"""Precision, recall, F1 and the four confusion counts, with scikit-learn's values."""
+"""Count each class's hits, predictions and targets, and derive precision, recall and F1 as scikit-learn does."""
 
 import torch
 from torch import Tensor
 
+from lightning_extras._utils.devices import bincount, widest_float
 from lightning_extras.config.values import choice
 from lightning_extras.metrics.base import SummedMetric
-from lightning_extras.metrics.counts import class_counts, position_weights
 from lightning_extras.outputs.format import ClassBatch
+from lightning_extras.outputs.shapes import broadcast_to
 from lightning_extras.outputs.sharing import shared
 from lightning_extras.outputs.sums import Sums
+
+
+def position_weights(batch: ClassBatch, weight: Tensor | None) -> Tensor:
+    """Return what each position counts for: its sample weight or 1, and 0 where the mask is off."""
+    device = batch.scores.device
+    factors = torch.ones((), dtype=widest_float(device), device=device).expand(batch.positions)
+    if weight is not None:
+        factors = factors * broadcast_to(weight, batch.positions, "sample_weight")
+    return factors if batch.mask is None else factors.where(batch.mask, 0)
+
+
+def class_counts(predicted: Tensor, batch: ClassBatch, weight: Tensor | None, classes: int) -> Tensor:
+    """Return three rows with a number for each class: how often it is hit, predicted and true.
+
+    >>> batch = ClassBatch("labels", torch.zeros(3, 2), torch.tensor([0, 1, 1]), None, 1)
+    >>> class_counts(torch.tensor([0, 0, 1]), batch, None, 2).tolist()
+    [[1.0, 1.0], [2.0, 1.0], [1.0, 2.0]]
+    """
+    key = ("counts", predicted, batch.targets, batch.mask, weight)
+    return shared(key, lambda: _count(predicted.long(), batch, weight, classes))
+
+
+def _count(predicted: Tensor, batch: ClassBatch, weight: Tensor | None, classes: int) -> Tensor:
+    true, dtype = batch.labels(), widest_float(predicted.device)
+    if weight is None and classes**2 <= true.numel():  # counting the pairs is then one pass, and small
+        pairs = bincount(torch.add(predicted, true, alpha=classes), classes**2, batch.mask)
+        if len(pairs) > classes**2:
+            raise ValueError(f"metrics: a label is above {classes - 1}, the last class. Name it in ignore_index.")
+        return counts_of_matrix(pairs.view(classes, classes)).to(dtype)
+    true = true if batch.mask is None else true.where(batch.mask, 0)
+    predicted, true, factors = predicted.ravel(), true.ravel(), position_weights(batch, weight).ravel()
+    counts = factors.new_zeros(3, classes)  # index_add, since bincount waits for the device
+    counts[0].index_add_(0, true, factors * (predicted == true))
+    counts[1].index_add_(0, predicted, factors)
+    counts[2].index_add_(0, true, factors)
+    return counts
+
+
+def counts_of_matrix(matrix: Tensor) -> Tensor:
+    """Return those three rows for a confusion matrix."""
+    return torch.stack([matrix.diagonal(), matrix.sum(0), matrix.sum(1)])
+
 
 # Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
 # negatives). A count has no denominator.

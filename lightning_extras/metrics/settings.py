@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from lightning_extras.config.limits import checked_copy
-from lightning_extras.config.nests import map_leaves
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.nests import map_leaves
+from lightning_extras.config.other_tools import explaining_spellings
 from lightning_extras.config.specs import is_labelled, plain, read_config
-from lightning_extras.config.type_keys import explaining_spellings
-from lightning_extras.config.values import flag
-from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.config.values import checked_copy, flag
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
 from lightning_extras.metrics.naming import read_class_names
+from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from lightning_extras.outputs.format import OPTIONS
 from lightning_extras.outputs.structure import check_names, map_specs, specs_in
 
 
 @dataclass(frozen=True)
-class MetricSettings:
+class MetricSettings(Pickled):
     """The checked metric specs. They hold no running sums, so all stages share them."""
 
     configs: dict[str, Any]  # under "metrics" and "weighted_metrics"

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,16 +9,19 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_extras.config.nests import map_leaves
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.messages import warn
+from lightning_extras._utils.nests import map_leaves
+from lightning_extras._utils.ranks import gather
 from lightning_extras.config.specs import is_labelled
-from lightning_extras.distributed import gather
-from lightning_extras.losses.settings import LossSettings, Term
-from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.losses.plan import Term, plan_outputs
+from lightning_extras.losses.settings import LossSettings
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
 from lightning_extras.metrics.held import HeldBatches
 from lightning_extras.metrics.naming import is_by_class, numbers, numbers_by_class
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
+from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.sharing import detached, sharing
 from lightning_extras.outputs.structure import Form, Node, OutputStructure, SplitBatch, flatten, is_spec
@@ -36,14 +38,12 @@ class Entry(NamedTuple):
     class_names: tuple[str, ...] | None = None
 
 
-class MetricTracker:
+class MetricTracker(Pickled):
     """The core of `MetricsContainer` and `MetricsMixin`. It builds the metrics of each output at the first batch.
 
     After `configure`, the metrics inherit the format of their output's loss or, in a stage without losses, that of its
     loss in training. With `clone`, the user's metric objects are copied and never updated.
     """
-
-    _training_losses = LossSettings()
 
     def __init__(self, settings: MetricSettings, *, clone: bool = False) -> None:
         self.entries: list[Entry] = []
@@ -112,10 +112,10 @@ class MetricTracker:
 
     def _loss_terms(self, form: Form) -> list[Term]:
         if not self._losses.is_empty:
-            return self._losses.match(form)[1]
+            return plan_outputs(self._losses, form).running_terms()
         if not self._training_losses.is_empty:
             with contextlib.suppress(ValueError):  # it is for other outputs than this stage's
-                return self._training_losses.match(form)[1]
+                return plan_outputs(self._training_losses, form).running_terms()
         return []
 
     def _carry_over(self, new: Entry) -> Entry:
@@ -190,10 +190,9 @@ class MetricTracker:
         named = [entry for entry in self.entries if entry.class_names is not None]
         is_complete = all(entry.metric.name in values and not values[entry.metric.name].isnan() for entry in named)
         if values and self.settings.class_names is not None and is_complete:
-            warnings.warn(
+            warn(
                 "class_names: no metric gives a value for each class, so the names are not used. "
-                "Ask for one with `average: none`, as in {name: iou, average: none}.",
-                stacklevel=2,
+                "Ask for one with `average: none`, as in {name: iou, average: none}."
             )
 
     def has_targets(self) -> dict[str, bool]:
@@ -236,4 +235,4 @@ def _comparable(leaf: Any) -> Any:
 
 def _warn_of_restart(name: str, reason: str) -> None:
     message = f"metrics: {name!r} {reason}, so its value for this epoch covers only the batches that remain."
-    warnings.warn(message, stacklevel=2)
+    warn(message)

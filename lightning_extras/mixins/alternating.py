@@ -9,21 +9,20 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_extras._utils.ranks import has_peers
 from lightning_extras.config.errors import shown, suggest
-from lightning_extras.config.limits import checked_list
-from lightning_extras.config.values import flag
-from lightning_extras.distributed import has_peers
-from lightning_extras.losses.extras import read_extras, warn_of_missing_gradient
-from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
-from lightning_extras.mixins._stage_metrics import stage_in_step
+from lightning_extras.config.values import checked_list, flag
+from lightning_extras.losses.tracker import read_extras, warn_of_missing_gradient
+from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.optim.inspection import needs_closure, parameters_of, scaler_of
 from lightning_extras.optim.phases import AlternatingOptimizer, Phases
 from lightning_extras.optim.to_lightning import for_automatic_optimization
-from lightning_extras.outputs.structure import batch_size_of
+from lightning_extras.outputs.structure import count_samples
+from lightning_extras.scoring.stage import stage_in_step
 
 
-class AlternatingMixin(OptimizerMixin, EpochLogging):
+class AlternatingMixin(OptimizerMixin, ScoringMixin):
     """`OptimizerMixin` for GANs and architecture search. Write `phase_loss`, and the Trainer does the rest.
 
     Example:
@@ -80,14 +79,16 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         phases, trainer = self._lx_checked_phases(), module.trainer
         if not module.automatic_optimization:
             raise ValueError("automatic_optimization is False, but AlternatingMixin does the steps. Remove that line.")
-        pairs = self._lx_build_for_fit(phases)
-        for label, pair in pairs.items():
-            if needs_closure(pair.optim):
-                raise ValueError(f"optimizer.{label}: {type(pair.optim).__name__} can't take turns. Use another one.")
-            if pair.monitor is not None and not pair.sched_on_epoch:
+        drivers = self._lx_build_for_fit(phases)
+        for label, driver in drivers.items():
+            if needs_closure(driver.optimizer):
+                raise ValueError(
+                    f"optimizer.{label}: {type(driver.optimizer).__name__} can't take turns. Use another one."
+                )
+            if driver.monitor is not None and not driver.on_epoch:
                 raise ValueError(f"optimizer.{label}.scheduler: plateau can't follow turns. Use `interval: epoch`.")
-        optimizer = AlternatingOptimizer(pairs, phases, scaler_of(trainer))
-        return for_automatic_optimization(optimizer, pairs.values(), trainer.check_val_every_n_epoch)
+        optimizer = AlternatingOptimizer(drivers, phases, scaler_of(trainer))
+        return for_automatic_optimization(optimizer, drivers.values(), trainer.check_val_every_n_epoch)
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Callable[[], Any]
@@ -130,7 +131,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
         phase = optimizer.phases.order[position]
         loss = self.phase_loss(phase, batch)
         if isinstance(loss, Mapping):
-            loss = self._lx_add_terms(phase, loss, batch_size_of(batch))
+            loss = self._lx_add_terms(phase, loss, count_samples(batch))
         optimizer.note_batch(position, has_loss=loss is not None)
         if loss is None:
             return None
@@ -140,7 +141,7 @@ class AlternatingMixin(OptimizerMixin, EpochLogging):
                 f"phase_loss: the phase {shown(phase)} returned {got}. "
                 "Return a tensor with one number, a mapping of names to such tensors, or None."
             )
-        self._log_mean(f"{phase}_loss", loss, batch_size_of(batch))
+        self._log_mean(f"{phase}_loss", loss, count_samples(batch))
         return loss
 
     @compiler_disabled

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_extras.config.types import InitializerSpec
 from lightning_extras.layers.initialize import Target, initialize
-from lightning_extras.mixins._hooks import check_order
+from lightning_extras.mixins.base import check_order
 
 
 class InitializerMixin:

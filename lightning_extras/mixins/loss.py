@@ -8,19 +8,16 @@ from torch import Tensor, nn
 
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice
-from lightning_extras.losses.compiled import CompiledLosses, evaluate_in_graph
-from lightning_extras.losses.extras import ExtraLosses
+from lightning_extras.losses.plan import CompiledLosses, OutputPlan, evaluate_in_graph
 from lightning_extras.losses.settings import LossSettings
-from lightning_extras.losses.tracker import LossTracker
-from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
-from lightning_extras.mixins._hooks import check_order
-from lightning_extras.mixins._padding import without_repeat
-from lightning_extras.mixins._stage_metrics import stage_in_step
-from lightning_extras.mixins._stages import losses_of, read_stages, replace_stages, running_stage
-from lightning_extras.outputs.structure import PerOutput, Specs, Weights, batch_size_of, specs_in
+from lightning_extras.losses.tracker import ExtraLosses, LossTracker
+from lightning_extras.mixins.base import ScoringMixin, check_order, compiler_disabled
+from lightning_extras.outputs.structure import PerOutput, Specs, Weights, specs_in
+from lightning_extras.scoring.settings import losses_of, read_stages, replace_stages, running_stage
+from lightning_extras.scoring.stage import STEP_LOSS, stage_in_step, without_repeat
 
 
-class LossMixin(EpochLogging):
+class LossMixin(ScoringMixin):
     """Adds `set_loss` and `compute_loss`, and logs `train_loss`, `val_loss` and `test_loss` for each epoch.
 
     Example:
@@ -130,7 +127,7 @@ class LossMixin(EpochLogging):
             where = f" for the stage {name!r}" if self._lx_stage_losses else ""
             raise ValueError(f"{type(self).__name__}: no loss is set{where}. Call self.set_loss(...) in __init__.")
         batch = tracker.split_batch(outputs, targets, weight, mask)
-        samples = batch_size or batch_size_of(targets if isinstance(targets, Tensor) else (targets, outputs))
+        samples = batch_size or OutputPlan.count_samples(outputs, targets)
         size = 0 if stage is None else stage.padded_size
         if size:  # the sums leave the repeated sample out, but the returned loss includes it
             tracker.evaluate(without_repeat(batch, size), extras if size > 1 else None, samples - 1)
@@ -138,7 +135,7 @@ class LossMixin(EpochLogging):
         if loss is None:
             return None
         if stage is not None:
-            value = stage.step_values["train_loss_step"] = loss.total.detach()
+            value = stage.step_values[STEP_LOSS] = loss.total.detach()
             if stage.updates is not None and loss.total.requires_grad:
                 stage.updates.add(self, loss, value)
         return loss.total

@@ -5,15 +5,13 @@ from typing import Any
 
 from lightning_extras.config.errors import shown
 from lightning_extras.metrics.settings import MetricSettings
-from lightning_extras.mixins._epoch_log import EpochLogging, compiler_disabled
-from lightning_extras.mixins._hooks import check_order
-from lightning_extras.mixins._padding import without_repeat
-from lightning_extras.mixins._stage_metrics import stage_in_step
-from lightning_extras.mixins._stages import NO_METRICS, metrics_of, read_stages, replace_stages
+from lightning_extras.mixins.base import ScoringMixin, check_order, compiler_disabled
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights
+from lightning_extras.scoring.settings import NO_METRICS, metrics_of, read_stages, replace_stages
+from lightning_extras.scoring.stage import stage_in_step, without_repeat
 
 
-class MetricsMixin(EpochLogging):
+class MetricsMixin(ScoringMixin):
     """Adds `set_metrics` and `update_metrics`, and logs `train_<name>`, `val_<name>` and `test_<name>` each epoch.
 
     Example:

@@ -4,26 +4,27 @@ from typing import Any, cast
 
 from lightning.pytorch import LightningModule
 
-from lightning_extras._compat.optimizers import lr_finder_of
+from lightning_extras._compat.callbacks import ensure_callback
+from lightning_extras.callbacks.optimization import OptimizationCallback
+from lightning_extras.config.specs import arguments_of
 from lightning_extras.config.values import flag
-from lightning_extras.mixins._averages import AverageCallback
-from lightning_extras.mixins._hooks import check_order, ensure_callback
-from lightning_extras.mixins._lr_find import LrFindCallback
-from lightning_extras.mixins._optimizer_callback import OptimizerCallback, check_trainer_settings
-from lightning_extras.mixins._plateau import PlateauCallback
-from lightning_extras.optim.averages import averaging_optimizers
+from lightning_extras.mixins.base import check_order
+from lightning_extras.optim.build import build_drivers, format_plan
 from lightning_extras.optim.factories import is_built
-from lightning_extras.optim.group_values import rates, set_values
-from lightning_extras.optim.optimizers import build_pairs
-from lightning_extras.optim.pair import OptimSched
 from lightning_extras.optim.phases import Phases
-from lightning_extras.optim.plan import format_plan
-from lightning_extras.optim.scheduler import Schedule
 from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, read_optimizers
-from lightning_extras.optim.to_lightning import as_one_optimizer, for_automatic_optimization, for_manual_optimization
+from lightning_extras.optim.to_lightning import (
+    as_one_optimizer,
+    check_trainer_settings,
+    for_automatic_optimization,
+    for_manual_optimization,
+)
+from lightning_extras.resume.parts.base import ResumableModule
+from lightning_extras.schedules.driver import ScheduleDriver
+from lightning_extras.schedules.group_values import rates, set_values
 
 
-class OptimizerMixin:
+class OptimizerMixin(ResumableModule):
     """Builds one optimizer or several, with their groups and schedules, and trains them without a manual loop.
 
     Example:
@@ -42,7 +43,7 @@ class OptimizerMixin:
     """
 
     _lx_optimizer_setups: dict[str, OptimizerSetup] | None = None
-    _lx_optimizer_config: dict[str, dict[str, Any]] | None = None  # `AutoResume` compares this between runs
+    _lx_optimizer_config: dict[str, dict[str, Any]] | None = None  # the setups in one spelling
     _lx_trainable_only = True
     _lx_rate_factor = 1.0  # the rate that `lr_find` suggested, over the configured one
 
@@ -65,7 +66,7 @@ class OptimizerMixin:
 
     def optimizer_plan(self) -> str:
         """Return a table of each group's optimizer, parameter count, rate, weight decay, clipping and schedules."""
-        return format_plan(self._lx_build_pairs(), self._lx_optimizer_setups or {}, cast(LightningModule, self))
+        return format_plan(self._lx_build_drivers(), self._lx_optimizer_setups or {}, cast(LightningModule, self))
 
     def configure_optimizers(self) -> Any:
         """Build what `set_optimizer` was given."""
@@ -77,36 +78,34 @@ class OptimizerMixin:
                 "configure_optimizers: schedules take their length from a Trainer, and the module has none. "
                 "To look at the optimizers use optimizer_plan(), and for a plain loop lx.MultiOptim.from_config."
             ) from None
-        pairs = self._lx_build_for_fit().values()
+        drivers = self._lx_build_for_fit().values()
         if not module.automatic_optimization:
-            return for_manual_optimization(pairs)
-        return for_automatic_optimization(as_one_optimizer(pairs), pairs, trainer.check_val_every_n_epoch)
+            return for_manual_optimization(drivers)
+        return for_automatic_optimization(as_one_optimizer(drivers), drivers, trainer.check_val_every_n_epoch)
 
-    def _lx_build_pairs(self) -> dict[str, OptimSched]:
+    def _lx_describe(self, section: str) -> dict[str, Any]:
+        if section == "optimizer":
+            return self._lx_optimizer_config or {}
+        if section == "optimizer_arguments":
+            return {label: arguments_of(one.spec) for label, one in (self._lx_optimizer_setups or {}).items()}
+        return super()._lx_describe(section)
+
+    def _lx_build_drivers(self) -> dict[str, ScheduleDriver]:
         if self._lx_optimizer_setups is None:
             raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
-        pairs = build_pairs(cast(LightningModule, self), self._lx_optimizer_setups, self._lx_trainable_only)
-        for label, pair in pairs.items():
+        drivers = build_drivers(cast(LightningModule, self), self._lx_optimizer_setups, self._lx_trainable_only)
+        for label, driver in drivers.items():
             if self._lx_rate_factor != 1 and not is_built(self._lx_optimizer_setups[label].spec):
-                groups = pair.optim.param_groups
+                groups = driver.optimizer.param_groups
                 set_values(groups, "lr", [rate * self._lx_rate_factor for rate in rates(groups)])
-        return pairs
+        return drivers
 
-    def _lx_build_for_fit(self, phases: Phases | None = None) -> dict[str, OptimSched]:
-        module, pairs = cast(LightningModule, self), self._lx_build_pairs()
-        optimizers = [pair.optim for pair in pairs.values()]
+    def _lx_build_for_fit(self, phases: Phases | None = None) -> dict[str, ScheduleDriver]:
+        module, drivers = cast(LightningModule, self), self._lx_build_drivers()
+        optimizers = [driver.optimizer for driver in drivers.values()]
         check_trainer_settings(module, (self._lx_optimizer_setups or {}).values(), optimizers)
-        ensure_callback(module.trainer, OptimizerCallback).attach(module, pairs, phases)
-        if averaging := averaging_optimizers(optimizers):
-            ensure_callback(module.trainer, AverageCallback).attach(averaging)
-        if plateaus := [pair.sched for pair in pairs.values() if isinstance(pair.sched, Schedule) and pair.monitor]:
-            ensure_callback(module.trainer, PlateauCallback).attach(plateaus)
-        if finder := lr_finder_of(module.trainer):
-            for optimizer in averaging:  # the sweep runs without callbacks
-                optimizer.train()
-            # This goes ahead of `OptimizerCallback`, so that the schedules start from the suggested rate.
-            ensure_callback(module.trainer, LrFindCallback).attach(module, finder, optimizers, self._lx_scale_rates)
-        return pairs
+        ensure_callback(module.trainer, OptimizationCallback).attach(module, drivers, phases, self._lx_scale_rates)
+        return drivers
 
     def _lx_scale_rates(self, factor: float) -> None:
         self._lx_rate_factor *= factor

@@ -6,18 +6,17 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import shown
-from lightning_extras.config.nests import is_sequence
-from lightning_extras.losses.compiled import CompiledLosses
-from lightning_extras.mixins._epoch_log import compiler_disabled
-from lightning_extras.mixins._hooks import check_order
-from lightning_extras.mixins._stages import NO_METRICS, losses_of, running_stage
+from lightning_extras.losses.plan import CompiledLosses
+from lightning_extras.mixins.base import check_order, compiler_disabled
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.outputs.sharing import sharing
-from lightning_extras.outputs.structure import OutputBatch, batch_size_of
+from lightning_extras.outputs.structure import OutputBatch, count_samples
+from lightning_extras.scoring.settings import NO_METRICS, losses_of, running_stage
 
 
 class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin):
@@ -113,7 +112,7 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
     ) -> Tensor | None:
         outputs, targets, weight, mask = scored
         has_extras, loss, kind = isinstance(extras, Tensor) or bool(extras), None, type(self)
-        added = {"regularization_losses": extras, "batch_size": batch_size_of(batch)} if has_extras else {}
+        added = {"regularization_losses": extras, "batch_size": count_samples(batch)} if has_extras else {}
         # A method of the user's own may change the tensors in place, and then the metrics can't reuse the loss's work.
         is_stock = kind.compute_loss is LossMixin.compute_loss and kind.update_metrics is MetricsMixin.update_metrics
         with sharing() if is_stock else contextlib.nullcontext():

@@ -1,15 +1,17 @@
-"""Read the real gradients of a Trainer's step: accumulated, unscaled and unclipped."""
+"""Read the real gradients of a Trainer's step (accumulated, unscaled and unclipped), and measure their norms."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Generic, TypeVar
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_extras._compat import monitors
-from lightning_extras._compat.names import is_instance_of
-from lightning_extras.optim.inspection import parameters_of, scaler_of
+from lightning_extras._compat import torch_internals
+from lightning_extras._compat.patching import is_instance_of
+from lightning_extras._utils.ranks import full_tensor
+from lightning_extras.optim.inspection import children_of, parameters_of, scaler_of
 
 Result = TypeVar("Result")
 
@@ -22,12 +24,7 @@ def check_trainer(trainer: Trainer, feature: str) -> None:
             "give wrong numbers. Remove the callback, or use DDP or FSDP2 (ModelParallelStrategy)."
         )
     if scaler_of(trainer) is not None:
-        monitors.check_names(feature)
-
-
-def is_sharded(params: Collection[Tensor]) -> bool:
-    """Return whether every rank must take part in reading these parameters."""
-    return any(hasattr(param, "full_tensor") for param in params)
+        torch_internals.check_scaler_names(feature)
 
 
 def loss_scale(trainer: Trainer) -> float | None:
@@ -51,9 +48,8 @@ class GradientProbe(Generic[Result]):
 
     def request(self, trainer: Trainer, params: Collection[Tensor]) -> None:
         """Ask for those of the parameters that an optimizer trains."""
-        # A combined optimizer shows only one of its children while they take turns.
-        optimizers = [child for item in trainer.optimizers for child in getattr(item, "children", [item])]
-        self.requested = {param for param in parameters_of(*optimizers) if param.requires_grad and param in params}
+        optimized = parameters_of(*children_of(*trainer.optimizers))  # all of them, whichever has its turn
+        self.requested = {param for param in optimized if param.requires_grad and param in params}
 
     def after_backward(self, trainer: Trainer) -> None:
         """Call this from `on_after_backward` under manual optimization."""
@@ -70,10 +66,40 @@ class GradientProbe(Generic[Result]):
         results = self._after_backward
         if results is None:
             # An optimizer that was built with `fused=True` unscales inside its step, after this hook.
-            scale = loss_scale(trainer) if monitors.unscales_in_step(optimizer) else None
+            scale = loss_scale(trainer) if torch_internals.unscales_in_step(optimizer) else None
             results = self._measure(self._gradients(params), scale or 1.0)
         self.requested.difference_update(params)
         return {param: results[param] for param in params if param in results}
 
     def _gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
         return {param: param.grad for param in params if param in self.requested and param.grad is not None}
+
+
+def norm(tensor: Tensor) -> Tensor:
+    """Return the Euclidean norm of a dense, sparse or sharded tensor, in at least single precision."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_contiguous():
+        return tensor.view(-1).dot(tensor.view(-1)).sqrt()  # faster than `vector_norm`; autocast would round `@`
+    return full_tensor(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
+def gradient_norms(gradients: Mapping[Tensor, Tensor], scale: float) -> dict[Tensor, float]:
+    """Return the norm of each parameter's gradient, divided by `scale`."""
+    return {param: value / scale for param, value in _fetch({p: norm(grad) for p, grad in gradients.items()}).items()}
+
+
+def update_ratios(before: Mapping[Tensor, Tensor]) -> dict[Tensor, float]:
+    """Return `|after - before| / |before|` for each parameter that was not all zero. It overwrites `before`."""
+    sizes = _fetch({param: norm(old) for param, old in before.items()})
+    moves = _fetch({param: norm(old.sub_(param.detach())) for param, old in before.items()})
+    return {param: moves[param] / size for param, size in sizes.items() if size}
+
+
+def _fetch(values: dict[Tensor, Tensor]) -> dict[Tensor, float]:
+    """Return one-element tensors as numbers, with a single wait for the device."""
+    if not values:
+        return {}
+    device = next(iter(values.values())).device
+    return dict(zip(values, torch.stack([value.to(device) for value in values.values()]).tolist(), strict=True))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from lightning_extras._utils.messages import warn
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import parameter_names, select, unwrap
 from lightning_extras.config.values import flag, integer
@@ -89,7 +89,7 @@ def drawable(summaries: Mapping[str, Summary], warned: set[str]) -> dict[str, Su
     """Return the summaries that have a finite value. Warn of the others in each tensor that is not yet in `warned`."""
     if faulty := [tag for tag, summary in summaries.items() if summary.nonfinite and tag not in warned]:
         warned.update(faulty)
-        warnings.warn(f"NaN or infinity is left out of the histogram of {list_some(faulty, 20)}.", stacklevel=3)
+        warn(f"NaN or infinity is left out of the histogram of {list_some(faulty, 20)}.")
     return {tag: summary for tag, summary in summaries.items() if summary.count}
 
 

@@ -7,14 +7,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_extras._compat.monitors import unscales_in_step
+from lightning_extras._compat.torch_internals import unscales_in_step
+from lightning_extras._utils import random_state
+from lightning_extras._utils.ranks import gather
 from lightning_extras.config.patterns import parameter_names
-from lightning_extras.distributed import gather
 from lightning_extras.monitoring.gradients import loss_scale
-from lightning_extras.monitoring.replay import RecordedBatch, can_replay, locate
-from lightning_extras.monitoring.tracing import OutputWatch, is_finite, local_sum
+from lightning_extras.monitoring.tracing import OutputWatch, RecordedBatch, can_replay, is_finite, local_sum, locate
 from lightning_extras.optim.inspection import parameters_of
-from lightning_extras.resume import random_state
 
 
 class NonFiniteCheck:

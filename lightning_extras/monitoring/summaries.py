@@ -8,7 +8,7 @@ weights near 1 and gradients near 1e-9 alike, across 29 powers of two below the 
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_extras.config.devices import bincount, widest_float
-from lightning_extras.monitoring.moments import moments_on_cpu, moments_on_device
+from lightning_extras._utils.devices import bincount, widest_float
+from lightning_extras._utils.ranks import full_tensor
 
 _DROPPED_BITS = 3
 _SIDE = 1 << (15 - _DROPPED_BITS)  # the bins on each side of the centre
@@ -79,9 +79,7 @@ def _real_numel(tensor: Tensor) -> int:
 
 def _values(tensor: Tensor) -> tuple[Tensor, int]:
     """Return the stored values as one row, without a copy where they are dense in memory, and the implicit zeros."""
-    tensor, size = tensor.detach(), _real_numel(tensor)
-    if hasattr(tensor, "full_tensor"):  # a sharded tensor, which every rank must gather
-        tensor = tensor.full_tensor()
+    tensor, size = full_tensor(tensor.detach()), _real_numel(tensor)
     if tensor.layout is not torch.strided:
         tensor = tensor.to_sparse().coalesce().values()
     zeros = size - _real_numel(tensor)
@@ -196,3 +194,38 @@ def _bin_edges() -> NDArray[np.float64]:
     lower, upper = (np.minimum(bits, 0x7BFF).view(np.float16).astype(np.float64) for bits in (firsts - 1, firsts))
     positive = (lower + upper) / 2
     return np.concatenate([-positive[::-1], [0.0], positive])
+
+
+_ROW = 512  # a sum of this many squares in float32 is right to 2e-6
+
+
+def moments_on_device(chunks: Iterable[Tensor], zeros: Tensor) -> tuple[tuple[Tensor, ...], int]:
+    """Return the four, in the type of these four `zeros`, and the count. Nothing waits for the device."""
+    rows: list[tuple[Tensor, ...]] = []
+    count = 0
+    for chunk in chunks:
+        exact = chunk.to(zeros.dtype)
+        rows.append((*exact.aminmax(), exact.sum(), exact.dot(exact)))
+        count += chunk.numel()
+    if len(rows) < 2:
+        return rows[0] if rows else zeros.unbind(), count
+    low, high, total, squares = map(torch.stack, zip(*rows, strict=True))
+    return (low.min(), high.max(), total.sum(), squares.sum()), count
+
+
+def moments_on_cpu(chunks: Iterable[Tensor]) -> tuple[tuple[float, ...], int]:
+    """Return the four and the count. With a NaN among the values, all four are NaN."""
+    low, high, total, squares, count = math.inf, -math.inf, 0.0, 0.0, 0
+    for chunk in chunks:
+        least, most = (bound.item() for bound in chunk.aminmax())
+        if math.isnan(least):
+            return (math.nan,) * 4, count + chunk.numel()
+        largest = max(-least, most)
+        # float32 is twice as fast. It is enough for short rows, unless a square overflows or vanishes.
+        if chunk.numel() % _ROW or chunk.numel() < 8 * _ROW or (largest and not 1e-12 < largest < 1e12):
+            chunk = roots = chunk.double()
+        else:
+            roots = torch.linalg.vector_norm(chunk.view(-1, _ROW), dim=1).double()
+        low, high, count = min(low, least), max(high, most), count + chunk.numel()
+        total, squares = total + chunk.sum().item(), squares + roots.dot(roots).item()
+    return (low, high, total, squares) if count else (0.0,) * 4, count

@@ -11,12 +11,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_extras._compat.optimizers import drop_gradients
-from lightning_extras.optim.closures import CLOSURE_WITH_ACCUMULATION, CLOSURE_WITH_SCALER, ClosureSteps
-from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.inspection import has_own_state_dict, listed_params, needs_closure, parameters_of
-from lightning_extras.optim.pair import OptimSched
-from lightning_extras.optim.states import check_optimizer_state
+from lightning_extras._compat.torch_internals import drop_gradients
+from lightning_extras.optim.inspection import (
+    check_optimizer_state,
+    has_own_state_dict,
+    listed_params,
+    needs_closure,
+    parameters_of,
+)
+from lightning_extras.optim.steps import CLOSURE_WITH_ACCUMULATION, CLOSURE_WITH_SCALER, ClosureSteps
+from lightning_extras.schedules.driver import ScheduleDriver
+from lightning_extras.schedules.group_values import Group
 
 # Each group holds the index of its optimizer, and its place in the combined list. Callbacks that rebuild the groups
 # keep these keys, and expect a group that they add to come last.
@@ -32,14 +37,14 @@ SPARSE_CLIPPING = (
 class CombinedOptimizer(Optimizer):
     """Steps its `children` in order. They own the groups and the state, and this class reads both from them."""
 
-    def __init__(self, pairs: Collection[OptimSched]) -> None:
+    def __init__(self, drivers: Collection[ScheduleDriver]) -> None:
         self.children: list[Optimizer] = []  # empty for now, since torch's constructor clears the groups and the state
         super().__init__([{"params": []}], {})
-        self.children = [pair.optim for pair in pairs]
+        self.children = [driver.optimizer for driver in drivers]
         for key in ("betas", "momentum"):  # `LearningRateMonitor` looks here to tell where momentum is kept
             if all(key in child.defaults for child in self.children):
                 self.defaults[key] = self.children[0].defaults[key]
-        self._owner_of_frozen = {param: index for index, pair in enumerate(pairs) for param in pair.frozen_params}
+        self._owner_of_frozen = {param: index for index, driver in enumerate(drivers) for param in driver.frozen_params}
         self._has_cleared_grads = False  # in the latest call of a closure
         if any(hasattr(child, "consolidate_state_dict") for child in self.children):
             self.consolidate_state_dict = self._consolidate  # Lightning looks for this name
@@ -161,10 +166,6 @@ def _part_of(state_dict: dict[str, Any], index: int) -> dict[str, Any]:
     groups = [group for group in state_dict["param_groups"] if group.get(_OWNER) == index]
     keys = [key for group in groups for key in group["params"] if key in state_dict["state"]]
     return {"param_groups": groups, "state": {key: state_dict["state"][key] for key in keys}}
-
-
-# `AutoResume` stores the class's name, and `LearningRateMonitor` may log under it, so it must stay as released.
-CombinedOptimizer.__name__ = "MultiOptimizer"
 
 
 class _CombinedState(MutableMapping[Tensor, Any]):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
-from lightning_extras.optim.group_values import Group
-from lightning_extras.optim.step_hooks import before_each_update
+from lightning_extras.optim.steps import before_each_update
+from lightning_extras.schedules.group_values import Group
 
 _FUSED_ON_CPU = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 _FUSED_ON_CUDA = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

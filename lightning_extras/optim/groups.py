@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_extras._compat.optimizers import split_added_groups
+from lightning_extras._compat.torch_internals import split_added_groups
 from lightning_extras.config.patterns import Names
 from lightning_extras.config.specs import ResolvedSpec, describe
 from lightning_extras.optim.factories import is_built, own_rate
-from lightning_extras.optim.group_values import Group
 from lightning_extras.optim.inspection import listed_params, parameters_of
 from lightning_extras.optim.layer_decay import Depth
 from lightning_extras.optim.selection import Selection, name_some, without_decay
 from lightning_extras.optim.setups import GroupSetup, OptimizerSetup
+from lightning_extras.schedules.group_values import Group
 
 
 @dataclass

@@ -1,10 +1,12 @@
-"""Questions about an optimizer, or about the Trainer that runs it."""
+"""Questions about an optimizer: what it holds, how it steps, and whether a saved state fits it."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.amp import GradScaler
@@ -16,9 +18,9 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
 
 
-def children_of(optimizer: Optimizer) -> list[Optimizer]:
-    """Return the optimizers inside a combined one, or any other optimizer itself."""
-    return list(getattr(optimizer, "children", [optimizer]))
+def children_of(*optimizers: Optimizer) -> list[Optimizer]:
+    """Return the optimizers inside each combined one, and any other optimizer itself."""
+    return [child for optimizer in optimizers for child in getattr(optimizer, "children", [optimizer])]
 
 
 def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
@@ -62,3 +64,68 @@ def scaler_of(trainer: Trainer) -> GradScaler | None:
     """Return the run's gradient scaler, or None if it has none in use."""
     scaler: GradScaler | None = getattr(trainer.precision_plugin, "scaler", None)
     return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def averaging_optimizers(optimizers: Iterable[Optimizer]) -> list[Any]:
+    """Return those among the optimizers, and inside wrappers, that have `train()` and `eval()`.
+
+    Schedule-free optimizers train at one point and keep an average of their weights, which `eval()` puts into the
+    model. `train()` leads back, but only to within rounding.
+    """
+    found: list[Any] = []
+    for optimizer in children_of(*optimizers):
+        if callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None)):
+            found.append(optimizer)
+        else:
+            found += averaging_optimizers(wrapped_by(optimizer))
+    return found
+
+
+@contextlib.contextmanager
+def training_point_kept(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Leave the optimizers in training, at the very weights that they would have gone on from without this block."""
+    averaging = averaging_optimizers(optimizers)
+    for optimizer in averaging:
+        optimizer.train()
+    weights = {param: param.detach().clone() for param in parameters_of(*averaging)}
+    yield
+    for optimizer in averaging:
+        optimizer.train()
+    with torch.no_grad():
+        for param, weight in weights.items():
+            param.copy_(weight)
+
+
+def check_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any], config_path: str) -> None:
+    """Refuse a state from another kind of optimizer, or for other parameters; torch would load most of those."""
+    fix = "Build the same optimizers as the run that saved it."
+    if "param_groups" not in state:
+        if has_own_state_dict(optimizer):
+            return  # a wrapper's, which it alone can check
+        raise ValueError(
+            f"{config_path}: the saved state has {sorted(state)}, and is no {type(optimizer).__name__}'s. {fix}"
+        )
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in state["param_groups"]]
+    if sizes != saved_sizes:
+        raise ValueError(f"{config_path}: its groups have {sizes} parameters, and the saved ones {saved_sizes}. {fix}")
+    # Switches are left out, since torch adds new ones from release to release.
+    settings = {key for key, value in optimizer.defaults.items() if value is not None and not isinstance(value, bool)}
+    settings &= optimizer.param_groups[0].keys()  # a wrapper may list its own settings among the defaults
+    for saved in state["param_groups"]:
+        if missing := sorted(settings - set(saved)):
+            raise ValueError(f"{config_path}: the saved state lacks {type(optimizer).__name__}'s {missing}. {fix}")
+    if not type(optimizer).__module__.startswith("torch.optim") or isinstance(optimizer, torch.optim.LBFGS):
+        return  # its state need not have the parameters' shapes
+    keys = [key for group in state["param_groups"] for key in group["params"]]
+    for param, key in zip(parameters_of(optimizer), keys, strict=True):
+        for name, value in state["state"].get(key, {}).items():
+            if isinstance(value, torch.Tensor) and value.ndim and not _fits(name, value.shape, param.shape):
+                raise ValueError(
+                    f"{config_path}: a parameter has shape {tuple(param.shape)}, and its saved {name!r} "
+                    f"{tuple(value.shape)}. {fix}"
+                )
+
+
+def _fits(name: str, saved: torch.Size, own: torch.Size) -> bool:
+    return len(saved) == len(own) if name in ("row_var", "col_var") else saved == own  # Adafactor's are factored

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_extras.optim.combined import CombinedOptimizer
 from lightning_extras.optim.inspection import parameters_of
-from lightning_extras.optim.pair import OptimSched, after_update
+from lightning_extras.schedules.driver import ScheduleDriver
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,21 @@ class AlternatingOptimizer(CombinedOptimizer):
     set aside during the others' turns.
     """
 
-    def __init__(self, pairs: dict[str, OptimSched], phases: Phases, scaler: GradScaler | None) -> None:
+    def __init__(self, drivers: dict[str, ScheduleDriver], phases: Phases, scaler: GradScaler | None) -> None:
         self.phases, self._scaler = phases, scaler
         self.stepping: int | None = None  # the position whose update is under way; None while batches accumulate
-        self._pair_at = [pairs[label] for label in phases.order]
+        self._driver_at = [drivers[label] for label in phases.order]
         self.position: int | None = None  # the position whose gradients the parameters have
         self._has_loss: dict[int, bool] = {}  # by position: whether any batch since its last update had a loss
         self._set_aside: dict[int, tuple[dict[Tensor, Tensor], float]] = {}  # others' gradients, and their loss scale
-        super().__init__(pairs.values())
+        super().__init__(drivers.values())
 
     def active_children(self) -> list[Optimizer]:
-        return self.children if self.stepping is None else [self._pair_at[self.stepping].optim]
+        return self.children if self.stepping is None else [self._driver_at[self.stepping].optimizer]
 
     def idle_params(self, position: int) -> list[Tensor]:
         """Return the parameters that a position doesn't train."""
-        return parameters_of(*(child for child in self.children if child is not self._pair_at[position].optim))
+        return parameters_of(*(child for child in self.children if child is not self._driver_at[position].optimizer))
 
     def reset_accumulation(self) -> None:
         """Forget the gradients of an accumulation that was broken off."""
@@ -70,7 +70,7 @@ class AlternatingOptimizer(CombinedOptimizer):
         if position == self.position:
             return
         if self.position is not None:
-            own = parameters_of(self._pair_at[self.position].optim)
+            own = parameters_of(self._driver_at[self.position].optimizer)
             self._set_aside[self.position] = {p: p.grad for p in own if p.grad is not None}, self._loss_scale()
         self.position = position
         for param in parameters_of(*self.children):
@@ -100,7 +100,4 @@ class AlternatingOptimizer(CombinedOptimizer):
         finally:
             self.stepping = self.position = None
             self._has_loss.pop(position, None)
-        after_update(self._pair_at[position])
-
-
-AlternatingOptimizer.__name__ = CombinedOptimizer.__name__  # see there
+        self._driver_at[position].after_update()

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_extras._migrate.pickles import Pickled
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import Names, clean_modules, parameter_names, read_patterns, select
 from lightning_extras.config.values import integer
@@ -20,7 +21,7 @@ def name_some(params: Iterable[nn.Parameter], names: Names) -> str:
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(Pickled):
     """The parameters that match `params` (all, without any), have a rank in `ndim`, and don't match `exclude`."""
 
     params: list[str] | None = None

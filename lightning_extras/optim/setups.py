@@ -7,26 +7,27 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.nests import to_builtins
 from lightning_extras.config import specs
 from lightning_extras.config.errors import shown
-from lightning_extras.config.nests import to_builtins
+from lightning_extras.config.other_tools import explaining_spellings
 from lightning_extras.config.specs import ResolvedSpec, describe
-from lightning_extras.config.type_keys import explaining_spellings
 from lightning_extras.config.types import OPTIMIZER_ONLY, OptimizerSpec, not_in_a_group
 from lightning_extras.config.values import number, read_numbers
-from lightning_extras.optim.clipping import Clipping
 from lightning_extras.optim.factories import TORCH_CLASSES, checked, dummy_optimizer, is_built
 from lightning_extras.optim.layer_decay import LayerDecay
-from lightning_extras.optim.schedule_setup import ScheduleSetup, read_schedule
-from lightning_extras.optim.scheduler import Schedule
 from lightning_extras.optim.selection import NoDecay, Selection, read_no_decay
-from lightning_extras.optim.value_schedules import ValueCurve, ValueSchedules, read_value_curves
+from lightning_extras.optim.steps import Clipping
+from lightning_extras.schedules.rates import Schedule
+from lightning_extras.schedules.setups import ScheduleSetup, read_schedule
+from lightning_extras.schedules.values import ValueCurve, ValueSchedules, read_value_curves
 
 AnyOptimizerConfig = str | OptimizerSpec | Mapping[str, Any] | Callable[..., Optimizer] | Optimizer
 
-_FIELDS = ("params", "no_decay", "groups", "scheduler")
-_LATER_FIELDS = ("ndim", "exclude", "layer_decay", "layers", "clip_norm", "clip_value", "schedules")
-_LATER_GROUP_FIELDS = ("ndim", "exclude", "lr_scale")
+_SELECTION = ("params", "ndim", "exclude")
+_FIELDS = (*OPTIMIZER_ONLY, *_SELECTION)
+_GROUP_FIELDS = (*_SELECTION, "lr_scale")
 _COMMON = ("lr", "weight_decay", "momentum", "betas", "eps", "options")
 
 
@@ -43,7 +44,7 @@ class GroupSetup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OptimizerSetup:
+class OptimizerSetup(Pickled):
     """A checked optimizer spec."""
 
     spec: ResolvedSpec
@@ -54,12 +55,6 @@ class OptimizerSetup:
     layer_decay: LayerDecay | None = None
     clipping: Clipping | None = None
     value_curves: tuple[ValueCurve, ...] = ()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "params" in state:  # in a module that release 0.1.0 pickled whole
-            state["selection"] = Selection(state.pop("params"))
-            state["groups"] = {key: GroupSetup(Selection(old[0]), old[1]) for key, old in state["groups"].items()}
-        vars(self).update(state)
 
     def summary(self) -> dict[str, Any]:
         """Return the settings in one spelling, as builtins, to compare with those of an earlier run."""
@@ -90,8 +85,8 @@ def read_optimizers(config: Any, config_path: str = "optimizer") -> dict[str, Op
 
 
 def _read_labelled(config: dict[str, Any], config_path: str) -> dict[str, OptimizerSetup]:
-    numbers = [key for key in _LATER_FIELDS if isinstance(config.get(key), int | float)]  # those are no labels
-    if not config or set(config) <= {*_FIELDS, *_COMMON, *numbers}:
+    numbers = [key for key in _FIELDS if isinstance(config.get(key), int | float)]  # those are no labels
+    if not config or set(config) <= {"params", "no_decay", "groups", "scheduler", *_COMMON, *numbers}:
         raise ValueError(f"{config_path}: {shown(config)} has no 'name'. Add one, such as `name: adamw`.")
     if stray := [key for key in config if key in (*_COMMON, *numbers) and not isinstance(config[key], dict)]:
         label = next(key for key in config if key not in (*_COMMON, *numbers))
@@ -111,13 +106,11 @@ def _read_labelled(config: dict[str, Any], config_path: str) -> dict[str, Optimi
 
 def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | None = None) -> OptimizerSetup:
     """Check one optimizer spec."""
-    spec = specs.read_spec(
-        "optimizer", config, config_path, fields=_FIELDS, later_fields=_LATER_FIELDS, overrides=overrides
-    )
+    spec = specs.read_spec("optimizer", config, config_path, fields=_FIELDS, overrides=overrides)
     fields = spec.fields
     if is_built(spec) and (extra := [*spec.options, *(key for key in fields if key != "scheduler")]):
         raise ValueError(f"{config_path}: the {describe(spec)} is built, so {extra[0]!r} can't apply. Pass its class.")
-    spec = checked(spec, (*_FIELDS, *_LATER_FIELDS))
+    spec = checked(spec, _FIELDS)
     groups = fields.get("groups", {})
     if not specs.is_labelled(groups):
         raise ValueError(
@@ -141,15 +134,13 @@ def read_optimizer(config: Any, config_path: str, overrides: dict[str, Any] | No
 
 
 def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> GroupSetup:
-    if not isinstance(group, dict) or all(group.get(key) is None for key in ("params", "ndim", "exclude")):
+    if not isinstance(group, dict) or all(group.get(key) is None for key in _SELECTION):
         raise ValueError(f"{config_path}: {shown(group)} has no `params`. Write {{params: ['head.*'], lr: 1e-2}}.")
     for key in OPTIMIZER_ONLY:
         if group.get(key) is not None and key not in specs.named_arguments(owner.target):
             raise ValueError(f"{config_path}: {key!r} is no setting of a group. {not_in_a_group(key)}")
+    fields = specs.take_fields(group := dict(group), _GROUP_FIELDS, owner.target, config_path)
     settings = specs.merge_options(group, config_path)
-    fields = specs.take_later_fields(settings, group, _LATER_GROUP_FIELDS, owner.target)
-    if "params" in settings:
-        fields["params"] = settings.pop("params")
     lr_scale = None
     if "lr_scale" in fields:
         lr_scale = number(fields["lr_scale"], f"{config_path}.lr_scale", minimum=0)
@@ -158,7 +149,7 @@ def _read_group(owner: ResolvedSpec, group: Any, config_path: str) -> GroupSetup
                 f"{config_path}: it has both lr {shown(settings['lr'])} and lr_scale {lr_scale:g}. Keep one."
             )
     as_optimizer = replace(owner, config_path=config_path, options=owner.options | read_numbers(settings))
-    options = checked(as_optimizer, ("params", *_LATER_GROUP_FIELDS)).options
+    options = checked(as_optimizer, _GROUP_FIELDS).options
     return GroupSetup(Selection.read(fields, config_path), {key: options[key] for key in settings}, lr_scale)
 
 
@@ -185,4 +176,4 @@ def _try_schedules(setup: OptimizerSetup) -> None:
         return
     if any(isinstance(value, list | tuple) for value in schedule.spec.options.values()):
         return  # a list may have one value for each group, and the groups aren't known yet
-    Schedule(dummy_optimizer(setup.spec), schedule).start_dry_run()
+    Schedule(dummy_optimizer(setup.spec), schedule).start(None)

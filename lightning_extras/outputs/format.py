@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_extras.config.devices import is_readable
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.devices import is_readable
+from lightning_extras._utils.messages import warn
 from lightning_extras.config.values import flag, integer
-from lightning_extras.outputs import checks
 from lightning_extras.outputs.highest import highest
 from lightning_extras.outputs.shapes import Kind, and_mask, broadcast_to, find_classes, shapes_match, upcast
 from lightning_extras.outputs.sharing import shared, shared_view
@@ -68,7 +69,7 @@ class ClassBatch(NamedTuple):
         scores = self.scores.detach()
         if not (self.counted(scores.amin(-1)) >= 0).all():  # logits, as a rule, which are then never copied
             return False
-        return not checks.invalid_distributions(upcast(self.counted(scores))).any()
+        return not invalid_distributions(upcast(self.counted(scores))).any()
 
     def predicted(self) -> Tensor:
         """Return the class with the highest score at each position."""
@@ -100,7 +101,7 @@ def _labels(targets: Tensor, mask: Tensor | None, axis: int | None, ignored: int
 
 
 @dataclass
-class OutputFormat:
+class OutputFormat(Pickled):
     """How one loss or metric reads its output. An option that is None is unset, and `inherit` may fill it in.
 
     `has_classes` means that integer targets are labels, among which `PADDING` is ignored by default. `warns` is off
@@ -229,12 +230,12 @@ class OutputFormat:
         targets = batch.counted(batch.targets)
         if not len(targets):
             return  # every position is masked, so the next batch is checked instead
-        checks.check_targets(batch.kind, targets, batch.scores.shape[-1], self.config_path)
+        check_targets(batch.kind, targets, batch.scores.shape[-1], self.config_path)
         if not any_scale and not self.from_logits:
-            checks.check_probabilities(batch.counted(batch.scores.detach()), self.config_path)
+            check_probabilities(batch.counted(batch.scores.detach()), self.config_path)
         may_warn = not any_scale and self.from_logits and self.warns and self._checked <= {"binary"}
         if may_warn and batch.kind != "binary" and batch.has_distributions():
-            checks.warn_of_softmax(self.config_path)
+            warn_of_softmax(self.config_path)
         self._checked.add(batch.kind)
 
     def drop_masked(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -249,3 +250,72 @@ class OutputFormat:
             mask = mask.squeeze(-1)
         mask = mask.expand(targets.shape[: max(mask.ndim, 1)])
         return outputs[mask], targets[mask]
+
+
+# Loose enough for rows that were computed in bfloat16.
+TOLERANCE = 0.02
+
+
+def _span(values: Tensor) -> str:
+    return f"from {values.min().item():.3g} to {values.max().item():.3g}"
+
+
+def invalid_distributions(rows: Tensor) -> Tensor:
+    """Return True for each row that has a negative value or doesn't sum to 1."""
+    return ((rows.sum(-1) - 1).abs() > TOLERANCE) | (rows < 0).any(-1)
+
+
+def check_probabilities(scores: Tensor, config_path: str) -> None:
+    """Raise if a score lies outside [0, 1]."""
+    if ((scores < -1e-6) | (scores > 1 + 1e-6)).any():
+        raise ValueError(
+            f"{config_path}: takes probabilities, but the outputs run {_span(scores)}. "
+            "If they are logits, set from_logits to true; or end the model with a sigmoid or softmax."
+        )
+
+
+def warn_of_softmax(config_path: str) -> None:
+    """Warn that the logits look like the result of a softmax."""
+    warn(
+        f"{config_path}: takes logits, but each row of the outputs sums to 1, so softmax would be applied twice. "
+        "Remove the model's softmax, or set from_logits to false."
+    )
+
+
+def check_targets(kind: str, targets: Tensor, classes: int, config_path: str) -> None:
+    """Raise if the targets are not valid yes/no values, one-hot rows or labels, as `kind` requires."""
+    if targets.isnan().any():
+        raise nan_targets(config_path)
+    if kind == "rows" and invalid_distributions(targets).any():
+        raise not_one_hot(config_path)
+    if kind == "binary" and ((targets < 0) | (targets > 1)).any():
+        raise ValueError(
+            f"{config_path}: one score for each target needs targets from 0 to 1, but they run {_span(targets)}. "
+            "Give the model a column for each class, or name the label to leave out in ignore_index."
+        )
+    if kind == "labels" and targets.is_floating_point() and (targets != targets.round()).any():
+        raise ValueError(f"{config_path}: the targets have the shape of class labels, but are not whole numbers.")
+    if kind == "labels" and targets.is_floating_point() and classes - 1 > 2 / torch.finfo(targets.dtype).eps:
+        raise ValueError(
+            f"{config_path}: the labels are {targets.dtype}, which can't tell {classes} classes apart. "
+            "Give them as integers, which no precision setting converts."
+        )
+    if kind == "labels" and (targets.min().item() < 0 or targets.max().item() >= classes):
+        raise ValueError(
+            f"{config_path}: the labels run {_span(targets)}, but the outputs have {classes} classes. "
+            f"Number them from 0 to {classes - 1}, or name the label to leave out in ignore_index."
+        )
+
+
+def nan_targets(config_path: str) -> ValueError:
+    """Return the error for missing targets that no mask leaves out."""
+    return ValueError(f"{config_path}: some targets are NaN. Leave them out with `mask=~targets.isnan()`.")
+
+
+def not_one_hot(config_path: str) -> ValueError:
+    """Return the error for multi-label targets that were given where one-hot rows are needed."""
+    return ValueError(
+        f"{config_path}: takes one-hot targets, but some rows don't sum to 1. For multi-label targets use the loss "
+        "bce_with_logits and the metric binary_accuracy; focal, dice, precision and the like take `multilabel: true`. "
+        "Leave empty rows out with a mask."
+    )

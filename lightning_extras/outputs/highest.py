@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_extras.config.devices import is_readable
+from lightning_extras._utils.devices import is_readable
 
 _SMALL = 1 << 15  # for fewer scores than this, one call is the fastest
 _BLOCK = 256

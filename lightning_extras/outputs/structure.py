@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
+from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import shown, suggest
-from lightning_extras.config.limits import checked_list
-from lightning_extras.config.nests import is_sequence
+from lightning_extras.config.other_tools import TYPE_KEYS
 from lightning_extras.config.specs import is_labelled
-from lightning_extras.config.type_keys import TYPE_KEYS
 from lightning_extras.config.types import SpecBase
+from lightning_extras.config.values import checked_list
 from lightning_extras.outputs.shapes import TensorLike
 
 # The form of a nest, in builtins that a checkpoint can hold: None for a leaf, a list for a sequence, a dict for a
@@ -67,8 +67,13 @@ def flatten(nest: Any, leaves: list[Any] | None = None) -> Form:
     return None
 
 
-def batch_size_of(batch: Any) -> int:
-    """Return the length of the first tensor in a batch that has one, or else 1."""
+def count_samples(batch: Any, targets: Any = None) -> int:
+    """Return the length of the first tensor in a batch that has one, or else 1.
+
+    A detector's `targets` are a list with a mapping for each image, and then give the count.
+    """
+    if isinstance(targets, list | tuple) and targets and all(isinstance(item, Mapping) for item in targets):
+        return len(targets)
     if isinstance(batch, Tensor) and batch.ndim:
         return batch.shape[0] or 1
     leaves: list[Any] = []
@@ -102,24 +107,20 @@ def check_names(names: Sequence[str] | str | None) -> list[str] | None:
     return listed
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """One output, or a list or mapping of them. `span` holds the indices of the outputs under it.
-
-    A node that `is_whole` goes to one loss as it is. Its first output then stands for it.
-    """
+    """One output, or a list or mapping of them. `span` holds the indices of the outputs under it."""
 
     span: range
     children: list[Node]
     keyed: dict[str, Node]
     is_leaf: bool = False
     is_mapping: bool = False
-    is_whole: bool = False
     name: str = ""
 
 
 class OutputStructure:
-    """The structure of a model's outputs.
+    """The structure of a model's outputs. It doesn't change once it is built.
 
     >>> OutputStructure({"a": [None, None], "b": None}, None).names, OutputStructure([None, None], None).names
     (['a_1', 'a_2', 'b'], ['output_1', 'output_2'])
@@ -162,10 +163,11 @@ class OutputStructure:
         span = range(start, len(self.names))
         return Node(span, list(nodes.values()), keyed, is_mapping=isinstance(form, dict), name="_".join(path))
 
-    def keep_whole(self, node: Node) -> None:
-        """Make `split_batch` hand on the outputs and targets under `node` as they are, under its first index."""
-        node.is_whole = True
-        self._wholes += (node,)
+    def with_wholes(self, nodes: Sequence[Node]) -> OutputStructure:
+        """Return a structure that hands on what is under each of these nodes as it is, under the node's first index."""
+        structure = OutputStructure.__new__(OutputStructure)
+        vars(structure).update(vars(self), _wholes=tuple(nodes))
+        return structure
 
     def prefix(self, index: int) -> str:
         """Return what goes before the names that are logged for an output."""
@@ -224,14 +226,14 @@ class OutputStructure:
             return {0: OutputBatch(outputs, targets, None, None)}
         leaves: list[Any] = []
         if self._wholes:  # what is under those nodes may have another form in each batch
-            leaves = self.per_output(outputs, "outputs", lambda _, node: node.is_whole or node.is_leaf)
+            leaves = self.per_output(outputs, "outputs", lambda _, node: node.is_leaf or node in self._wholes)
         elif (form := flatten(outputs, leaves)) != self.form:
             raise ValueError(
                 f"outputs: were {self.names} in the first batch and are now {OutputStructure(form, None).names}. "
                 "Keep their structure, with None for an output that a batch lacks."
             )
         given = {"targets": targets, "sample_weight": weight, "mask": mask}
-        columns = [self.per_output(value, config_path, _is_data) for config_path, value in given.items()]
+        columns = [self.per_output(value, config_path, self._is_data) for config_path, value in given.items()]
         split = {}
         for index, batch in enumerate(map(OutputBatch, leaves, *columns)):
             if index in used and batch.outputs is not None and batch.targets is not None:
@@ -239,6 +241,11 @@ class OutputStructure:
                     self._check(self.names[index], batch)
                 split[index] = batch
         return split
+
+    def _is_data(self, value: Any, node: Node) -> bool:
+        if isinstance(value, Tensor) or node in self._wholes:
+            return True
+        return not (isinstance(value, Mapping) or is_sequence(value) or dataclasses.is_dataclass(value))
 
     def _check(self, name: str, batch: OutputBatch) -> None:
         for part, value in (("outputs", batch.outputs), ("targets", batch.targets)):
@@ -255,12 +262,6 @@ class OutputStructure:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_nested
-
-
-def _is_data(value: Any, node: Node) -> bool:
-    if isinstance(value, Tensor) or node.is_whole:
-        return True
-    return not (isinstance(value, Mapping) or is_sequence(value) or dataclasses.is_dataclass(value))
 
 
 def is_spec(value: Any, _: Node) -> bool:

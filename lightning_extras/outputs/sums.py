@@ -6,8 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lightning_extras.config.devices import widest_float
-from lightning_extras.distributed import gather
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras._utils.devices import widest_float
+from lightning_extras._utils.ranks import gather
 
 Count = Tensor | float
 Sums = tuple[Tensor, Count]  # a batch's numerator and denominator
@@ -42,15 +43,12 @@ def to_result_dtype(value: Tensor) -> Tensor:
     return value.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
 
 
-class Means:
+class Means(Pickled):
     """Running means by name, each kept as a numerator and a denominator."""
 
     def __init__(self, state: Mapping[Any, Pair] | None = None) -> None:
         self._pairs = dict(state or {})
         self._numbers: dict[Any, tuple[float, float]] = {}  # sums on the CPU, which Python adds alike and far faster
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_pairs": state.pop("pairs", {}), "_numbers": {}} | state)  # as release 0.1.0 pickled it
 
     @property
     def pairs(self) -> dict[Any, Pair]:

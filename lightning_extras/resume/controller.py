@@ -4,34 +4,31 @@ A checkpoint is built where nothing is half done: before an epoch's first hook, 
 public hook runs there. By `on_train_batch_start`, transfer hooks and other callbacks may have drawn random numbers.
 """
 
-import contextlib
 import enum
-import functools
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
 
-import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
 
-from lightning_extras._compat import fit_loop
-from lightning_extras._compat.stock_callbacks import around_setup_optimizers
-from lightning_extras.distributed import run_on_rank_zero
-from lightning_extras.resume import folder, frozen, loadable, run_config, stock_callbacks
-from lightning_extras.resume.flags import Flags
-from lightning_extras.resume.layout import DATASET_LENGTH, data_layout
-from lightning_extras.resume.loaders import ResumableLoaders
+from lightning_extras._compat import loop
+from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._compat.loop import Point
+from lightning_extras.resume import ending
+from lightning_extras.resume.changes.check import ChangeCheck
+from lightning_extras.resume.data.workers import protecting_workers
+from lightning_extras.resume.folder import occupied
+from lightning_extras.resume.load import CheckpointLoader
+from lightning_extras.resume.loadable import require_loadable_hyperparameters
+from lightning_extras.resume.parts.base import Phase
 from lightning_extras.resume.records import Records
-from lightning_extras.resume.restore import LoopRestorer
-from lightning_extras.resume.saver import Saver, Sources
-from lightning_extras.resume.settings import ResumeSettings
-from lightning_extras.resume.sigterm import SigtermHandler
-from lightning_extras.resume.startup import Startup
-from lightning_extras.resume.state import PendingValidation
-from lightning_extras.resume.validations import Validations
-from lightning_extras.resume.workers import protecting_workers
+from lightning_extras.resume.run import ResumeSettings, Run
+from lightning_extras.resume.save import Saver
+from lightning_extras.resume.signals import SigtermHandler, Validations
+from lightning_extras.resume.state import StateParts
 
 
-class Phase(enum.Enum):
+class _Stage(enum.Enum):
     """Where a fit stands. It goes through these in order, and then back and forth between the last two."""
 
     LOADING = enum.auto()  # from `setup` until Lightning starts its training loop
@@ -42,28 +39,23 @@ class Phase(enum.Enum):
 
 
 class ResumeController:
-    """Takes part in a fit from `setup` until `close`."""
-
-    _sources: Sources  # made at `on_fit_start`
+    """Takes part in a fit from `setup` until `close`. It says when state is loaded and saved, but not which."""
 
     def __init__(self, trainer: Trainer, settings: ResumeSettings) -> None:
-        self._trainer, self._settings = trainer, settings
-        self._startup = Startup(trainer, settings)
-        self._saver = Saver(trainer, settings, self._startup)
+        self._trainer, self._run, self._parts = trainer, Run(trainer, settings), StateParts()
+        self._changes = ChangeCheck(self._run)
+        self._loader = CheckpointLoader(self._run, self._parts, self._changes)
+        self._saver = Saver(self._run, self._parts)
         self._sigterm = SigtermHandler(trainer)
-        self._validations = Validations(trainer, self._saver, self._sigterm, hold=self._hold, leave=self._leave)
-        self._restorer: LoopRestorer | None = None  # if the fit resumes from our state
-        self._phase = Phase.LOADING
-        self._saved_at = 0, 0  # the run's batches and epochs at its last save or its resume
-        self._until_first_epoch = contextlib.ExitStack()
-        self._in_first_epoch = contextlib.ExitStack()
-        self._swa_states: dict[str, Any] = {}  # from the checkpoint, until the first epoch
-        with contextlib.ExitStack() as patches:
-            self._claim = patches.enter_context(folder.occupied(trainer, settings.folder))
-            patches.callback(self._startup.changes.identity.close)
-            self._records = Records(trainer, patches)
-            patches.enter_context(fit_loop.around_restore(trainer, self._startup.restore))
-            patches.enter_context(around_setup_optimizers(trainer, self._startup.changes.set_up_optimizers))
+        self._validations = Validations(trainer, self._saver, self._sigterm, self._leave)
+        self._stage = _Stage.LOADING
+        self._until_first_epoch, self._in_first_epoch = ExitStack(), ExitStack()
+        with ExitStack() as patches:
+            self._claim = patches.enter_context(occupied(trainer, settings.folder))
+            patches.callback(self._changes.identity.close)
+            self._records = Records(self._run, patches)
+            patches.enter_context(loop.around(trainer, Point.RESTORE, self._loader.restore))
+            patches.enter_context(loop.around(trainer, Point.SETUP_OPTIMIZERS, self._changes.set_up_optimizers))
             patches.enter_context(self._sigterm.installed())
             patches.enter_context(protecting_workers(trainer, exact=settings.exact))
             self._patches = patches.pop_all()
@@ -74,207 +66,137 @@ class ResumeController:
 
     def on_fit_start(self) -> None:
         """Finish loading, and take over the training loop."""
-        self._startup.on_fit_start()
-        self._sources = Sources(Flags(self._trainer))
-        self._patches.enter_context(fit_loop.around_fit_loop(self._trainer, self._train))
-
-    def _progress(self) -> tuple[int, int]:
-        return fit_loop.batches_started(self._trainer), self._trainer.current_epoch
-
-    @property
-    def _has_unsaved_steps(self) -> bool:
-        return self._progress() != self._saved_at
-
-    def _needs_final_save(self) -> bool:
-        """Wait for the save under way, and return whether the folder lacks the latest step."""
-        return not self._saver.wait() or self._has_unsaved_steps
+        self._loader.on_fit_start()
+        self._patches.enter_context(loop.around(self._trainer, Point.TRAIN, self._train))
 
     def on_validation_start(self) -> None:
-        """Continue the steps at which validation logs."""
-        if self._phase is not Phase.LOADING:
-            fit_loop.validation_log_steps(self._trainer).update(self._sources.validation_log_steps)
-            self._sources.validation_log_steps = {}
+        """Pass Lightning's hook on to the parts."""
+        for part in self._parts if self._stage is not _Stage.LOADING else ():
+            part.on_validation_start()
 
     def _train(self, train: Callable[[], None]) -> None:
         """Run Lightning's training loop, `train`, with saves in it and after it."""
-        trainer = self._trainer
-        if self._phase is not Phase.LOADING:
+        trainer, patches = self._trainer, self._run.patches
+        if self._stage is not _Stage.LOADING:
             raise RuntimeError(
                 "AutoResume: a tuner was started in the middle of training, where its trial steps would be saved as "
                 "the run's. Tune before `fit`, or from `on_fit_start`."
             )
-        self._phase = Phase.STARTING
-        with contextlib.ExitStack() as patches:
+        self._stage = _Stage.STARTING
+        with patches:
             patches.callback(self._claim.release)
             patches.callback(self._saver.close)
-            self._before_training(patches)
-            patches.enter_context(fit_loop.before_epoch(trainer, self._before_epoch))
-            patches.enter_context(fit_loop.before_batch(trainer, self._before_batch))
-            patches.enter_context(fit_loop.around_validation(trainer, self._validations.run))
-            patches.enter_context(fit_loop.before_epoch_end(trainer, self._before_epoch_end))
-            patches.enter_context(fit_loop.before_train_end(trainer, self._before_train_end))
+            self._before_training()
+            patches.enter_context(loop.before(trainer, Point.EPOCH_START, self._before_epoch))
+            patches.enter_context(loop.before(trainer, Point.BATCH, self._before_batch))
+            patches.enter_context(loop.around(trainer, Point.VALIDATION, self._validations.run))
+            patches.enter_context(loop.before(trainer, Point.EPOCH_END, self._before_epoch_end))
+            patches.enter_context(loop.before(trainer, Point.TRAIN_END, self._before_train_end))
             train()
-            if self._phase is Phase.STARTING:  # the limits have left no epoch to train
-                self._restore_module()
+            if self._stage is _Stage.STARTING:  # the limits have left no epoch to train
+                self._parts.load(Phase.FIRST_EPOCH)
             # The last save follows every `on_train_end`, since some of those set the weights and a rerun gets none.
-            if self._needs_final_save():
+            if self._saver.needs_final_save():
                 self._records.model_checkpoints.settle()
-                self._saver.save_the_end(self._sources, self._batches_of_unfinished_epoch())
+                self._saver.save_finished(self._batches_of_unfinished_epoch())
             self._saver.wait()
             self._claim.release()  # the ranks meet once more, so that none returns before this is done
             if self._sigterm.has_reached_any_rank():
                 self._sigterm.exit()
 
-    def _before_training(self, patches: contextlib.ExitStack) -> None:
-        trainer, startup = self._trainer, self._startup
-        self._sources.first_objectives = run_config.describe_objectives(trainer)
-        if startup.saved is not None:
-            self._restorer = LoopRestorer(trainer, startup, exact=self._settings.exact)
-            self._sources.validation_log_steps = self._restorer.validation_log_steps
-            patches.callback(self._restorer.close)
-        if self._settings.exact:
-            # A resume draws too, so that a `train_dataloader` hook gets the random numbers that it got at first.
-            seed = int(torch.randint(2**62, (), device="cpu"))
-            if self._restorer is not None and self._restorer.seed is not None:
-                seed = self._restorer.seed
-            self._sources.loaders = ResumableLoaders(trainer, seed)
-            patches.enter_context(self._sources.loaders.installed())
-        startup.changes.compare_rows(startup.saved)
-        if startup.loads_safely and not startup.is_over:
-            loadable.require_loadable_hyperparameters(trainer)
-        self._records.start(startup)
-        if self._restorer is not None:
-            self._restorer.before_training()
+    def _before_training(self) -> None:
+        trainer, run = self._trainer, self._run
+        is_out_of_time = run.is_over and ending.is_out_of_time(callbacks_of(trainer, Timer))
+        trainer.should_stop |= run.stays_stopped or is_out_of_time
+        self._parts.load(Phase.TRAIN_START)
+        for part in self._parts:
+            part.on_train_start()
+        run.checkpoint = {}
+        self._changes.compare_rows()
+        if run.loads_safely and not run.is_over:
+            require_loadable_hyperparameters(trainer)
+        self._records.start(self._changes)
+        self._saver.mark_saved()
+        if run.is_over:
+            self._records.continue_logs()
         else:
-            startup.changes.apply()
-            startup.changes.report()
-        if self._restorer is not None and (validation := self._restorer.validation) is not None:
-            patches.enter_context(self._until_first_epoch).enter_context(fit_loop.not_done(trainer))
-            validating = fit_loop.validating_first(
-                trainer, self._before_repeated_validation, is_due=validation["is_due"]
-            )
-            patches.enter_context(self._in_first_epoch).enter_context(validating)
-        self._saved_at = self._progress()
-        self._swa_states = stock_callbacks.swa_states(trainer, startup.checkpoint)
-        startup.checkpoint = {}
-        if not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-            self._sources.dataset_lengths = data_layout(trainer)[DATASET_LENGTH]
-        if startup.is_over:
-            self._records.continue_logs(startup)
-        else:
-            stock_callbacks.warn_of_losses(trainer)
-
-    def _restore_module(self) -> None:
-        """Check the frozen weights that the checkpoint lacks, and set the module's flags."""
-        trainer, startup = self._trainer, self._startup
-        if startup.saved is not None and (digests := startup.saved["frozen"]):
-            verify = functools.partial(frozen.verify, digests, trainer.lightning_module, startup.path)
-            run_on_rank_zero(trainer.strategy, verify, "AutoResume")
-        self._sources.flags.start(self._restorer.flags if self._restorer else {})
+            self._changes.apply()
+        run.report()
+        if run.validation is not None:  # the saved run had begun one, which comes first
+            run.patches.enter_context(self._until_first_epoch).enter_context(loop.not_done(trainer))
+            validating = loop.validating_first(trainer, self._enter_epoch, is_due=run.validation["is_due"])
+            run.patches.enter_context(self._in_first_epoch).enter_context(validating)
 
     def _before_first_epoch(self) -> None:
-        """Restore and note what the `on_train_start` hooks could have changed."""
-        trainer, startup, sources = self._trainer, self._startup, self._sources
-        self._restore_module()
+        self._until_first_epoch.close()
+        self._parts.load(Phase.FIRST_EPOCH)
+        for part in self._parts:
+            part.on_first_epoch()
         self._saver.start(self._claim, self._sigterm.has_time)
-        if not self._settings.save_frozen and trainer.is_global_zero:
-            known = startup.saved["frozen"] if startup.saved else {}
-            sources.frozen = frozen.FrozenWeights(trainer.lightning_module, known, startup.as_built)
-        self._records.continue_logs(startup)
-        if self._restorer is not None:
-            if sources.loaders is not None:
-                sources.loaders.restore(self._restorer.positions or [])
-            self._restorer.before_first_epoch()
+        self._records.continue_logs()
+        if not self._run.batch:
+            self._parts.load(Phase.SAVE_POINT)
 
     def _before_epoch(self) -> None:
-        sources = self._sources
-        if self._phase is Phase.STARTING:
-            self._phase = Phase.BEFORE_FIRST_BATCH
-            self._until_first_epoch.close()
+        is_first = self._stage is _Stage.STARTING
+        self._stage = _Stage.BEFORE_FIRST_BATCH if is_first else _Stage.BETWEEN_EPOCHS
+        if is_first:
             self._before_first_epoch()
-        else:
-            self._phase = Phase.BETWEEN_EPOCHS
-            sources.flags.after_hooks()
-            if self._restorer is not None:
-                self._restorer.close()
-        if sources.loaders is not None:
-            sources.loaders.pause()
-        is_for_swa = stock_callbacks.is_swa_statistics_epoch(self._trainer)  # no resume can begin inside that epoch
-        self._save_if_due(0, is_forced=is_for_swa)
-        self._saver.forget_the_end()
-        if is_for_swa:
-            # Resumed here, SWA doesn't take up its saved scheduler and count, and would leave them out.
-            self._saver.note_the_end(sources, 0, self._swa_states if self._phase is Phase.BEFORE_FIRST_BATCH else {})
-        self._swa_states = {}
-        is_resumed_inside = self._phase is Phase.BEFORE_FIRST_BATCH and self._restorer and self._restorer.in_epoch
-        self._validations.before_update(fit_loop.batches_done(self._trainer) if is_resumed_inside else 0)
-        sources.flags.before_hooks()
-
-    def _before_batch(self) -> None:
-        if self._phase is Phase.IN_EPOCH:
-            if self._restorer is not None:
-                self._restorer.after_batch()
-            batch = fit_loop.batches_done(self._trainer)
-            if batch % self._trainer.accumulate_grad_batches == 0:
-                self._save_if_due(batch)
-                self._validations.before_update(batch)
-        else:
-            self._enter_epoch()
-        if self._sources.loaders is not None:
-            self._sources.loaders.start_epoch()
-
-    def _before_repeated_validation(self) -> None:
-        if self._sources.loaders is not None:
-            self._sources.loaders.load_states()
-        self._enter_epoch()
+        for part in self._parts:
+            part.on_epoch_start()
+        self._save_if_due(0)
+        self._saver.drop_snapshot()
+        if self._run.in_closing_epoch:
+            self._saver.snapshot_before_end(0)
+        self._validations.before_update(loop.batches_done(self._trainer) if is_first and self._run.batch else 0)
 
     def _enter_epoch(self) -> None:
-        self._sources.flags.after_hooks()
-        if self._phase is Phase.BEFORE_FIRST_BATCH and self._restorer is not None:
-            self._restorer.before_first_batch()
-        self._phase = Phase.IN_EPOCH
+        for part in self._parts:
+            part.after_epoch_start()
+        if self._stage is _Stage.BEFORE_FIRST_BATCH and self._run.batch:
+            self._parts.load(Phase.SAVE_POINT)
+        self._stage = _Stage.IN_EPOCH
+
+    def _before_batch(self) -> None:
+        if self._stage is not _Stage.IN_EPOCH:
+            self._enter_epoch()
+        elif (batch := loop.batches_done(self._trainer)) % self._trainer.accumulate_grad_batches == 0:
+            self._save_if_due(batch)
+            self._validations.before_update(batch)
+        for part in self._parts:
+            part.on_batch_start()
 
     def _before_epoch_end(self) -> None:
         self._in_first_epoch.close()
         self._saver.drop_held()
         if batch := self._batches_of_unfinished_epoch():
-            self._saver.note_the_end(self._sources, batch, {})
-        if self._restorer is not None:
-            self._restorer.before_epoch_end()
-        self._sources.flags.before_hooks()
+            self._saver.snapshot_before_end(batch)
+        for part in self._parts:
+            part.on_epoch_end()
 
     def _before_train_end(self) -> None:
-        self._sources.flags.after_hooks()
-        if self._has_unsaved_steps:
-            self._saver.note_the_end(self._sources, 0, {})
+        if self._saver.has_unsaved_steps:
+            self._saver.snapshot_before_end(0)
 
     def _batches_of_unfinished_epoch(self) -> int:
         """Return the batches done in an epoch that a limit has cut short, or else 0."""
         trainer = self._trainer
         hit_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        return fit_loop.batches_done(trainer) if hit_limit and not fit_loop.epoch_is_complete(trainer) else 0
+        return loop.batches_done(trainer) if hit_limit and not loop.epoch_is_complete(trainer) else 0
 
-    def _save_if_due(self, batch: int, *, is_forced: bool = False) -> None:
-        must_exit = self._sigterm.poll(has_failed=self._saver.has_failed())
-        is_due, is_milestone = self._saver.poll()
+    def _save_if_due(self, batch: int) -> None:
+        saver = self._saver
+        must_exit = self._sigterm.poll(has_failed=saver.has_failed())
+        is_due, is_milestone = saver.poll()
         if must_exit:
-            if self._needs_final_save():  # after a failure this raises
-                self._save(batch, milestone=is_milestone, final=True)
-                self._saver.wait()
+            if saver.needs_final_save():  # after a failure this raises
+                saver.save(batch, milestone=is_milestone, final=True)
+                saver.wait()
             self._leave()
-        if (is_due or is_forced or self._records.model_checkpoints.wants_save) and self._has_unsaved_steps:
-            self._saver.wait()
-            self._save(batch, milestone=is_milestone, final=False)
-
-    def _hold(self, batch: int, validation: PendingValidation | None) -> None:
-        if self._has_unsaved_steps and not stock_callbacks.is_swa_statistics_epoch(self._trainer):
-            self._saver.hold(self._sources, batch, validation)
+        if (is_due or self._run.wants_save or self._run.in_closing_epoch) and saver.has_unsaved_steps:
+            saver.wait()
+            saver.save(batch, milestone=is_milestone, final=False)
 
     def _leave(self) -> None:
         self._claim.release()
         self._sigterm.exit()
-
-    def _save(self, batch: int, *, milestone: bool, final: bool) -> None:
-        self._saver.save(self._sources, batch, milestone=milestone, final=final)
-        self._saved_at = self._progress()
-        self._records.model_checkpoints.wants_save = False

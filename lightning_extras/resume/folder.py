@@ -1,17 +1,26 @@
-"""Take the run's folder: refuse a second job, clear what killed jobs left, and check that all ranks see it."""
+"""Take the run's folder from any other job, and choose the checkpoint in it that a fit goes on from."""
 
 import contextlib
+import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+import torch
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_extras.checkpoints import discovery, storage
+from lightning_extras._compat import loop
+from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._utils.messages import warn
+from lightning_extras._utils.ranks import gather, run_on_rank_zero
+from lightning_extras.checkpoints import discovery, reading, storage
+from lightning_extras.checkpoints.checksum import DamagedCheckpointError
 from lightning_extras.checkpoints.claim import FolderClaim
-from lightning_extras.config.credentials import warn
+from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.config.errors import list_some
-from lightning_extras.distributed import gather, run_on_rank_zero
+from lightning_extras.resume.history import History
 
 # Seconds for a file that another node has written. An NFS client remembers for up to 60 that a name was missing.
 VISIBLE_WITHIN = 70.0
@@ -29,7 +38,7 @@ def occupied(trainer: Trainer, folder: str) -> Iterator[FolderClaim]:
             _clear_leftovers(folder)
             return claim.path if claim.is_written else None
 
-        probe = run_on_rank_zero(trainer.strategy, take, "AutoResume")
+        probe = run_on_rank_zero(trainer.strategy, take)
         if probe is not None and trainer.world_size > 1:
             _require_shared(trainer, folder, probe)
         yield claim
@@ -54,3 +63,87 @@ def _require_shared(trainer: Trainer, folder: str, probe: str) -> None:
             f"AutoResume: dirpath {folder!r} is not the folder that rank 0 sees for {list_some(apart)}, so the job "
             "could not resume. Use a folder that every node has mounted, or the URL of an object store."
         )
+
+
+def newest_in(folder: str, without: Collection[str] = ()) -> str | None:
+    """Return the path of the folder's newest valid checkpoint that holds the state of a run."""
+    found = discovery.newest_valid(folder, to_resume=True, without=without)
+    return None if found is None else storage.join(folder, found.name)
+
+
+def choose(
+    trainer: Trainer, folder: str, given: str | None, config_digest: str, weights_only: bool | None
+) -> tuple[str | None, bool]:
+    """Return the checkpoint to go on from, and whether the user has chosen it. `given` is Lightning's `ckpt_path`.
+
+    Lightning finds some files by their names alone, in folders that other runs write to as well: that of a SLURM
+    requeue, of `OnExceptionCheckpoint`, and `last.ckpt`. Those count only if this run has written them.
+    """
+    if given is None:
+        return newest_in(folder), False
+    is_requeue = SLURMEnvironment.detect() and given == loop.requeue_checkpoint(trainer)
+    on_exception = [callback.ckpt_path for callback in callbacks_of(trainer, OnExceptionCheckpoint)]
+    is_last = _is_last(trainer, given)
+    is_mid_step = given in on_exception or (bool(on_exception) and is_last)
+    is_explicit = not is_requeue and not is_mid_step
+    try:
+        newest = newest_in(folder)
+    except DamagedCheckpointError:
+        if not is_explicit:
+            raise
+        newest = None
+    history = History.read(folder, newest, config_digest)
+    if (is_last or not is_explicit) and history.owns(given):
+        is_ahead = newest is None or (not is_mid_step and _step_of(given, weights_only) > discovery.step_of(newest))
+        return (given if is_ahead else newest), False
+    if is_explicit and history.origin == reading.fingerprint(given):  # the same command again, as after a requeue
+        return newest, False
+    if not is_explicit or (is_last and newest is not None):
+        warn(f"AutoResume: passing over {given!r}, which is not from the run in {folder!r}.")
+        return newest, False
+    if discovery.has_our_name(given):  # any other file may be meant for a plugin of the user's
+        reading.require_valid(given)
+    return given, True
+
+
+def _is_last(trainer: Trainer, path: str) -> bool:
+    """Return whether this is a file that `ckpt_path="last"` finds."""
+    return any(
+        absolute(path).startswith(storage.join(callback.dirpath, callback.CHECKPOINT_NAME_LAST))
+        for callback in callbacks_of(trainer, ModelCheckpoint)
+        if callback.dirpath
+    )
+
+
+def is_from_elsewhere(trainer: Trainer, folder: str, path: str) -> bool:
+    """Return whether a `ckpt_path` begins a new run, which may differ from that file's."""
+    return absolute(path) != storage.join(folder, os.path.basename(path)) and not _is_last(trainer, path)
+
+
+def history_of(folder: str, path: str | None, config_digest: str, *, is_explicit: bool, step: int) -> History:
+    """Return the history of a fit that goes on from `path`, at `step`. Raise if the folder holds a later one."""
+    if path is None or not is_explicit:
+        return History.read(folder, path, config_digest)
+    found = discovery.list_checkpoints(folder)
+    paths = [storage.join(folder, one.name) for one in found]
+    for later in (path for one, path in zip(found, paths, strict=True) if one.step > step):
+        if not reading.find_damage(later) and reading.can_resume(later):
+            raise ValueError(
+                f"AutoResume: ckpt_path is at step {step}, but the folder holds a later checkpoint, {later!r}.\n"
+                "Use another dirpath to branch off, move the later files away to go back, or leave ckpt_path out."
+            )
+    is_in_folder = absolute(path) in paths
+    history = History.read(folder, path, config_digest, is_branch=not is_in_folder)
+    history.origin = history.start
+    history.spared += [os.path.basename(path)] * is_in_folder
+    return history
+
+
+def _step_of(path: str, weights_only: bool | None) -> int:
+    """Return the step of a checkpoint whose name doesn't tell, or -1 if it is damaged or holds only weights."""
+    if damage := reading.find_damage(path):
+        warn(f"AutoResume: passing over {path!r}, since {damage}.")
+    if damage or not reading.can_resume(path):
+        return -1
+    with reading.open_state(path) as file:
+        return int(torch.load(file, map_location="meta", weights_only=weights_only)["global_step"])

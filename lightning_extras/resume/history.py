@@ -12,10 +12,10 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_extras.checkpoints import stamps, storage
+from lightning_extras._utils.messages import redact
+from lightning_extras.checkpoints import reading, storage
 from lightning_extras.checkpoints.filesystems import absolute, is_local
-from lightning_extras.checkpoints.stamps import Stamp
-from lightning_extras.config.credentials import redact
+from lightning_extras.checkpoints.reading import Stamp
 
 MARKER = ".lightning_extras_started."
 
@@ -59,8 +59,8 @@ class History:
 
         Without a checkpoint, it is that of the jobs with the same `config_digest`, or of any job for None.
         """
-        history = cls(folder, config_digest if path is None else stamps.fingerprint(path))
-        if path is not None and not is_branch and (stamp := stamps.read(path)) is not None:
+        history = cls(folder, config_digest if path is None else reading.fingerprint(path))
+        if path is not None and not is_branch and (stamp := reading.read_stamp(path)) is not None:
             history.jobs = {**stamp["jobs"], stamp["job"]: stamp["number"]}
             history.origin, history.spared, history.saved_logs = stamp["origin"], stamp["spared"], stamp["logs"]
         history._markers = [name for name in storage.list_names(folder) if name.startswith(MARKER)]
@@ -85,7 +85,7 @@ class History:
 
     def owns(self, path: str) -> bool:
         """Return whether this run has written the checkpoint at `path`."""
-        return (stamp := stamps.read(path)) is not None and self.has_written(stamp["job"], path)
+        return (stamp := reading.read_stamp(path)) is not None and self.has_written(stamp["job"], path)
 
     def may_prune(self, path: str) -> bool:
         """Return whether a checkpoint in the run's folder is the run's, and is not spared."""
@@ -93,7 +93,7 @@ class History:
 
     def undone(self, path: str) -> Stamp | None:
         """Return a checkpoint's stamp if an earlier job wrote it in steps that this one repeats, or else None."""
-        stamp = stamps.read(path)
+        stamp = reading.read_stamp(path)
         if stamp is None or stamp["job"] == self.token or not self.has_written(stamp["job"], path):
             return None
         return stamp if stamp["number"] > self.jobs[stamp["job"]] else None
@@ -110,7 +110,7 @@ class History:
             origin=self.origin,
             spared=self.spared,
         )
-        return stamps.as_text(stamp)
+        return reading.stamp_as_text(stamp)
 
     def leave_marker(self, logs: list[Mark]) -> None:
         """Tell the next job of this one, and where the logs stand at its start."""

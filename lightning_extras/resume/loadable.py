@@ -18,10 +18,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_extras._compat import fit_loop
+from lightning_extras._compat import loop
+from lightning_extras._migrate.pickles import new_object
+from lightning_extras._utils.nests import copy_nest
 from lightning_extras.config.descriptions import flatten
 from lightning_extras.config.errors import list_some, shown
-from lightning_extras.config.nests import copy_nest
 
 _HYPERPARAMETERS = {
     "hyper_parameters": "the hyperparameter",
@@ -59,7 +60,7 @@ def require_loadable_hyperparameters(trainer: Trainer) -> None:
     own = {key: dict(one) if isinstance(one, dict) else one for key, one in _saved_hyperparameters(trainer).items()}
     if not trainer.strategy.broadcast(_faults(trainer, own)):
         return
-    checkpoint = fit_loop.dump_checkpoint(trainer)  # a hook may leave it out
+    checkpoint = loop.dump_checkpoint(trainer)  # a hook may leave it out
     saved = {key: checkpoint[key] for key in _HYPERPARAMETERS if key in checkpoint}
     if faults := trainer.strategy.broadcast(_faults(trainer, saved)):
         raise ValueError(
@@ -98,7 +99,7 @@ def _refused_class(part: Any) -> str | None:
         save_and_load(copy_nest(lambda leaf: None if isinstance(leaf, torch.Tensor) else leaf, part))
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (?:\S+\.)?(\w+)", str(error))
-        return named[1] if named else type(part).__name__
+        return named[1] if named and named[1] != new_object.__name__ else type(part).__name__
     except (pickle.PicklingError, AttributeError, TypeError):  # the save itself will say so
         return None
     return None

@@ -18,10 +18,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_extras._compat import loggers
+from lightning_extras._compat import callbacks
+from lightning_extras._utils.messages import warn
 from lightning_extras.checkpoints import storage
 from lightning_extras.checkpoints.filesystems import absolute
-from lightning_extras.config.credentials import warn
 from lightning_extras.resume.history import History, Mark
 
 Row = Mapping[str, Any]
@@ -50,7 +50,7 @@ class _EventLog:
             self._at_setup = self.position()
 
     def position(self) -> tuple[str, Mark]:
-        path = loggers.event_file(self._logger)
+        path = callbacks.event_file(self._logger)
         self._logger.experiment.flush()
         return path, {"size": storage.size_of(path)}
 
@@ -70,7 +70,7 @@ class _CsvLog:
     def __init__(self, logger: CSVLogger, patches: contextlib.ExitStack, *, is_in_fit: bool) -> None:
         self._logger, self._writer, self._is_in_fit = logger, logger.experiment, is_in_fit
         self._size, self._digest = 0, ""
-        patches.enter_context(loggers.around_csv_flush(logger, self._flush))
+        patches.enter_context(callbacks.around_csv_flush(logger, self._flush))
 
     def _flush(self, flush: Callable[[], None]) -> None:
         rows = list(self._writer.metrics)
@@ -82,7 +82,7 @@ class _CsvLog:
         self._logger.save()
         if not storage.exists(path := self._writer.metrics_file_path):
             storage.write_bytes(path, b"")  # so that no other run takes the name
-        if loggers.was_opened_early(self._logger) and not os.path.exists(_link(path)):
+        if callbacks.was_opened_early(self._logger) and not os.path.exists(_link(path)):
             self._keep_link(path)
         return path, {"size": self._size, "digest": self._digest}
 
@@ -91,7 +91,7 @@ class _CsvLog:
         try:
             os.link(path, _link(path))
         except OSError:
-            loggers.forget_early_opening(self._logger)
+            callbacks.forget_early_opening(self._logger)
             warn(f"AutoResume: a rerun with this version deletes {path!r}, unless the logger is first used in `fit`.")
 
     def go_on(self, marks: list[tuple[str, Mark]], *, is_over: bool) -> None:
@@ -103,16 +103,16 @@ class _CsvLog:
             if own is not None and self._is_in_fit:
                 self._writer.metrics.clear()  # the hooks at the start have logged these once more
             link = _link(self._writer.metrics_file_path)
-            if own is None and loggers.was_opened_early(self._logger) and os.path.exists(link):
+            if own is None and callbacks.was_opened_early(self._logger) and os.path.exists(link):
                 os.replace(link, _beside(self._writer.metrics_file_path))  # all that is left of another run's log
             self._write_to(own or self._free_path(folder))
         finally:
-            if loggers.is_waiting(self._logger):  # after a failure, the rows still need a place
-                loggers.append_csv_to(self._logger, f"{_beside(storage.join(folder, 'metrics'))}.csv", [])
+            if callbacks.is_waiting(self._logger):  # after a failure, the rows still need a place
+                callbacks.append_csv_to(self._logger, f"{_beside(storage.join(folder, 'metrics'))}.csv", [])
 
     def _rewind(self, path: str, mark: Mark) -> bool:
         """Cut a file back to a mark. Return False, and leave it alone, unless it begins with the marked rows."""
-        sources = [_link(path), path] if loggers.was_opened_early(self._logger) else [path]
+        sources = [_link(path), path] if callbacks.was_opened_early(self._logger) else [path]
         for source in filter(storage.exists, sources):
             rows = _read_rows(source)
             kept, rest = (rows, []) if mark.get("keeps_rest") else (rows[: mark["size"]], rows[mark["size"] :])
@@ -126,7 +126,7 @@ class _CsvLog:
 
     def _free_path(self, folder: str) -> str:
         path: str = self._writer.metrics_file_path
-        if not loggers.is_waiting(self._logger) or not storage.exists(path):
+        if not callbacks.is_waiting(self._logger) or not storage.exists(path):
             return path
         names = (storage.join(folder, f"metrics-v{number}.csv") for number in itertools.count(1))
         free = next(name for name in names if not storage.exists(name))
@@ -136,8 +136,8 @@ class _CsvLog:
     def _write_to(self, path: str) -> None:
         rows = _read_rows(path) if storage.exists(path) else []
         self._size, self._digest = len(rows), _digest(rows)
-        loggers.append_csv_to(self._logger, path, _columns(rows))
-        if loggers.was_opened_early(self._logger):
+        callbacks.append_csv_to(self._logger, path, _columns(rows))
+        if callbacks.was_opened_early(self._logger):
             storage.remove(_link(path))
             self.position()
 

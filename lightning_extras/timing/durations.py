@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import clipped, shown
-from lightning_extras.config.nests import is_sequence
 from lightning_extras.config.values import NUMBER, number
 
 Unit = Literal["steps", "epochs", "percent", "seconds"]

@@ -1,15 +1,17 @@
-"""The length of a run, in the Trainer's steps and in one optimizer's updates, for converting durations."""
+"""Convert durations to steps and updates by the length of a run, and decide when something "every N" is due."""
 
 from __future__ import annotations
 
 import bisect
 import math
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
+from lightning_extras._utils.ranks import Poll
 from lightning_extras.timing.durations import Duration
 
 
@@ -155,3 +157,47 @@ class UpdateBudget:
 
 def _percent_of(whole: float, percent: float) -> float:
     return math.inf if math.isinf(whole) else max(1, math.floor(whole * percent / 100 + 0.5))
+
+
+class Trigger:
+    """Divides a run into intervals, and fires once at the end of each.
+
+    Steps and epochs count from the start of the run, so a resume moves no interval. Time counts from the last restart.
+    With `on_all_ranks`, every rank must create it and ask it at the same points, and it fires on all or on none.
+    """
+
+    def __init__(self, every: Duration, trainer: Trainer, config_path: str, *, on_all_ranks: bool) -> None:
+        self.every = RunLength.of(trainer).settle(every, config_path)
+        self._poll = Poll(shared=on_all_ranks and trainer.world_size > 1 and every.unit == "seconds")  # clocks differ
+        self._asked = (trainer.global_step, trainer.current_epoch)
+        self.restart()
+
+    def fires(self, step: int, epoch: int) -> bool:
+        """Return whether an interval ends once `step` steps and `epoch` epochs are done. A repeated call gets False."""
+        if (step, epoch) == self._asked:
+            return False
+        self._asked = (step, epoch)
+        fires = self._poll.any_rank(self._now() >= self._end)
+        if fires:
+            self.restart()
+        return fires
+
+    def fires_after_next_step(self, trainer: Trainer) -> bool:
+        """Return whether the coming optimizer step ends an interval. The end of the run ends an interval of epochs."""
+        step, epoch = trainer.global_step + 1, trainer.current_epoch
+        if self.every.unit != "epochs":
+            return self.fires(step, epoch)
+        if step == trainer.max_steps:
+            return self.fires(step, epoch + int(self.every.amount))
+        return trainer.is_last_batch and self.fires(step, epoch + 1)
+
+    def restart(self) -> None:
+        """Begin the next interval."""
+        now, length = self._now(), self.every.amount
+        self._end = now + length if self.every.unit == "seconds" else (now // length + 1) * length
+
+    def _now(self) -> float:
+        if self.every.unit == "seconds":
+            return time.monotonic()
+        step, epoch = self._asked
+        return epoch if self.every.unit == "epochs" else step

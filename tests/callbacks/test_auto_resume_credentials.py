@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_extras as lx
-from lightning_extras.config.credentials import is_credential, redact
+from lightning_extras._utils.messages import is_credential, redact
 from tests.support.resuming import At, Plain, caught, contents, fit
 
 SECRET = "DUMMY/p@ss1"

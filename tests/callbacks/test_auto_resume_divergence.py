@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lightning_extras as lx
-from lightning_extras.resume.finite import FiniteCheck
+from lightning_extras.checkpoints.nonfinite import FiniteCheck
 from tests.support.ranks import rank
 from tests.support.resuming import Plain, assert_same, fit, fit_from_yaml, shuffled, steps, weights
 

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_extras as lx
-from lightning_extras.checkpoints import retries, storage
+from lightning_extras.checkpoints import storage
 from tests.support.disk_faults import FullDisk, full_disk
 from tests.support.ranks import rank
 from tests.support.resuming import At, assert_same, caught, fit, names, shuffled, steps, weights
@@ -42,8 +42,8 @@ def test_a_save_is_tried_again_after_longer_and_longer_waits(is_resumed, tries, 
         fit("run", crash=2)
     failures, waits, replace = iter([True] * (tries - 1)), [], os.replace
     monkeypatch.setattr(os, "replace", lambda *paths: fail_with_io_error() if next(failures, 0) else replace(*paths))
-    monkeypatch.setattr(retries, "_sleep", waits.append)
-    monkeypatch.setattr(retries, "FIRST_WAIT", 0.5)
+    monkeypatch.setattr(storage, "_sleep", waits.append)
+    monkeypatch.setattr(storage, "FIRST_WAIT", 0.5)
     with pytest.warns(UserWarning, match=f"saved .*step_[23]_epoch_0.pt' at try {tries}, after OSError.*no answer"):
         fit("run", resume={"every": 2}, max_epochs=1)
     assert waits == [0.5, 1, 2, 4, 8, 16][: tries - 1] and lx.find_latest_step("run") == 6
@@ -122,7 +122,7 @@ def test_run_log_keeps_its_lines_until_it_can_write_them():
 def test_the_plugin_tries_again_too(monkeypatch, caplog):
     with contextlib.ExitStack() as disk:
         disk.enter_context(full_disk(after=0))
-        monkeypatch.setattr(retries, "_sleep", lambda _: disk.close())
+        monkeypatch.setattr(storage, "_sleep", lambda _: disk.close())
         lx.SafeCheckpointIO().save_checkpoint({"step": 1}, "a.ckpt")
     assert lx.SafeCheckpointIO().load_checkpoint("a.ckpt") == {"step": 1} and "at try 2" in caplog.text
 

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_extras as lx
-from lightning_extras.checkpoints import retries
+from lightning_extras.checkpoints import storage
 from tests.support import make_trainer
 from tests.support.disk_faults import FullDisk
 from tests.support.ranks import rank
@@ -242,8 +242,8 @@ def test_a_sigterm_to_either_rank_ends_the_validation_of_both(job):
 def test_the_tries_after_a_sigterm_end_within_the_grace_period(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(retries, "FIRST_WAIT", 0.5)
-    monkeypatch.setattr(retries, "_sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
+    monkeypatch.setattr(storage, "FIRST_WAIT", 0.5)
+    monkeypatch.setattr(storage, "_sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
     fit("run", crash=2)
     callbacks = [FullDisk(2, 100), At(1, sigterm)]
     with pytest.raises(OSError, match="too large"):

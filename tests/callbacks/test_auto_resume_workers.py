@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import lightning_extras as lx
 from lightning_extras.checkpoints import forking
-from lightning_extras.resume import sigterm
+from lightning_extras.resume import signals
 from tests.support.children import in_child
 from tests.support.resuming import At, Augmented, Plain, fit, names, shuffled, validation
 
@@ -135,7 +135,7 @@ def test_a_stuck_worker_does_not_keep_the_job_from_exiting(persistent):
 
 @pytest.mark.in_child
 def test_after_sigterm_the_run_does_not_wait_for_a_stuck_worker_for_ever():
-    sigterm.PATIENCE = 0.5
+    signals.PATIENCE = 0.5
     terminate = At(2, threading.Timer(0.3, os.killpg, (0, signal.SIGTERM)).start)
     assert "DataLoader worker (pid" in fit_with_a_stuck_worker({}, lambda: [terminate])
     assert lx.find_latest_step("run") == 2
@@ -143,7 +143,7 @@ def test_after_sigterm_the_run_does_not_wait_for_a_stuck_worker_for_ever():
 
 @pytest.mark.in_child
 def test_after_sigterm_a_long_step_is_not_taken_for_a_stuck_worker():
-    sigterm.PATIENCE = 0.2
+    signals.PATIENCE = 0.2
     terminate = At(2, lambda: (os.killpg(0, signal.SIGTERM), time.sleep(1)))
     with pytest.raises(SystemExit):
         fit("run", train=lambda: shuffled(num_workers=1, multiprocessing_context="fork"), callbacks=lambda: [terminate])

@@ -510,7 +510,7 @@ def test_format_1_has_no_flags_but_what_was_unfrozen_trains_on():
 
     run("run", 9)
     checkpoint = torch.load(path := lx.latest_checkpoint("run"))
-    checkpoint["lightning_extras"]["ranks"][0]["flags"] = None  # as the migration leaves it
+    checkpoint["lightning_extras"]["ranks"][0]["attributes"] = None  # as the migration leaves it
     torch.save(checkpoint, path)
     resuming.assert_same(resuming.weights(run("run", None)), resuming.weights(run("straight", None)))
 

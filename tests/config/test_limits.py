@@ -11,7 +11,7 @@ import yaml
 from torch import nn
 
 import lightning_extras as lx
-from lightning_extras.config import limits
+from lightning_extras.config import values
 from lightning_extras.config.errors import shown
 from tests.support import make_trainer
 from tests.support.regression import Configured, loader, make_net, supervised
@@ -41,7 +41,7 @@ CALLBACKS = [lx.AutoResume, lx.HealthMonitor, lx.Histograms, lx.RunLog, lx.StepD
 @pytest.fixture
 def lower_limit(monkeypatch):
     """Reach the limit on values in a millisecond, since these tests do so hundreds of times."""
-    monkeypatch.setattr(limits, "MAX_VALUES", 3000)
+    monkeypatch.setattr(values, "MAX_VALUES", 3000)
 
 
 def test_a_spec_past_the_limits_is_refused():

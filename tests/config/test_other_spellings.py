@@ -261,10 +261,10 @@ def test_a_misspelling_among_such_labels_is_still_named_first():
         lx.LossesContainer({"type": "ce", "size": "msee"})
 
 
-@pytest.mark.parametrize("label", ["type", "class_name", "class_path", "_target_"])
+@pytest.mark.parametrize("label", ["type", "class_name"])
 @pytest.mark.parametrize("other", ["config", "init_args", "params", "size"])
 @pytest.mark.parametrize("spec", ["mse", "torch.nn.MSELoss", nn.MSELoss, {"name": "mse"}], ids=str)
-def test_those_words_still_name_outputs(label, other, spec):
+def test_those_words_can_name_outputs(label, other, spec):
     outputs, config = (
         {label: torch.full((2,), 2.0), other: torch.full((2,), 3.0)},
         {label: spec, other: {"name": "mae"}},
@@ -272,15 +272,22 @@ def test_those_words_still_name_outputs(label, other, spec):
     assert lx.LossesContainer(config)(outputs, torch.zeros(2)) == 4 + 3
 
 
-@pytest.mark.parametrize("label", ["type", "class_name", "class_path", "_target_"])
-def test_those_words_still_label_metrics(label):
+@pytest.mark.parametrize("label", ["type", "class_name"])
+def test_those_words_can_label_metrics(label):
     for config in ({label: "mse"}, {label: "torchmetrics.MeanSquaredError", "config": "mse"}):
         metrics = lx.MetricsContainer(config)
         metrics.update(torch.full((2,), 2.0), torch.zeros(2))
         assert metrics.compute() == dict.fromkeys(config, 4)
 
 
-@pytest.mark.parametrize("label", ["type", "class_name", "class_path", "_target_"])
-def test_those_words_still_label_optimizers(label):
+@pytest.mark.parametrize("label", ["type", "class_name"])
+def test_those_words_can_label_optimizers(label):
     for config in ({label: "adam"}, {label: "torch.optim.Adam", "config": {"name": "sgd", "params": "net.0.*"}}):
         assert re.search(rf"^{label} +Adam ", Configured(config).optimizer_plan(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("word", ["class_path", "_target_"])
+def test_class_path_and_target_are_labels_only_over_a_mapping(word):
+    assert re.search(rf"^{word} +Adam ", Configured({word: {"name": "adam"}}).optimizer_plan(), re.MULTILINE)
+    with pytest.raises(ValueError, match="adam has no option 'rest'"):
+        Configured({word: "adam", "rest": "sgd"})

@@ -10,6 +10,7 @@ from lightning.pytorch.core.saving import save_hparams_to_yaml
 from torch import nn
 
 import lightning_extras as lx
+from lightning_extras.config import registry
 from lightning_extras.config.patterns import parameter_names, select
 from lightning_extras.timing.durations import TIMED, Duration, parse_duration
 from lightning_extras.timing.run_length import RunLength
@@ -146,3 +147,13 @@ def test_a_logger_writes_each_spec_class_although_omegaconf_is_installed(spec):
     assert importlib.util.find_spec("omegaconf")
     save_hparams_to_yaml("hparams.yaml", {"nested": {"spec": spec}, "width": 3})
     assert "width: 3" in Path("hparams.yaml").read_text(encoding="utf-8")
+
+
+def test_an_entry_point_with_a_built_in_name_is_not_passed_over(tmp_path, monkeypatch):
+    (info := tmp_path / "other-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: other\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[lightning_extras.loss]\nfocal = torch.nn:L1Loss\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "_offered_names", registry._offered_names.__wrapped__)
+    with pytest.raises(ValueError, match="'focal' is taken"):
+        lx.build_loss("focal")

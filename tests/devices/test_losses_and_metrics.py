@@ -10,9 +10,9 @@ import torch
 import torchmetrics
 
 import lightning_extras as lx
+from lightning_extras._utils.nests import tensors_in
 from lightning_extras.config import registry
-from lightning_extras.config.nests import tensors_in
-from lightning_extras.metrics import adapters
+from lightning_extras.metrics.torchmetrics import adapter
 from tests.support.accelerator import DEVICE, install, no_waits, on_cpu
 
 pytestmark = pytest.mark.in_child
@@ -156,7 +156,7 @@ def test_every_metric(like):
 @pytest.mark.parametrize("title", ["labels", "padded labels", "yes or no", "several labels", "maps"])
 def test_a_confusion_matrix_never_waits_however_long_the_epoch(title):
     device = install()
-    adapters._MAX_HELD_BATCHES = 1
+    adapter._MAX_HELD_BATCHES = 1
     batches = [BATCHES[title]() for _ in range(5)]
     for name in ("iou", "confusion_matrix", "matthews_corr_coef"):
         for masked in (False, True):
@@ -166,7 +166,7 @@ def test_a_confusion_matrix_never_waits_however_long_the_epoch(title):
 @pytest.mark.parametrize("limit", [{"_MAX_HELD_BATCHES": 4}, {"_MAX_HELD_BYTES": 4 * 12 * 12}])
 def test_held_batches_are_copies_and_are_released_at_the_limit(limit):
     device = install()
-    vars(adapters).update(limit)
+    vars(adapter).update(limit)
     metric, reference = lx.build_metric("auc"), torchmetrics.AUROC("binary")
     outputs, targets = (tensor.to(device) for tensor in BATCHES["yes or no"]())
     waited = []

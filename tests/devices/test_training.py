@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_extras as lx
 from examples import digits
 from lightning_extras.checkpoints.background import wait_for_saves
-from lightning_extras.resume.finite import FiniteCheck
+from lightning_extras.checkpoints.nonfinite import FiniteCheck
 from tests.support import ROOT, make_trainer
 from tests.support.accelerator import DEVICE, install, make_device_trainer, on_cpu
 from tests.support.classification import METRICS, Net, data, expected, loader, logged

@@ -112,11 +112,3 @@ def test_kl_divergence_passes_over_a_class_that_both_rule_out():
 def test_an_option_that_does_not_fit_raises(spec, columns, words):
     with pytest.raises(ValueError, match=words):
         lx.build_loss(spec)(torch.rand(4, columns), torch.ones(4))
-
-
-def test_a_program_may_still_register_a_name_that_a_later_release_added(scratch_registry):
-    x, y = torch.rand(2, 6)
-    for name in ("focal", "ssim"):
-        lx.register("loss", name, F.l1_loss)
-        assert_close(lx.build_metric(name)(x, y), F.l1_loss(x, y))
-    assert_close(lx.build_loss("focal")(x, y), F.l1_loss(x, y))

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
 
 import lightning_extras as lx
-from lightning_extras.metrics.adapters import TorchmetricsAdapter
+from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from tests.support import ROOT, make_trainer
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torchmetrics import classification
 
 import lightning_extras as lx
-from lightning_extras.metrics import counts
+from lightning_extras.metrics import confusion
 from lightning_extras.outputs import format as output_format
 from lightning_extras.outputs.highest import highest
 from tests.support import make_trainer, resuming
@@ -74,7 +74,7 @@ def counted(monkeypatch, module, name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_five_metrics_find_and_count_once_and_a_reused_buffer_is_read_anew(monkeypatch, dtype):
-    searches, countings = counted(monkeypatch, output_format, "highest"), counted(monkeypatch, counts, "_count")
+    searches, countings = counted(monkeypatch, output_format, "highest"), counted(monkeypatch, confusion, "_count")
     together = lx.MetricsContainer([*FIVE, "cohen_kappa"], ignore_index=255, from_logits=True)
     scores, labels, batches = torch.empty(2, 4, 5, 5, dtype=dtype, requires_grad=True), torch.empty(2, 5, 5).byte(), []
     for _ in range(3):

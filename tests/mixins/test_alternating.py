@@ -103,7 +103,7 @@ def test_without_schedulers_the_rate_monitor_keeps_its_released_names():
     model, monitor = Gan(False), LearningRateMonitor()
     model.set_optimizer({"critic": {"name": "sgd", "params": "critic.*"}, "generator": "sgd"})
     make_trainer(max_steps=1, callbacks=monitor, logger=CSVLogger(".")).fit(model, loader())
-    assert set(monitor.lrs) == {"lr-MultiOptimizer/critic", "lr-MultiOptimizer/generator"}
+    assert set(monitor.lrs) == {"lr-AlternatingOptimizer/critic", "lr-AlternatingOptimizer/generator"}
 
 
 def test_a_resume_goes_on_inside_the_cycle():

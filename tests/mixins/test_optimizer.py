@@ -130,7 +130,7 @@ def test_a_parameter_that_is_unfrozen_later_is_trained_or_named():
         (lambda: ByHand(two), {"lr/SGD", "lr/AdamW"}),
         (
             lambda: Configured({"a": {"name": "sgd", "params": "*.bias"}, "b": "adam"}),
-            {"lr-MultiOptimizer/a", "lr-MultiOptimizer/b"},
+            {"lr-CombinedOptimizer/a", "lr-CombinedOptimizer/b"},
         ),
         (lambda: Configured({"name": "sgd", "scheduler": "cosine"}), {"lr"}),
         (lambda: Configured(GROUPED | {"scheduler": "cosine", "no_decay": False}), {"lr/default", "lr/head"}),

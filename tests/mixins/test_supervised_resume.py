@@ -13,7 +13,8 @@ from torch import distributed
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
-from lightning_extras.mixins._epoch_log import CHECKPOINT_KEY, EpochLog
+from lightning_extras.callbacks.scoring import ScoringCallback
+from lightning_extras.checkpoints.reading import SUMS_KEY
 from tests.support import make_trainer, regression
 from tests.support.children import on_ranks
 from tests.support.classification import Net, data, expected, loader, logged
@@ -119,9 +120,9 @@ def test_a_checkpoint_after_the_last_batch_restores_without_another_batch():
 
 def test_a_finished_epoch_leaves_nothing_in_the_checkpoint_and_a_newer_format_raises():
     run(save_at=(0, 2), max_epochs=1)[1].save_checkpoint("end.ckpt")
-    assert CHECKPOINT_KEY not in torch.load("end.ckpt")
+    assert SUMS_KEY not in torch.load("end.ckpt")
     checkpoint = torch.load("middle.ckpt", weights_only=True)
-    checkpoint[CHECKPOINT_KEY]["format"] += 1
+    checkpoint[SUMS_KEY]["format"] += 1
     torch.save(checkpoint, "middle.ckpt")
     with pytest.raises(ValueError, match="Upgrade lightning-extras"):
         run(resume_at=2)
@@ -137,13 +138,13 @@ def test_a_slurm_requeue_saves_without_waiting_for_other_ranks(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     requeued, before = [], signal.getsignal(signal.SIGUSR1)
     monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda c: requeued.append(c) or 0)
-    monkeypatch.setattr(EpochLog, "_log", lambda *_: None)  # which pools too
-    monkeypatch.setattr("lightning_extras.mixins._epoch_log.gather", lambda _: pytest.fail("waited for other ranks"))
+    monkeypatch.setattr(ScoringCallback, "_log", lambda *_: None)  # which pools too
+    monkeypatch.setattr("lightning_extras._utils.ranks.gather", lambda _: pytest.fail("waited for other ranks"))
     strategy = SingleDeviceStrategy()
     strategy.cluster_environment = SLURMEnvironment()  # as DDP has it
     run(max_epochs=1, callbacks=[Interrupt()], strategy=strategy)
     assert requeued == [["scontrol", "requeue", "1"]]
-    assert len(torch.load("hpc_ckpt_1.ckpt")[CHECKPOINT_KEY]["ranks"]) == 1
+    assert len(torch.load("hpc_ckpt_1.ckpt")[SUMS_KEY]["ranks"]) == 1
     assert signal.getsignal(signal.SIGUSR1) == before
 
 

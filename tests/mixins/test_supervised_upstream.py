@@ -1,6 +1,5 @@
 """What the losses, metrics and their logging rely on in Lightning and torchmetrics, and what happens without it."""
 
-import contextlib
 import signal
 from importlib import metadata
 
@@ -9,14 +8,13 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import TQDMProgressBar
-from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from sklearn.metrics import cohen_kappa_score
 from torchmetrics import classification
 
 import lightning_extras as lx
-from lightning_extras._compat import epoch_log, metric_states, step_logging
+from lightning_extras._compat import logged_values, loop, metric_states
 from tests.support import make_trainer
 from tests.support.accelerator import install, make_device_trainer
 from tests.support.classification import Net, data, loader, logged
@@ -27,41 +25,18 @@ def lacks(name, package):
     return pytest.raises(RuntimeError, match=f"'{name}', which {package} {metadata.version(package)} lacks")
 
 
-def logged_rows(hidden, accumulate):
-    torch.manual_seed(0)
-    logger, rows = CSVLogger("."), []
-    logger.log_metrics = lambda metrics, step: rows.append((step, metrics))
-    options = {"log_every_n_steps": 2, "accumulate_grad_batches": accumulate, "enable_progress_bar": True}
-    trainer = make_trainer(logger=logger, max_epochs=2, callbacks=[TQDMProgressBar()], **options)
-    with renamed(trainer, hidden) if hidden else contextlib.nullcontext():
-        trainer.fit(Net(optimizer={"name": "sgd", "lr": 0.1}), loader(*data(60)), loader(*data(9)))
-        assert step_logging.can_log_directly(trainer) == (hidden is None)
-    assert "train_loss_step" in trainer.progress_bar_metrics
-    return rows, trainer.callback_metrics
-
-
-@pytest.mark.parametrize("accumulate", [1, 3])
-@pytest.mark.parametrize("name", ["_logger_connector", *step_logging.NAMES])
-def test_without_a_private_name_the_same_values_are_logged_at_the_same_steps(name, accumulate):
-    rows, last = logged_rows(None, accumulate)
-    assert sum("train_loss_step" in values for _, values in rows) >= 3
-    assert logged_rows(name, accumulate) == (rows, last)
-
-
-def test_the_step_loss_is_logged_if_lightning_hands_out_copies_of_its_metrics(monkeypatch):
-    original = L.Trainer.callback_metrics.fget
-    monkeypatch.setattr(L.Trainer, "callback_metrics", property(lambda trainer: dict(original(trainer))))
+@pytest.mark.parametrize("name", [*logged_values.NAMES, *(point.value for point in loop.STEPS)])
+def test_without_a_name_that_their_logging_needs_the_mixins_stop_at_set_up(name):
     trainer = make_trainer(max_epochs=1)
-    trainer.fit(Net(), loader(*data(20)))
-    assert "train_loss_step" in trainer.callback_metrics
-
-
-@pytest.mark.parametrize("name", epoch_log.STEPS)
-def test_without_a_strategys_step_the_mixins_stop_at_set_up(name):
-    trainer = make_trainer(max_epochs=1)
-    with renamed(trainer.strategy, name), lacks(name, "lightning"):
+    with renamed(trainer, name), lacks(name, "lightning"):
         trainer.fit(Net(), loader(*data(8)))
     assert trainer.global_step == 0
+
+
+def test_lightning_hands_out_its_own_dicts_of_metrics():
+    trainer = make_trainer(max_epochs=1, enable_progress_bar=True, callbacks=[TQDMProgressBar()])
+    trainer.fit(Net(), loader(*data(20)))
+    assert "train_loss_step" in trainer.callback_metrics and "train_loss_step" in trainer.progress_bar_metrics
 
 
 def test_without_a_trainer_property_the_mixins_stop_at_set_up(monkeypatch):

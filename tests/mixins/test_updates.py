@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from lightning_extras.mixins._update_weights import UpdateWeights
+from lightning_extras.scoring.update_weights import UpdateWeights
 from tests.support import make_trainer
 from tests.support.accelerator import install, make_device_trainer, on_cpu
 from tests.support.ranks import ddp, fsdp, rank

@@ -166,7 +166,7 @@ def test_a_scale_multiplies_the_default_rate_of_a_class_or_a_factory():
         ]
 
 
-def test_a_class_with_an_argument_of_a_new_fields_name_still_gets_it():
+def test_a_field_that_the_class_has_as_an_argument_too_asks_for_options():
     class Own(optim.SGD):
         def __init__(self, params, clip_norm=None, lr_scale=1, **options):
             super().__init__(params, **options)
@@ -177,14 +177,21 @@ def test_a_class_with_an_argument_of_a_new_fields_name_still_gets_it():
             super().__init__(params, **options)
 
     for kind in (Own, Derived):
-        groups = {"head": {"params": "2.*", "lr_scale": 3}}
-        built = lx.build_optimizer(make_net(), {"name": kind, "clip_norm": 5, "lr": 0.1, "groups": groups})
+        with pytest.raises(ValueError, match="optimizer.clip_norm: 5 could be .* under `options`"):
+            lx.build_optimizer(make_net(), {"name": kind, "clip_norm": 5})
+        clipping = lx.build_optimizer(net := make_net(), {"name": kind, "clip_norm": 1, "options": {"clip_norm": None}})
+        net[2].bias.grad = torch.tensor([3.0, 4.0])
+        clipping.step()
+        assert clipping.given is None and net[2].bias.grad.tolist() == pytest.approx([0.6, 0.8])
+        groups = {"head": {"params": "2.*", "options": {"lr_scale": 3}}}
+        spec = {"name": kind, "lr": 0.1, "groups": groups, "options": {"clip_norm": 5}}
+        built = lx.build_optimizer(make_net(), spec)
         assert (built.given, built.param_groups[1]["lr_scale"], built.param_groups[1]["lr"]) == (5, 3, 0.1)
     with pytest.raises(ValueError, match="sgd has no option 'clip_norm'"):
         lx.build_optimizer(make_net(), {"name": "sgd", "options": {"clip_norm": 1}})
 
 
-def test_the_new_fields_names_are_still_labels():
+def test_a_fields_name_can_be_a_label():
     assert "layers" in Configured({"layers": {"name": "sgd"}}).optimizer_plan()
 
 
@@ -349,3 +356,14 @@ def test_a_module_with_the_recipe_can_be_pickled_and_run_briefly():
     model = pickle.loads(pickle.dumps(Configured(RECIPE, Blocks())))
     L.Trainer(accelerator="cpu", fast_dev_run=True, enable_progress_bar=False).fit(model, loader())
     assert model.first_rates == [0.02]
+
+
+def test_a_schedulers_own_warmup_goes_under_options():
+    def ramp(optimizer, warmup):
+        return optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / warmup))
+
+    model = Configured(
+        {"name": "sgd", "lr": 1, "scheduler": {"name": ramp, "interval": "step", "options": {"warmup": 2}}}
+    )
+    make_trainer(max_steps=4).fit(model, loader())
+    assert model.first_rates == [0, 0.5, 1, 1]

@@ -14,13 +14,13 @@ import pytest
 from lightning.fabric.utilities import registry
 from packaging.version import Version
 
-from lightning_extras.checkpoints import retries
+from lightning_extras.checkpoints import storage
 
 ROOT = Path(__file__).parents[2]
 
 # Each Trainer would read the metadata of all installed packages, which takes longer than most of these runs.
 registry.entry_points = functools.cache(registry.entry_points)
-retries.FIRST_WAIT = 0.001  # here, so that it holds in child processes too
+storage.FIRST_WAIT = 0.001  # here, so that it holds in child processes too
 
 
 def make_trainer(module=L, **options):

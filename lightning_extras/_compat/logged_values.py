@@ -1,0 +1,86 @@
+"""The private names behind `self.log`: a cheaper way to the loggers, and the running sums of a training epoch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_extras._compat.loop import STEPS, Point, around
+from lightning_extras._compat.patching import require_names
+
+NAMES = ("_logger_connector.should_update_logs", "_logger_connector.log_metrics", "fit_loop._should_accumulate")
+
+
+def check_names(trainer: Trainer) -> None:
+    """Raise if this release of Lightning lacks a name that the mixins' logging uses."""
+    require_names("the mixins' logging", "lightning", trainer, [*NAMES, *(point.value for point in STEPS)])
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Return whether `log_every_n_steps` falls on this batch. Lightning's count of steps is not `global_step`."""
+    if not trainer._logger_connector.should_update_logs:
+        return False
+    return not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
+
+
+def log_now(trainer: Trainer, values: dict[str, Tensor]) -> None:
+    """Send values to the loggers at Lightning's step. `self.log` would keep them, and reread them at every batch."""
+    trainer._logger_connector.log_metrics(values)
+
+
+def logged_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
+    """Return the running sums behind `self.log(..., on_epoch=True)` in this training epoch."""
+    return {
+        key: dict(metric.metric_state)
+        for key, metric in trainer.fit_loop.epoch_loop._results.items()
+        if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
+    }
+
+
+def logged_sums_continued(trainer: Trainer, sums: dict[str, dict[str, Tensor]]) -> AbstractContextManager[None]:
+    """Have each value of `self.log` go on from its saved `sums` when it is next logged. It empties `sums`."""
+    results = trainer.fit_loop.epoch_loop._results
+
+    def update(original: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
+        for name, saved in sums.pop(key, {}).items():
+            setattr(results[key], name, saved.to(value.device))
+        original(key, value, batch_size)
+
+    return around(trainer, Point.UPDATE_LOGGED, update)
+
+
+def logged_calls(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    """Return the arguments of each `self.log(..., on_epoch=True)` in this training epoch."""
+    names = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
+    return {
+        key: {name: getattr(metric.meta, name) for name in names}
+        | {"reduce_fx": metric.meta.reduce_fx.__name__, "sync_dist": metric.meta.sync.should}
+        | {"rank_zero_only": metric.meta.sync.rank_zero_only}
+        for key, metric in trainer.fit_loop.epoch_loop._results.items()
+        if metric.meta.on_epoch and not metric.has_reset
+    }
+
+
+@contextlib.contextmanager
+def logged_again(
+    trainer: Trainer, calls: dict[str, dict[str, Any]], sums: dict[str, dict[str, Tensor]]
+) -> Iterator[None]:
+    """Repeat the `calls` that no batch has made since a resume, with values that leave their `sums` as they are."""
+    results, layers = trainer.fit_loop.epoch_loop._results, dict(trainer.lightning_module.named_modules())
+    missing = [
+        key for key, call in calls.items() if key not in results and (key in sums or call["metric_attribute"] in layers)
+    ]
+    for key in missing:
+        value: Any = layers.get(calls[key]["metric_attribute"])
+        if key in sums:
+            value = sums[key]["value"].to(trainer.strategy.root_device)
+            value = value if calls[key]["reduce_fx"] in ("min", "max") else value.new_zeros(())
+        results.log(value=value, batch_size=0, sync_dist_fn=trainer.strategy.reduce, **calls[key])
+    try:
+        yield
+    finally:
+        for key in missing:  # the user's next call may have other arguments
+            del results[key]

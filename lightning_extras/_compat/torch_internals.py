@@ -1,0 +1,110 @@
+"""The private names and patches of torch's modules, optimizers and schedulers."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_extras._compat.patching import require_names
+
+# The attributes under which `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
+# If one is renamed, it shows in parameter names, and a pattern that then matches nothing raises.
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+def replace_reset_parameters(layer: nn.Module, reset: Callable[..., None], *arguments: Any) -> None:
+    """Have the layer's `reset_parameters()` call `reset(original, *arguments)`. `original` may be None."""
+    vars(layer)["reset_parameters"] = functools.partial(reset, getattr(layer, "reset_parameters", None), *arguments)
+
+
+# The keys of a torch scheduler's state that are no options. If one is renamed, it is only compared in vain.
+SCHEDULER_PROGRESS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
+
+
+def split_added_groups(optimizer: Any, split: Callable[[dict[str, Any]], list[dict[str, Any]]]) -> None:
+    """Make this optimizer's `add_param_group` add the groups that `split` returns. torch has no hook for that."""
+    optimizer.add_param_group = partial(_add_parts, optimizer, split)
+
+
+def _add_parts(optimizer: Any, split: Callable[..., Any], param_group: dict[str, Any]) -> None:
+    for part in split(param_group):
+        type(optimizer).add_param_group(optimizer, part)
+
+
+def clear_gradients_directly(optimizer: Any) -> None:
+    """Replace `zero_grad` of one of torch's optimizers, whose wrappers cost several times as much as its loop."""
+    optimizer.zero_grad = partial(_zero_grad, weakref.proxy(optimizer))  # no cycle, so its state is freed at once
+
+
+def _zero_grad(optimizer: Any, set_to_none: bool = True) -> None:
+    if set_to_none:
+        drop_gradients(optimizer)
+    else:
+        optimizer.__class__.zero_grad(optimizer, set_to_none)
+
+
+def drop_gradients(optimizer: Any) -> None:
+    """Do what torch's `zero_grad(set_to_none=True)` does, without its wrappers."""
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            param.grad = None
+
+
+@torch.no_grad()
+def multiply_all(grads: list[Tensor], factor: Tensor) -> None:
+    """Multiply gradients in place by one number on the device: a kernel for many, or else one for each."""
+    alike: dict[tuple[torch.device, torch.dtype, torch.layout], list[Tensor]] = {}
+    for grad in grads:
+        alike.setdefault((grad.device, grad.dtype, grad.layout), []).append(grad)
+    for (device, dtype, layout), tensors in alike.items():
+        number = factor.to(device, torch.promote_types(dtype, torch.float32))
+        if layout is torch.strided and hasattr(torch, "_foreach_mul_"):
+            torch._foreach_mul_(tensors, number)
+        else:
+            for tensor in tensors:
+                tensor.mul_(number)
+
+
+class SchedulerPatch:
+    """Makes one scheduler step inside `with context(scheduler.optimizer)`, until `remove` is called.
+
+    Under manual optimization no hook surrounds the step, and the user may hold the scheduler itself.
+    """
+
+    def __init__(self, scheduler: Any, context: Callable[[Any], Any]) -> None:
+        self._scheduler, self._context = scheduler, context
+        self._step, self._state_dict = scheduler.step, scheduler.state_dict
+        scheduler.step, scheduler.state_dict = self.step, self.state_dict
+
+    @staticmethod
+    def is_on(scheduler: Any) -> bool:
+        """Return whether the scheduler's step is patched already."""
+        return "step" in vars(scheduler)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._context(self._scheduler.optimizer):
+            return self._step(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the scheduler's state without the patches, since torch saves every attribute of the instance."""
+        return {key: value for key, value in self._state_dict().items() if key not in ("step", "state_dict")}
+
+    def remove(self) -> None:
+        del self._scheduler.step, self._scheduler.state_dict
+
+
+_UNSCALES = "_step_supports_amp_scaling"
+
+
+def check_scaler_names(feature: str) -> None:
+    """Raise if this release of torch marks the optimizers that unscale in their step differently."""
+    require_names(feature, "torch", torch.optim.SGD([torch.zeros(1, device="cpu")], fused=True), [_UNSCALES])
+
+
+def unscales_in_step(optimizer: object) -> bool:
+    """Return whether a gradient scaler leaves the unscaling to this optimizer, as it does after `fused=True`."""
+    return getattr(optimizer, _UNSCALES, False)

@@ -1,0 +1,1 @@
+"""Helpers that every part shares: devices, ranks and shards, nests, random state, warnings and credentials."""

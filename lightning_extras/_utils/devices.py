@@ -1,0 +1,80 @@
+"""Compute on any device and in any precision: choose a float type, and count without waiting for the device."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+@functools.cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """Return float64, or float32 on a device that lacks it, such as Apple's MPS.
+
+    >>> widest_float(torch.device("cpu"))
+    torch.float64
+    """
+    try:
+        torch.zeros((), dtype=torch.float64, device=device)
+    except TypeError:
+        return torch.float32
+    return torch.float64
+
+
+def device_with_float64(device: torch.device) -> torch.device:
+    """Return `device`, or the CPU if it lacks float64. Such a device lacks many of torch's rarer operators too."""
+    return device if widest_float(device) is torch.float64 else torch.device("cpu")
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Return whether the tensor is under `vmap` or another transform, `jit.trace`, or forward differentiation."""
+    if torch.jit.is_tracing() or torch.func.debug_unwrap(tensor) is not tensor:  # type: ignore[attr-defined,no-untyped-call]
+        return True
+    return tensor.is_floating_point() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Return whether code may branch on the tensor's values: it is on the CPU, and nothing traces or transforms it."""
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu and not is_transformed(tensor)
+
+
+def bincount(keys: Tensor, size: int, mask: Tensor | None = None) -> Tensor:
+    """Count each of the numbers below `size`. `torch.bincount` would wait for the device to find the largest key.
+
+    >>> bincount(torch.tensor([2, 0, 2, -100]), 4, mask=torch.tensor([True, True, True, False]))
+    tensor([1, 0, 2, 0])
+    """
+    if keys.is_cpu:
+        found = torch.bincount((keys if mask is None else keys.where(mask, 0)).ravel(), minlength=size)
+        if mask is not None:
+            found[0] -= keys.numel() - mask.expand(keys.shape).count_nonzero()
+        return found
+    counts = keys.new_zeros(size, dtype=torch.int32)  # MPS can't add 64-bit integers by index
+    if mask is None:
+        ones = counts.new_ones(()).expand(keys.numel())
+    else:
+        keys, ones = keys.where(mask, 0), mask.expand(keys.shape).ravel().int()
+    return counts.index_add_(0, keys.ravel().int(), ones).long()
+
+
+@contextlib.contextmanager
+def float32_by_default() -> Iterator[None]:
+    """Make new tensors and quotients of integers float32. In a step, `bf16-true` and `16-true` give them 16 bits."""
+    default = torch.get_default_dtype()
+    if default.itemsize >= 4:
+        yield
+        return
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Turn autocast off, under which a convolution or a matrix product would run in 16 bits."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

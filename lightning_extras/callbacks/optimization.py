@@ -1,0 +1,169 @@
+"""The hidden callback of `OptimizerMixin`."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_extras._compat import loop
+from lightning_extras._compat.callbacks import HiddenCallback, callbacks_of, is_sweeping, lr_finder_of
+from lightning_extras._compat.loop import Point
+from lightning_extras._compat.patching import is_instance_of
+from lightning_extras.callbacks.scoring import ScoringCallback
+from lightning_extras.config.patterns import parameter_names
+from lightning_extras.optim.inspection import averaging_optimizers, parameters_of
+from lightning_extras.optim.lr_find import RateSweep
+from lightning_extras.optim.phases import Phases
+from lightning_extras.optim.selection import name_some
+from lightning_extras.schedules.driver import ScheduleDriver
+from lightning_extras.timing.run_length import RunLength, UpdateBudget
+
+
+class OptimizationCallback(HiddenCallback):
+    """Takes a config's optimizers through a fit. It starts their schedules, and steps those that follow a validation.
+
+    It goes before the user's callbacks, so that a file which a validation saves has that validation's step.
+    """
+
+    def __init__(self) -> None:
+        self._drivers: Mapping[str, ScheduleDriver] = {}
+        self._phases: Phases | None = None
+        self._left_out: list[nn.Parameter] = []  # the parameters that no optimizer has
+        self._has_schedulers = False
+        self._is_validation_due = True  # False if it runs only because the Trainer is about to stop
+        self._sweep: RateSweep | None = None  # until the result of `lr_find` has been taken
+        self._averaging: list[Any] = []  # the optimizers with `train()` and `eval()`
+        self._is_training = False  # if False, those may be in either mode
+        self._patches = ExitStack()
+
+    def attach(
+        self,
+        module: LightningModule,
+        drivers: Mapping[str, ScheduleDriver],
+        phases: Phases | None,
+        scale_rates: Callable[[float], None],
+    ) -> None:
+        """Take this fit's optimizers. `scale_rates` gets the rate that `lr_find` suggests over the configured one."""
+        optimizers = [driver.optimizer for driver in drivers.values()]
+        self._drivers, self._phases, self._scale_rates = drivers, phases, scale_rates
+        self._left_out = self._without_optimizer(list(module.parameters()))
+        self._averaging, self._is_training = averaging_optimizers(optimizers), False
+        self.on_train_batch_start = self._switch_to_training if self._averaging else None
+        if finder := lr_finder_of(module.trainer):
+            self._switch(module, training=True)  # the sweep runs without callbacks
+            self._sweep = RateSweep(module, finder, optimizers, partial(is_sweeping, module.trainer, self))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_schedulers = bool(trainer.lr_scheduler_configs)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._take_suggested_rate()
+        self._is_training = False
+        if self._averaging:
+            self._patches.enter_context(loop.around(trainer, Point.SAVE, partial(self._save_average, pl_module)))
+        left_out = self._without_optimizer(self._left_out)
+        if trainer.global_step:  # a resumed `BaseFinetuning` puts its groups back, but leaves them frozen
+            for param in set(self._left_out) - set(left_out):
+                param.requires_grad_(True)
+        self._left_out = left_out
+        self.on_before_optimizer_step = self._check_left_out if left_out else None
+        if trainer.lr_scheduler_configs or not self._has_schedulers:  # else a callback has taken the rates over
+            self._start_schedules(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._switch(pl_module, training=False)  # until the next batch, so that a best file has the scored weights
+        if any(driver.on_validation for driver in self._drivers.values()):
+            self._is_validation_due = not trainer.sanity_checking and not loop.validates_only_to_stop(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for driver in self._drivers.values():
+            if driver.monitor is not None:
+                batch = trainer.fit_loop.total_batch_idx
+                driver.after_validation(trainer.callback_metrics, batch, is_due=self._is_validation_due)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._switch(pl_module, training=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._sweep = None  # the next fit must not take this one's result
+        self._switch(pl_module, training=False)
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._take_suggested_rate()  # a Tuner's fit ends before `on_train_start`
+        self._patches.close()
+        self._drivers, self._left_out, self._averaging = {}, [], []
+
+    # Schedules
+
+    def _take_suggested_rate(self) -> None:
+        if self._sweep is not None:
+            self._scale_rates(self._sweep.apply_suggestion())
+            self._sweep = None
+
+    def _start_schedules(self, trainer: Trainer) -> None:
+        run, is_manual = RunLength.of(trainer), not trainer.lightning_module.automatic_optimization
+        if is_manual and len(self._drivers) > 1 and math.isfinite(run.max_steps):
+            run = replace(run, max_steps=math.inf, max_epochs=math.inf)  # `max_steps` counts all optimizers together
+        for label, driver in self._drivers.items():
+            if driver.schedule is not None:
+                for scoring in callbacks_of(trainer, ScoringCallback):
+                    driver.schedule.directions = scoring.higher_is_better
+                if driver.on_validation:
+                    loop.check_validation_names(trainer, "`interval: validation`")
+                    if not trainer.enable_validation:
+                        raise driver.schedule.setup.spec.error(
+                            "its interval is 'validation', but this run has none. Add one, or use `interval: epoch`."
+                        )
+            updates_per_step = self._phases.updates_per_step(label) if self._phases else (1,)
+            budget = UpdateBudget(run, updates_per_step, (trainer.global_step, trainer.current_epoch))
+            driver.start(None if trainer.fast_dev_run else budget)  # type: ignore[attr-defined]
+
+    # Parameters that are unfrozen in mid-run
+
+    def _without_optimizer(self, params: list[nn.Parameter]) -> list[nn.Parameter]:
+        optimized = set(parameters_of(*(driver.optimizer for driver in self._drivers.values())))
+        return [param for param in params if param not in optimized]
+
+    def _check_left_out(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if not any(param.requires_grad for param in self._left_out):
+            return
+        self._left_out = self._without_optimizer(self._left_out)
+        if untrained := [param for param in self._left_out if param.requires_grad]:
+            raise ValueError(
+                f"optimizer: {name_some(untrained, parameter_names(pl_module))} became trainable, but no optimizer "
+                "has them. Use set_optimizer(config, trainable_only=False), or add them with add_param_group."
+            )
+
+    # Optimizers that keep an average of the weights, which is what validation and saved files get
+
+    def _switch_to_training(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._switch(pl_module, training=True)
+
+    def _save_average(self, module: nn.Module, save: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        was_training = self._is_training
+        self._switch(module, training=False)
+        try:
+            save(*arguments, **keywords)
+        finally:
+            if was_training:  # the save may come in the middle of a step
+                self._switch(module, training=True)
+
+    def _switch(self, module: nn.Module, *, training: bool) -> None:
+        if not self._averaging or (training and self._is_training):
+            return
+        self._is_training = training
+        for part in module.modules():
+            if is_instance_of(part, "FSDPModule"):  # after a forward pass alone, it would go on with its gathered copy
+                cast(Any, part).reshard()
+        for optimizer in self._averaging:
+            if training:
+                optimizer.train()
+            else:
+                optimizer.eval()

@@ -1,0 +1,248 @@
+"""The hidden callback of the mixins that log losses and metrics."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_extras._compat import logged_values, loop
+from lightning_extras._compat.callbacks import HiddenCallback
+from lightning_extras._migrate.checkpoints import upgrade
+from lightning_extras._utils.messages import warn
+from lightning_extras._utils.ranks import gather_from, without_collectives
+from lightning_extras.checkpoints.reading import SUMS_KEY, VERSION
+from lightning_extras.optim.inspection import children_of, needs_closure
+from lightning_extras.scoring.settings import ScoredModule, metrics_of
+from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, TargetCheck, padded_size, run_step
+from lightning_extras.scoring.update_weights import UpdateWeights
+
+
+@dataclass
+class _RunState:
+    """What `ScoringCallback` holds during one call of `fit`, `validate` or `test`."""
+
+    training: StageMetrics
+    evaluation: dict[int | None, StageMetrics] = field(default_factory=dict)  # by dataloader, until they are logged
+    current: StageMetrics | None = None  # the stage of the batch that is under way
+    repeats: StageMetrics | None = None  # takes, and never logs, the further evaluations of a batch by SAM or LBFGS
+    has_stepped: bool = False  # in this training batch
+    epoch: int | None = None  # the unfinished epoch that the training sums belong to
+    restored: dict[str, Any] | None = None  # the checkpoint's sums, until training starts
+    saves_alone: bool = False  # whether a checkpoint may now be saved without the other ranks
+    modules: list[ScoredModule] = field(default_factory=list)  # those that log in training
+    targets: TargetCheck = field(default_factory=TargetCheck)
+    patches: ExitStack = field(default_factory=ExitStack)
+
+    def recent_metrics(self) -> StageMetrics | None:
+        """Return the training metrics since the last logged step, if any module has set `on_step`."""
+        wanted = any(metrics_of(module, "train").on_step for module in self.modules)
+        return self.training.recent if wanted else None
+
+    def run_requeue_handler(self, handler: Callable[..., Any], *arguments: Any) -> None:
+        """Let Lightning's SLURM handler save without the other ranks, which the signal may reach at another point."""
+        self.saves_alone = True
+        try:
+            handler(*arguments)
+        finally:
+            self.saves_alone = False
+
+
+class ScoringCallback(HiddenCallback):
+    """Picks the `StageMetrics` for each step, logs it at the end of the epoch, and saves it in checkpoints.
+
+    It goes before the user's callbacks, so that those can monitor what it logs, and see the final gradients.
+    """
+
+    def __init__(self) -> None:
+        self._run = _RunState(StageMetrics(None, "train"))
+        self._in_bar: dict[str, bool] = {}  # by logged name. Lightning refuses another choice in a later epoch.
+        self.higher_is_better: dict[str, bool | None] = {}  # by logged name, for plateau schedules
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._run.patches.close()
+        self._run = _RunState(StageMetrics(pl_module, "train"))
+        logged_values.check_names(trainer)
+        for point in loop.STEPS:
+            self._run.patches.enter_context(loop.around(trainer, point, self._run_step))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        self._run = _RunState(StageMetrics(None, "train"))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+        self._run.saves_alone = True
+
+    def _close(self) -> None:
+        self._run.patches.close()
+        self.on_before_backward = self.on_before_optimizer_step = self._run.training.updates = None
+
+    def _run_step(self, *arguments: Any, **keywords: Any) -> Any:
+        """Run a step for the current stage. The Tuner's trial runs have none, since it removes the callbacks."""
+        run = self._run
+        stage = run.current
+        if stage is not None and (updates := stage.updates) is not None:
+            if run.has_stepped and run.repeats is not None:
+                updates.keep_loss()
+                stage = run.repeats
+                stage.reset()
+            run.has_stepped = True
+            hooks = (updates.weight_batch, updates.correct_gradients) if updates.start_step() else (None, None)
+            self.on_before_backward, self.on_before_optimizer_step = hooks
+        return run_step(stage, *arguments, **keywords)
+
+    # Training
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = self._run
+        loop.wrap_requeue_handler(trainer.strategy, run.run_requeue_handler)
+        run.modules = [module for module in pl_module.modules() if isinstance(module, ScoredModule)]
+        recent = run.training.recent = StageMetrics(pl_module, "train")
+        if pl_module.automatic_optimization:
+            run.training.updates = UpdateWeights(trainer)
+            if any(map(needs_closure, children_of(*trainer.optimizers))):
+                run.repeats = StageMetrics(pl_module, "train")
+                run.repeats.updates = run.training.updates
+        restored, run.restored = run.restored, None
+        if restored is not None and len(restored["ranks"]) == trainer.world_size:
+            run.epoch = restored["epoch"]
+            run.training.load_state_dict(restored["ranks"][trainer.global_rank])
+            if "recent" in restored:
+                recent.load_state_dict(restored["recent"][trainer.global_rank])
+        elif restored is not None and restored["epoch"] is not None and trainer.is_global_zero:
+            warn(
+                f"The checkpoint lacks the running sums of {trainer.world_size} ranks, so the training values of the "
+                "resumed epoch cover only the batches that remain."
+            )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        run = self._run
+        if batch_idx == 0 or trainer.current_epoch != run.epoch:  # a resume may skip on_train_epoch_start
+            run.training.reset()
+            run.epoch = trainer.current_epoch
+        run.current, run.has_stepped = run.training, False
+        if run.training.updates is not None:
+            run.training.updates.start_batch(batch_idx)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        run = self._run
+        run.current, values, updates = None, run.training.step_values, run.training.updates
+        if updates is not None and (loss := updates.end_batch()) is not None:
+            values[STEP_LOSS] = loss
+        if trainer.barebones:
+            return
+        is_due = logged_values.is_logging_step(trainer)
+        if values and (is_due or batch_idx == 0) and trainer.progress_bar_callback is not None:
+            trainer.progress_bar_metrics.update({name: value.item() for name, value in values.items()})
+        if (loss := values.pop(STEP_LOSS, None)) is not None:  # the next batch may have none
+            trainer.callback_metrics[STEP_LOSS] = loss
+            if is_due:
+                logged_values.log_now(trainer, {STEP_LOSS: loss})
+        if is_due and updates is not None and trainer.loggers:  # logging waits for the device anyway
+            updates.warn_if_inexact()
+        if is_due and (recent := run.recent_metrics()) is not None:
+            with without_collectives(trainer.world_size == 1):
+                metrics = {f"train_{name}_step": value for name, value in recent.compute(for_step=True).items()}
+            recent.reset()
+            trainer.callback_metrics.update(metrics)
+            logged_values.log_now(trainer, metrics)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = self._run
+        run.current = None  # a hook may have cut the last batch short
+        if run.training.updates is not None:
+            run.training.updates.warn_if_inexact()
+        if run.epoch == trainer.current_epoch:
+            self._log(run.training, trainer)
+            run.targets.warn()
+        if trainer.is_last_batch:  # otherwise max_steps cut the epoch short, and a later run may finish it
+            run.training.reset()
+            run.epoch = None
+
+    # Validation and test. Lightning passes `dataloader_idx` only if there are several, and then adds suffixes too.
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
+    ) -> None:
+        run = self._run
+        if dataloader_idx not in run.evaluation:
+            stage = "test" if trainer.testing else "val"
+            run.evaluation[dataloader_idx] = StageMetrics(pl_module, stage, dataloader_idx)
+        run.current = run.evaluation[dataloader_idx]
+        run.current.padded_size = padded_size(trainer, dataloader_idx or 0, batch_idx)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int | None = None,
+    ) -> None:
+        self._run.current = None
+        # `validate` and `test` give a value to one loader's results and column only if it is logged in its batches.
+        if dataloader_idx is not None and trainer.state.fn != "fit":
+            lengths = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+            if batch_idx + 1 == lengths[dataloader_idx]:
+                self._log(self._run.evaluation.pop(dataloader_idx), trainer, in_batch=True)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        stages, self._run.evaluation = self._run.evaluation, {}
+        with warnings.catch_warnings():
+            # A monitored name must exist in the sanity check too, but warnings about its few batches would mislead.
+            if trainer.sanity_checking:
+                warnings.simplefilter("ignore", UserWarning)
+            for stage in stages.values():
+                self._log(stage, trainer)
+        self._run.targets.warn()  # only now, since each loader may have the targets of another output
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _log(self, stage: StageMetrics, trainer: Trainer, *, in_batch: bool = False) -> None:
+        if trainer.barebones:
+            return
+        with without_collectives(trainer.world_size == 1):
+            values = stage.compute()
+            if not trainer.sanity_checking:
+                self._run.targets.note(stage.has_targets())
+        suffix = "" if stage.dataloader_idx is None or in_batch else f"/dataloader_idx_{stage.dataloader_idx}"
+        shows_all = stage.stage != "train" and len(values) <= 4
+        for name, value in values.items():
+            key = f"{stage.stage}_{name}{suffix}"
+            self.higher_is_better[key] = stage.higher_is_better(name)
+            in_bar = shows_all or name == "loss" or ("loss" not in values and name.endswith("loss"))
+            stage.root.log(
+                key,
+                value.to(stage.root.device),  # NCCL syncs no CPU tensor
+                prog_bar=self._in_bar.setdefault(key, in_bar),
+                on_step=False,
+                on_epoch=True,
+                add_dataloader_idx=in_batch,
+                batch_size=1,
+                # All ranks have the same value. Lightning warns unless it syncs too, and the maximum changes no bit.
+                sync_dist=True,
+                reduce_fx="max",
+            )
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        run = self._run
+        if run.restored is not None:  # saved again before training went on
+            checkpoint[SUMS_KEY] = run.restored
+        elif (recent := run.recent_metrics()) is not None or run.epoch is not None:
+            stages = {"ranks": run.training} if recent is None else {"ranks": run.training, "recent": recent}
+            checkpoint[SUMS_KEY] = {"format": VERSION, "epoch": run.epoch}
+            for key, stage in stages.items():
+                state = stage.state_dict()
+                checkpoint[SUMS_KEY][key] = [state] if run.saves_alone else gather_from(trainer, state)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and SUMS_KEY in checkpoint:
+            self._run.restored = upgrade({SUMS_KEY: checkpoint[SUMS_KEY]})[SUMS_KEY]

@@ -1,0 +1,129 @@
+"""Match the losses to a model's outputs, in one plan for the losses, the metrics and the graph of `torch.compile`."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_extras.losses.base import Loss, LossResult
+from lightning_extras.losses.settings import LossSettings
+from lightning_extras.outputs.structure import (
+    Form,
+    Node,
+    OutputBatch,
+    OutputStructure,
+    SplitBatch,
+    count_samples,
+    flatten,
+    is_spec,
+    specs_in,
+)
+
+
+class Term(NamedTuple):
+    """One loss on one output. `name` is what it is logged as."""
+
+    output: int
+    loss: Loss
+    name: str
+    factor_in_output: float
+    factor_in_total: float
+    config_path: str = "loss"
+
+
+class OutputPlan(NamedTuple):
+    """How outputs of one form meet their targets, and which terms they have. The losses are those of the settings."""
+
+    structure: OutputStructure
+    terms: tuple[Term, ...]
+    used: frozenset[int]  # the outputs that have a loss
+
+    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
+        """Pair each output that has a loss with its part of the batch."""
+        return self.structure.split_batch(outputs, targets, weight, mask, self.used)
+
+    @staticmethod
+    def count_samples(outputs: Any, targets: Any) -> int:
+        """Return the size of a batch, by which extra terms are weighted."""
+        return count_samples(targets if isinstance(targets, Tensor) else (targets, outputs))
+
+    def running_terms(self) -> list[Term]:
+        """Return the terms with each output's own copy of its loss, which keeps what its first batch has shown."""
+        names = self.structure.names
+        return [term._replace(loss=term.loss.copy_for(names[term.output], term.config_path)) for term in self.terms]
+
+
+def plan_outputs(settings: LossSettings, form: Form) -> OutputPlan:
+    """Return the plan for outputs of this form. It changes nothing, so a compiled graph can call it too."""
+    structure = OutputStructure(form, settings.output_names)
+    wholes: list[Node] = []
+
+    def is_loss(value: Any, node: Node) -> bool:
+        if isinstance(value, Loss) and _takes_whole(value, node):
+            wholes.append(node)
+        return is_spec(value, node)
+
+    losses = structure.per_output(settings.built, "loss", is_loss)
+    given = structure.per_output(settings.weights, settings.weights_path, is_spec)
+    weights = [None if weight is None else float(weight) for weight in given]
+    for node in wholes:
+        if len({weights[index] for index in node.span}) > 1:
+            names = structure.names[node.span.start : node.span.stop]
+            raise ValueError(f"{settings.weights_path}: differ among {names}, which share a whole loss. Give it one.")
+        for index in node.span[1:]:
+            losses[index] = None
+    structure = structure.with_wholes(wholes) if wholes else structure
+    terms = []
+    for index, loss in enumerate(losses):
+        prefix, weight = structure.prefix(index), weights[index]
+        path = f"loss.{structure.names[index]}" if prefix else "loss"
+        for label, scale, term in [] if loss is None else loss.terms():
+            name, own_path = (f"{prefix}{label}_loss", f"{path}.terms.{label}") if label else (f"{prefix}loss", path)
+            factor = loss.scale if weight is None else loss.scale * weight
+            terms.append(Term(index, term, name, scale, scale * factor, own_path))
+    names = [term.name for term in terms]
+    if len(set(names)) < len(names):
+        raise ValueError(f"loss: two of the names {names} are the same. Rename a term or an output.")
+    return OutputPlan(structure, tuple(terms), frozenset([term.output for term in terms]))
+
+
+def _takes_whole(loss: Loss, node: Node) -> bool:
+    """Return whether the loss takes what is under `node` as it is."""
+    whole = [term.whole for _, _, term in loss.terms()]
+    if any(whole) and not all(whole) and not node.is_leaf:
+        raise loss.format.error(
+            "some of its terms are whole and some are not, but it is given several outputs. "
+            "Key it by one output, or add the whole term in extra_losses."
+        )
+    return all(whole)
+
+
+class CompiledLosses(NamedTuple):
+    """The result, or None, of each term in the plan of these `settings`."""
+
+    settings: LossSettings
+    results: list[LossResult | None]
+
+
+def evaluate_in_graph(
+    settings: LossSettings, outputs: Any, targets: Any, weight: Any, mask: Any
+) -> CompiledLosses | None:
+    """Compute the package's own losses inside the graph of `torch.compile`.
+
+    It keeps no state, so that no later batch compiles again. The tracker adds the results to its sums outside of the
+    graph, and computes there whatever is None here.
+    """
+    losses = [loss for _, loss in specs_in(settings.built, "loss")]
+    if not losses or any(term.whole for loss in losses for _, _, term in loss.terms()):
+        return None
+    try:
+        plan = plan_outputs(settings, flatten(outputs))
+        batch = plan.split_batch(outputs, targets, weight, mask)
+        return CompiledLosses(settings, [_evaluate(term.loss, batch.get(term.output)) for term in plan.terms])
+    except ValueError:  # the tracker raises it with its place, or knows more, such as the class axis of earlier batches
+        return None
+
+
+def _evaluate(loss: Loss, batch: OutputBatch | None) -> LossResult | None:
+    if batch is None or not loss.can_compile or any(item.device != batch.outputs.device for item in loss.buffers()):
+        return None
+    return loss.evaluate(*batch)

@@ -1,0 +1,156 @@
+"""The position of the train loaders, and the layout of ranks and batches that it was reached in."""
+
+import math
+from typing import Any
+
+import torch
+
+from lightning_extras._compat import loop
+from lightning_extras._utils.random_state import derive_seed
+from lightning_extras.resume.data.kinds import why_inexact
+from lightning_extras.resume.data.layout import (
+    DATASET_LENGTH,
+    Layout,
+    data_layout,
+    move_to_next_sample,
+    reloads_loaders,
+    rows_depend_on_layout,
+)
+from lightning_extras.resume.data.loader import Context, ResumableLoader
+from lightning_extras.resume.data.position import Position
+from lightning_extras.resume.parts.base import SavePoint, StatePart
+from lightning_extras.resume.run import Run
+
+
+class TrainData(StatePart):
+    """Has the loop fetch from a `ResumableLoader` in place of each train loader, unless `exact` is off.
+
+    All their randomness comes from one seed.
+    """
+
+    key = "data"
+    per_rank = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._seed: int | None = None
+        self._loaders: list[ResumableLoader] = []
+        self._restored: list[Position] = []  # until an epoch starts from them
+        self._is_fetching = self._is_validation_next = False
+        self._first_lengths: list[int | None] | None = None  # which a resume compares, since a hook may grow a dataset
+        # This is not the global rank, since the ranks of one tensor-parallel group must be given the same batches.
+        shares = self.trainer.distributed_sampler_kwargs or {}
+        self._context = Context(shares.get("rank", 0), self.trainer.world_size)
+
+    def state_dict(self, save: SavePoint) -> dict[str, Any]:
+        layout = data_layout(self.trainer)
+        consumed = 0 if save.validation and save.validation["ends_epoch"] else save.batch
+        return {
+            "seed": self._seed,
+            "positions": None if self._seed is None else self._positions(consumed),
+            "layout": layout | {DATASET_LENGTH: self._first_lengths or layout[DATASET_LENGTH]},
+            "dataset_lengths": layout[DATASET_LENGTH],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.run.settings.exact:
+            self._seed, self._restored = state["seed"], state["positions"] or []
+            self._is_validation_next = self.run.validation is not None
+
+    def on_train_start(self) -> None:
+        trainer, run, saved = self.trainer, self.run, self.saved
+        if run.settings.exact:
+            # A resume draws too, so that a `train_dataloader` hook gets the random numbers that it got at first.
+            drawn = int(torch.randint(2**62, (), device="cpu"))
+            self._seed = drawn if self._seed is None else self._seed
+            run.patches.callback(self._restore_generators)
+            run.patches.callback(self._close)
+            run.patches.enter_context(loop.train_loaders_replaced(trainer, self._wrap))
+        if saved is None and reloads_loaders(trainer):
+            return
+        old, new = saved["layout"] if saved else {}, data_layout(trainer)
+        lengths = new[DATASET_LENGTH]
+        if not reloads_loaders(trainer):
+            self._first_lengths = lengths
+            # A hook may have grown the dataset, and the data module's state has brought that back.
+            has_grown = saved and saved["dataset_lengths"] == lengths != old.get(DATASET_LENGTH)
+            run.rows_may_differ = bool(has_grown) or rows_depend_on_layout(trainer, old, new)
+            if run.is_over and old.get(DATASET_LENGTH, lengths) != lengths:
+                run.notes.append(f"The {DATASET_LENGTH} was {old[DATASET_LENGTH]} and is {lengths}.")
+        if saved is not None and not run.is_over:
+            self._find_position(old, new)
+
+    def _find_position(self, old: Layout, new: Layout) -> None:
+        """Move to the place in a new layout, and note all that makes the resume inexact."""
+        trainer, run = self.trainer, self.run
+        if reloads_loaders(trainer) and not run.batch:
+            old = {**new, "world size": old["world size"], "accumulation": old["accumulation"]}
+        reasons = [f"the {key} was {old[key]} and is {new[key]}" for key in old if old[key] != new[key]]
+        has_batches_left = run.batch and not (run.validation and run.validation["ends_epoch"])
+        if run.batch and not has_batches_left and math.isfinite(trainer.num_training_batches):
+            loop.set_batches_done(trainer, int(trainer.num_training_batches))
+        if has_batches_left and (reasons or not self._restored):
+            batch, self._restored, note = move_to_next_sample(trainer, old, new, run.batch, self._restored)
+            loop.set_batches_done(trainer, batch)
+            run.notes.insert(0, note)
+        elif len(self._restored) != len(new["batch size"]):
+            self._restored = []
+        if run.settings.exact:
+            reasons += ["it was saved with exact=False"] * (self.saved["seed"] is None)
+            reasons += sorted(set(filter(None, map(why_inexact, loop.train_loaders(trainer)))))
+        elif has_batches_left:
+            reasons.append("with exact=False the epoch's loader starts again")
+        run.inexact += reasons
+
+    def on_first_epoch(self) -> None:
+        for loader, position in zip(self._loaders, self._restored, strict=False):
+            loader.restore_samplers(position)
+
+    def on_epoch_start(self) -> None:
+        self._is_fetching = False
+        for loader in self._loaders:
+            loader.pause()
+
+    def after_epoch_start(self) -> None:
+        if self._is_validation_next:  # it may save before the loaders' next batch
+            self._is_validation_next = False
+            for loader, position in zip(self._loaders, self._restored, strict=False):
+                loader.load_state(position)
+
+    def on_batch_start(self) -> None:
+        """Start fetching at the loop's current batch, unless that is done: from restored positions, or by counting."""
+        if self._is_fetching or self._seed is None:
+            return
+        trainer, positions, self._restored = self.trainer, self._restored, []
+        self._is_fetching = True
+        for index, loader in enumerate(self._loaders):
+            loader.start_epoch(
+                trainer.current_epoch,
+                loop.batches_done(trainer),
+                positions[index] if positions else None,
+                fetches_ahead=math.isinf(trainer.num_training_batches),  # Lightning does, to notice the last batch
+            )
+        loop.start_fetching(trainer)
+
+    def _positions(self, consumed: int) -> list[Position]:
+        """Return each loader's position after `consumed` batches of this epoch."""
+        if consumed and self._restored:
+            return self._restored
+        positions = [loader.position(consumed) for loader in self._loaders]
+        for position, restored in zip(positions, self._restored, strict=False):
+            position["state"] = restored["state"]
+        return positions
+
+    def _wrap(self, loaders: list[Any]) -> list[ResumableLoader]:
+        self._close()
+        for index, loader in enumerate(loaders):
+            self._loaders.append(ResumableLoader(loader, derive_seed(self._seed, index), self._context))
+        return list(self._loaders)
+
+    def _close(self) -> None:
+        while self._loaders:
+            self._loaders.pop().close()
+
+    def _restore_generators(self) -> None:
+        for generator, (_, state) in self._context.generators.items():
+            generator.set_state(state)

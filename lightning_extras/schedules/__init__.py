@@ -1,0 +1,1 @@
+"""Schedules for an optimizer's rate and its other values, and the driver that owns them."""

@@ -1,0 +1,69 @@
+"""The losses and metrics that a module has for each of its stages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from lightning_extras._utils.nests import is_sequence
+from lightning_extras.config.values import checked_copy, choice
+from lightning_extras.losses.settings import LossSettings
+from lightning_extras.metrics.settings import MetricSettings
+
+STAGES = ("train", "val", "test")
+NO_LOSSES, NO_METRICS = LossSettings(), MetricSettings.read(None, None, None)
+Settings = TypeVar("Settings", LossSettings, MetricSettings)
+
+
+class ScoredModule:
+    """A module with losses or metrics. They are not submodules, so they add nothing to the `state_dict`."""
+
+    _lx_losses, _lx_metrics = NO_LOSSES, NO_METRICS  # for training, and for each stage that has none of its own
+    _lx_stage_losses: Mapping[str, LossSettings] = {}
+    _lx_stage_metrics: Mapping[str, MetricSettings] = {}
+
+
+def read_stages(stages: str | Sequence[str] | None, config_path: str) -> list[str]:
+    """Return the user's `stages` as a list.
+
+    >>> read_stages("val", "stages"), read_stages(None, "stages")
+    (['val'], ['train', 'val', 'test'])
+    """
+    if stages is None:
+        return list(STAGES)
+    listed = checked_copy(stages, config_path) if is_sequence(stages) else [stages]
+    if not listed:
+        raise ValueError(f"{config_path}: the list is empty. Name some of {list(STAGES)}, or leave it out for all.")
+    return [choice(stage, config_path, STAGES) for stage in listed]
+
+
+def replace_stages(
+    settings_of: Callable[[Any, str], Settings], module: object, stages: list[str], new: Settings
+) -> tuple[Settings, dict[str, Settings]]:
+    """Return the module's settings with `new` in `stages`: those for training, and those of the stages that differ."""
+    by_stage = {stage: new if stage in stages else settings_of(module, stage) for stage in STAGES}
+    training = by_stage["train"]
+    return training, {stage: settings for stage, settings in by_stage.items() if settings is not training}
+
+
+def losses_of(module: object, stage: str) -> LossSettings:
+    """Return what `set_loss` was last given for a stage."""
+    own: dict[str, LossSettings] = getattr(module, "_lx_stage_losses", {})
+    return own[stage] if stage in own else getattr(module, "_lx_losses", NO_LOSSES)
+
+
+def metrics_of(module: object, stage: str) -> MetricSettings:
+    """Return what `set_metrics` was last given for a stage."""
+    own: dict[str, MetricSettings] = getattr(module, "_lx_stage_metrics", {})
+    return own[stage] if stage in own else getattr(module, "_lx_metrics", NO_METRICS)
+
+
+def running_stage(module: Any) -> str:
+    """Return the stage that the module's Trainer is in. Outside of one, a module in eval mode counts as validating."""
+    try:
+        trainer = module.trainer
+    except (RuntimeError, AttributeError):  # it has no Trainer
+        trainer = None
+    if getattr(trainer, "testing", False):
+        return "test"
+    if getattr(trainer, "validating", False) or getattr(trainer, "sanity_checking", False):
+        return "val"
+    return "train" if getattr(trainer, "training", False) or module.training else "val"

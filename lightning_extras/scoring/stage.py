@@ -1,0 +1,195 @@
+"""Keep the running losses and metrics of a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sized
+from contextvars import ContextVar
+from typing import Any, NamedTuple, cast
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_extras._utils.messages import warn
+from lightning_extras._utils.ranks import gather
+from lightning_extras.config.errors import list_some
+from lightning_extras.losses.tracker import LossTracker
+from lightning_extras.metrics.tracker import MetricTracker
+from lightning_extras.outputs.structure import SplitBatch, flatten
+from lightning_extras.outputs.sums import Means
+from lightning_extras.scoring.settings import losses_of, metrics_of
+from lightning_extras.scoring.update_weights import UpdateWeights
+
+STEP_LOSS = "train_loss_step"
+_IN_STEP: ContextVar[StageMetrics | None] = ContextVar("stage_metrics", default=None)
+
+
+class Trackers(NamedTuple):
+    """The running sums of one module. `means` has the values of `_log_mean`."""
+
+    losses: LossTracker
+    means: Means
+    metrics: MetricTracker
+
+
+class StageMetrics:
+    """Keeps the running losses and metrics of one stage and dataloader, for a `LightningModule` and its submodules.
+
+    The mixins reach it through `stage_in_step`, which returns it only while `run_step` runs a step for it.
+    """
+
+    def __init__(self, root: Any, stage: str, dataloader_idx: int | None = None) -> None:
+        self.root, self.stage, self.dataloader_idx = root, stage, dataloader_idx
+        self.padded_size = 0  # the size of this step's batch if its last sample only fills up the ranks, or else 0
+        self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, for the progress bar and the loggers
+        self.recent: StageMetrics | None = None  # in training, the metrics since the last logged step
+        self.updates: UpdateWeights | None = None  # in training under automatic optimization
+        self._trackers: dict[str, Trackers] = {}  # by the module's path under `root`
+        self._paths = {id(root): ""}
+        self._restored: dict[str, Any] = {}  # saved states that no tracker has loaded yet
+
+    def trackers(self, module: object) -> Trackers:
+        """Return the module's trackers, configured with the settings that it has now."""
+        if id(module) not in self._paths:  # a module that is not under `root` shares root's path
+            self._paths = {id(module): ""} | {id(item): path for path, item in self.root.named_modules()}
+        path = self._paths[id(module)]
+        trackers = self._trackers.get(path)
+        if trackers is None:
+            return self._create(path, module)
+        losses, metrics = losses_of(module, self.stage), metrics_of(module, self.stage)
+        if trackers.losses.settings is not losses or trackers.metrics.settings is not metrics:
+            trackers.losses.configure(losses)
+            trackers.metrics.configure(metrics, losses, losses_of(module, "train"))
+        return trackers
+
+    def _create(self, path: str, module: object) -> Trackers:
+        """Create a module's trackers. A saved state is loaded only now, after the hooks that may change settings."""
+        losses, metrics = losses_of(module, self.stage), metrics_of(module, self.stage)
+        means = Means(self._restored.pop(f"{path}:means", None))
+        trackers = self._trackers[path] = Trackers(LossTracker(losses), means, MetricTracker(metrics, clone=True))
+        trackers.metrics.configure(metrics, losses, losses_of(module, "train"))
+        if state := self._restored.pop(f"{path}:losses", None):
+            trackers.losses.load_state_dict(state)
+        trackers.metrics.load_state_dict(self._restored.pop(f"{path}:metrics", {}), self.root.device)
+        return trackers
+
+    def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
+        """Return the values over all ranks, or `for_step` only the metrics. Every rank must call it."""
+        paths = [*self._trackers, *(key.rpartition(":")[0] for key in self._restored)]
+        values: dict[str, Tensor] = {}
+        for path in sorted({path for rank in gather(paths) for path in rank}):
+            # Only another rank, or the run before a resume, may have had a batch for this module.
+            if path not in self._trackers and path in (modules := dict(self.root.named_modules())):
+                self.trackers(modules[path])
+            losses, means, metrics = self._trackers.get(path) or self._create(path, None)
+            parts = [] if for_step else [losses.sums.compute(), means.compute()]
+            for computed in (*parts, metrics.compute(for_step=for_step)):
+                if twice := computed.keys() & values.keys():
+                    name = f"{self.stage}_{min(twice)}"
+                    raise ValueError(f"Two values would be logged as {name!r}. Rename a metric or a term.")
+                values |= computed
+        return values
+
+    def higher_is_better(self, name: str) -> bool | None:
+        """Return the direction of a metric that `compute` has given, or None if it is unknown or no metric."""
+        known = [trackers.metrics.higher_is_better for trackers in self._trackers.values()]
+        return next((directions[name] for directions in known if name in directions), None)
+
+    def has_targets(self) -> dict[str, bool]:
+        """Return for the logged name of each loss and metric whether its output has had a target on this rank."""
+        found: dict[str, bool] = {}
+        for losses, _, metrics in self._trackers.values():
+            found |= losses.has_targets() | metrics.has_targets()
+        return {f"{self.stage}_{name}": has_target for name, has_target in found.items()}
+
+    def reset(self) -> None:
+        """Forget the sums, but keep what the metrics learned from their first batch."""
+        self._restored = {}
+        for losses, means, metrics in self._trackers.values():
+            losses.sums.reset()
+            means.pairs.clear()
+            metrics.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's sums, under the keys `<module path>:<field of Trackers>`."""
+        state = dict(self._restored)
+        for path, trackers in self._trackers.items():
+            state |= {f"{path}:{kind}": tracker.state_dict() for kind, tracker in trackers._asdict().items()}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the sums with saved ones. Each module's trackers load them when they are next needed."""
+        self._trackers, self._restored = {}, dict(state)
+
+
+def run_step(stage: StageMetrics | None, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call `step`, and let the mixins add to `stage` until it returns."""
+    token = _IN_STEP.set(stage)
+    try:
+        return step(*arguments, **keywords)
+    finally:
+        _IN_STEP.reset(token)
+
+
+def stage_in_step(module: Any) -> StageMetrics | None:
+    """Return the stage whose step is running, if `module` is attached to that stage's Trainer."""
+    stage = _IN_STEP.get()
+    if stage is None or module is stage.root:
+        return stage
+    try:
+        return stage if module.trainer is stage.root.trainer else None
+    except (RuntimeError, AttributeError):  # it has no Trainer
+        return None
+
+
+def padded_size(trainer: Trainer, dataloader_idx: int, batch_idx: int) -> int:
+    """Return the size of this evaluation batch if its last sample is a repeat, or else 0."""
+    if trainer.world_size == 1:
+        return 0
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    leaves: list[Any] = []
+    flatten(list(loaders.values()) if isinstance(loaders, dict) else loaders, leaves)
+    loader = leaves[dataloader_idx] if dataloader_idx < len(leaves) else None
+    batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
+    sampler, size = getattr(batches, "sampler", None), getattr(batches, "batch_size", None)
+    if not isinstance(sampler, DistributedSampler) or not isinstance(size, int) or len(sampler) != sampler.num_samples:
+        return 0
+    # The sampler gives rank r the samples r, r + ranks and so on, and starts over when the dataset runs out.
+    last = len(sampler) - 1
+    is_repeat = sampler.rank + last * sampler.num_replicas >= len(cast(Sized, sampler.dataset))
+    return last % size + 1 if is_repeat and batch_idx == last // size else 0
+
+
+def without_repeat(batch: SplitBatch, size: int) -> SplitBatch:
+    """Drop the last of the batch's `size` samples."""
+    if any(part.outputs.shape[:1] != (size,) or part.targets.shape[:1] != (size,) for part in batch.values()):
+        warn(
+            "The distributed sampler repeats a sample to fill the ranks, and it is counted twice: the first axis of "
+            "the outputs is not the batch's. Keep that axis, or evaluate on one device."
+        )
+        return batch
+    if size == 1:
+        return {}
+    return {index: part.map(lambda x: x[:-1] if x.shape[:1] == (size,) else x) for index, part in batch.items()}
+
+
+class TargetCheck:
+    """Remembers which losses and metrics have had a target, and warns once of each that has not."""
+
+    def __init__(self) -> None:
+        self._is_settled: dict[str, bool] = {}  # by name: whether it has had a target or a warning
+
+    def note(self, has_targets: Mapping[str, bool]) -> None:
+        """Take in what each rank has seen. Every rank must call it."""
+        for rank in gather(dict(has_targets)):
+            for name, has_target in rank.items():
+                self._is_settled[name] = self._is_settled.get(name, False) or has_target
+
+    def warn(self) -> None:
+        missing = [name for name, is_settled in self._is_settled.items() if not is_settled]
+        self._is_settled |= dict.fromkeys(missing, True)
+        if missing:
+            warn(
+                f"{list_some(missing)}: never computed, since its output or target was None or missing in every batch. "
+                "Check the targets, or set it only where it has some."
+            )
