@@ -361,7 +361,7 @@ def test_a_default_may_be_a_class_path_and_the_annotation_optional():
 
 
 def test_other_tools_words_still_name_outputs():
-    loss = {"class_name": "ce", "config": {"name": "mse"}, "type": "mae", "class_path": "mae"}
+    loss = {"class_name": "ce", "config": {"name": "mse"}, "type": "mae"}
     assert without_none(plain(build(text=yaml.safe_dump({"model": {"loss": loss}})).model.hparams["loss"], "")) == loss
 
 

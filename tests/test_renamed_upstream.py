@@ -53,7 +53,7 @@ def test_without_exact_auto_resume_needs_fewer_names(path):
 
 
 def test_auto_resume_works_without_the_sigterm_broadcast():
-    with renamed(make_trainer(), "loop.epoch_loop._broadcast_sigterm_tensor"):
+    with renamed(make_trainer(), "fit_loop.epoch_loop._broadcast_sigterm_tensor"):
         assert_exact(crashes=(3,), max_epochs=1)
 
 
@@ -76,13 +76,12 @@ def test_the_monitors_need_their_name_only_under_a_scaler(kind):
 
 
 def test_every_private_name_of_the_loops_is_checked():
-    source = (ROOT / "lightning_extras/_compat/fit_loop.py").read_bytes()
-    nodes = list(ast.walk(ast.parse(source)))
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)}
-    calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "intercept"]
-    used |= {call.args[1].value for call in calls}
+    nodes = ast.walk(ast.parse((ROOT / "lightning_extras/_compat/loop.py").read_bytes()))
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    used |= {part for point in loop.Point for part in point.value.split(".")}
     checked = {part for _, _, path in NAMES for part in path.split(".")}
-    assert used - checked == {"_broadcast_sigterm_tensor", "_early_exit"}  # each has a test of its own above
+    unchecked = {name for name in used - checked if re.match("_(?!lx)[a-z]", name)}
+    assert unchecked == {"_broadcast_sigterm_tensor"}  # which has a test of its own above
 
 
 def test_no_minor_version_of_lightning_or_torch_is_ruled_out():

@@ -12,16 +12,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_extras._compat import loop
-from lightning_extras._compat.callbacks import HiddenCallback, callbacks_of, is_sweeping, lr_finder_of
+from lightning_extras._compat.callbacks import HiddenCallback, callbacks_of, is_sweeping, lr_finder_of, suggested_rate
 from lightning_extras._compat.loop import Point
 from lightning_extras._compat.patching import is_instance_of
 from lightning_extras.callbacks.scoring import ScoringCallback
 from lightning_extras.config.patterns import parameter_names
+from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.inspection import averaging_optimizers, parameters_of
-from lightning_extras.optim.lr_find import RateSweep
-from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.selection import name_some
 from lightning_extras.schedules.driver import ScheduleDriver
+from lightning_extras.schedules.group_values import Group, rates, set_values
 from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 
@@ -167,3 +167,43 @@ class OptimizationCallback(HiddenCallback):
                 optimizer.train()
             else:
                 optimizer.eval()
+
+
+class RateSweep:
+    """Keeps the groups' rates in proportion under `lr_find`, which by itself gives all groups the same rate."""
+
+    def __init__(
+        self, module: LightningModule, finder: Any, optimizers: list[Optimizer], is_running: Callable[[], bool]
+    ) -> None:
+        self._finder, self._optimizers, self._is_running = finder, optimizers, is_running
+        self._configured = rates(self._groups())
+        self._swept_rates: list[float] = []  # the sweep's own rates, while one optimizer steps with scaled ones
+        if not any(hasattr(module, name) or name in module.hparams for name in ("lr", "learning_rate")):
+            module.lr = self._configured[0]  # type: ignore[assignment]  # lr_find refuses to run without one
+        for optimizer in optimizers:
+            ratios = [rate / (self._configured[0] or 1) for rate in rates(optimizer.param_groups)]
+            optimizer.register_step_pre_hook(partial(self._scale_rates, ratios))
+            optimizer.register_step_post_hook(self._restore_rates)
+
+    def _groups(self) -> list[Group]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _scale_rates(self, ratios: list[float], optimizer: Optimizer, *_: Any) -> None:
+        if self._is_running():
+            self._swept_rates = rates(optimizer.param_groups)
+            scaled = [rate * ratio for rate, ratio in zip(self._swept_rates, ratios, strict=False)]
+            set_values(optimizer.param_groups, "lr", scaled)
+
+    def _restore_rates(self, optimizer: Optimizer, *_: Any) -> None:
+        set_values(optimizer.param_groups, "lr", self._swept_rates)
+        self._swept_rates = []
+
+    def apply_suggestion(self) -> float:
+        """Scale the groups by the suggested rate over the configured one, and return that factor."""
+        groups, suggested = self._groups(), suggested_rate(self._finder)
+        # With `update_attr=False` the finder leaves the groups alone. Otherwise it gives each its suggestion.
+        if not self._configured[0] or rates(groups) == self._configured or set(rates(groups)) != {suggested}:
+            return 1.0
+        factor = rates(groups)[0] / self._configured[0]
+        set_values(groups, "lr", [rate * factor for rate in self._configured])
+        return factor

@@ -11,7 +11,7 @@ from typing import IO, Any, cast
 
 import torch
 
-from lightning_extras.checkpoints.forking import forks_allowed
+from lightning_extras.checkpoints.background import forks_allowed
 
 _MARK = b"lightning_extras sha256 "
 _MILESTONE = b"milestone "  # ahead of `_MARK`, in a file that is never pruned

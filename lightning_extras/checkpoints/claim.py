@@ -23,7 +23,7 @@ from typing import Any
 import psutil
 
 from lightning_extras._utils.messages import redact
-from lightning_extras.checkpoints import forking, storage
+from lightning_extras.checkpoints import background, storage
 from lightning_extras.checkpoints.filesystems import is_object_store, without_caches
 from lightning_extras.checkpoints.storage import SaveRefusedError
 
@@ -51,7 +51,7 @@ class FolderClaim:
         _in_this_process.add(self._name)
         try:
             self._write()
-            forking.watch_forks()
+            background.watch_forks()
             self._heart.start()
             self._outlast_others()
             self._holds = True
@@ -99,7 +99,7 @@ class FolderClaim:
 
     def _keep_beating(self) -> None:
         while not self._released.wait(HEARTBEAT):
-            with forking.forks_held_back(), contextlib.suppress(Exception):  # the saves report trouble
+            with background.forks_held_back(), contextlib.suppress(Exception):  # the saves report trouble
                 self.require()
                 self._write()
 

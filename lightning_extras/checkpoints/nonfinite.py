@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_extras._utils.ranks import gather_from
-from lightning_extras.checkpoints.forking import forks_allowed
+from lightning_extras.checkpoints.background import forks_allowed
 
 # Where a checkpoint has the module's weights. The second is `WeightAveraging`'s, whose `state_dict` is the average.
 WEIGHTS = ("state_dict", "current_model_state")

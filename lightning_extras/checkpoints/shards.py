@@ -1,9 +1,13 @@
-"""The folder of a sharded checkpoint: its files, and the list of their checksums."""
+"""The folder of a sharded checkpoint: write its shards, and list and verify their checksums."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from lightning_extras.checkpoints import checksum, storage
+from lightning_extras.checkpoints.background import forks_allowed
 from lightning_extras.checkpoints.filesystems import Location
 
 STATE = "meta.pt"  # Lightning's name for the file with all but the shards
@@ -23,6 +27,33 @@ def rank_of(name: str) -> int:
     """
     match = _SHARD.fullmatch(name)
     return int(match[1]) if match else 0
+
+
+def save(state: dict[str, Any], folder: str, group: Any) -> None:
+    """Write this rank's shards of a state that is on the CPU, without a sync. Every rank of `group` must call it."""
+    from torch.distributed import checkpoint as dcp  # slow to import
+
+    class Planner(dcp.DefaultSavePlanner):  # type: ignore[name-defined,misc]
+        def resolve_data(self, write_item: Any) -> Any:
+            with forks_allowed():  # a waiting fork goes ahead before each tensor
+                pass
+            return super().resolve_data(write_item)
+
+    writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # copying ahead would use CUDA
+    with plain_errors():
+        dcp.save(state, storage_writer=writer, planner=Planner(), process_group=group)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn torch's report of the ranks that failed, which is no `Exception`, into an `OSError`."""
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as report:
+        rank, (error, _) = min(report.failures.items())
+        raise OSError(f"rank {rank} could not write its shard: {error!r}") from report
 
 
 def digest_of(folder: Location, name: str) -> str:

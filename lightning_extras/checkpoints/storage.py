@@ -20,6 +20,7 @@ import tenacity
 from fsspec import AbstractFileSystem
 
 from lightning_extras.checkpoints import checksum
+from lightning_extras.checkpoints.background import forks_allowed
 from lightning_extras.checkpoints.filesystems import (
     Location,
     absolute,
@@ -29,7 +30,6 @@ from lightning_extras.checkpoints.filesystems import (
     note_change,
     resolve,
 )
-from lightning_extras.checkpoints.forking import forks_allowed
 
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.partial")
 _NO_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}

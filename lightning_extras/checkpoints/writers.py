@@ -114,20 +114,16 @@ class ShardWriter:
 
     def _write_shards(self, checkpoint: dict[str, Any], folder: str) -> None:
         """Write the folder that `ModelParallelStrategy` would."""
-        from lightning_extras.checkpoints import dcp  # torch's package is slow to import
-
         rest = dict(checkpoint)
         sharded = {"state_dict": rest.pop("state_dict")}
         sharded |= {f"optimizer_{index}": state for index, state in enumerate(rest.pop("optimizer_states", []))}
-        dcp.save(sharded, folder, self._group)
+        shards.save(sharded, folder, self._group)
         if self._strategy.is_global_zero:
             with open(os.path.join(folder, shards.STATE), "wb") as file:
                 checksum.dump(rest, file)
 
     def _have_strategy_write(self, checkpoint: dict[str, Any], path: str, milestone: bool) -> None:
-        from lightning_extras.checkpoints import dcp
-
-        with using_plugin(self._strategy, _WholeFileIO(milestone)), dcp.plain_errors():
+        with using_plugin(self._strategy, _WholeFileIO(milestone)), shards.plain_errors():
             self._strategy.save_checkpoint(dict(checkpoint), path)  # it takes the shards out of the dict
 
     def _seal_own_files(self, folder: str) -> dict[str, str]:

@@ -110,7 +110,8 @@ def read_spec(
 def take_fields(spec: dict[str, Any], fields: Collection[str], target: Any, config_path: str) -> dict[str, Any]:
     """Remove the fields that stand beside the name, and return those that are set. Under `options` is no field."""
     given = _without_none({key: spec.pop(key) for key in fields if key in spec})
-    for key in sorted((given.keys() - {"params"}) & named_arguments(target).keys()) if given else ():
+    arguments = list(named_arguments(target))[1:] if given else []  # the first takes the parameters, or the like
+    for key in sorted((given.keys() & arguments) - {"params"}):
         if not isinstance(spec.get("options"), dict) or key not in spec["options"]:
             raise ValueError(
                 f"{config_path}.{key}: {shown(given[key])} could be for this package or for the argument of that name. "

@@ -10,8 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_extras.config.specs import plain
-from lightning_extras.losses.plan import OutputPlan
-from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.plan import LossSettings, OutputPlan
 from lightning_extras.losses.tracker import ExtraLosses, LossTracker
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 

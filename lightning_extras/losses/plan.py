@@ -1,22 +1,65 @@
-"""Match the losses to a model's outputs, in one plan for the losses, the metrics and the graph of `torch.compile`."""
+"""The losses that were set, and their plan for a model's outputs, which the metrics and a compiled graph read too."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from lightning_extras._migrate.pickles import Pickled
+from lightning_extras.config.other_tools import explaining_spellings
+from lightning_extras.config.specs import plain, read_config, read_spec
+from lightning_extras.config.values import number
 from lightning_extras.losses.base import Loss, LossResult
-from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.build import make_loss
+from lightning_extras.losses.function import Function
 from lightning_extras.outputs.structure import (
     Form,
     Node,
     OutputBatch,
     OutputStructure,
     SplitBatch,
+    check_names,
     count_samples,
     flatten,
     is_spec,
+    map_specs,
     specs_in,
 )
+
+
+@dataclass(frozen=True)
+class LossSettings(Pickled):
+    """The checked losses and weights. They hold no running sums, so all stages share them."""
+
+    config: Any = None
+    weights: Any = None
+    output_names: list[str] | None = None
+    weights_path: str = "weights"  # the argument's name in error messages
+    built: Any = None  # `config` with a `Loss` in place of each spec
+    is_empty: bool = True
+
+    @classmethod
+    def read(cls, losses: Any, weights: Any, output_names: Sequence[str] | None, weights_path: str) -> LossSettings:
+        """Check the user's arguments and build the losses."""
+        config, weights = read_config("loss", losses, "loss"), plain(weights, weights_path)
+        with explaining_spellings("loss", config, "loss"):
+            built = map_specs(config, "loss", _build)
+        map_specs(weights, weights_path, number)
+        return cls(config, weights, check_names(output_names), weights_path, built, not specs_in(built, "loss"))
+
+
+def _build(spec: Any, config_path: str) -> Loss:
+    with torch.inference_mode(False):  # its class weights must be usable in a later fit
+        loss = make_loss(read_spec("loss", spec, config_path))
+    if isinstance(loss, Function) and loss.format.ignore_index is None:
+        loss.format.ignore_index = loss.own_ignore_index  # for the output's metrics
+    if any(term.reduction == "none" for _, _, term in loss.terms()):
+        raise ValueError(f"{config_path}: its reduction is 'none', but training needs one number. Use 'mean' or 'sum'.")
+    return loss
 
 
 class Term(NamedTuple):
@@ -52,8 +95,11 @@ class OutputPlan(NamedTuple):
         return [term._replace(loss=term.loss.copy_for(names[term.output], term.config_path)) for term in self.terms]
 
 
-def plan_outputs(settings: LossSettings, form: Form) -> OutputPlan:
-    """Return the plan for outputs of this form. It changes nothing, so a compiled graph can call it too."""
+def plan_outputs(settings: LossSettings, form: Form, *, weighted: bool = False) -> OutputPlan:
+    """Return the plan for outputs of this form. It changes nothing, so a compiled graph can call it too.
+
+    It reads the outputs' weights only if `weighted`, since a graph would be compiled again for each new weight.
+    """
     structure = OutputStructure(form, settings.output_names)
     wholes: list[Node] = []
 
@@ -63,7 +109,7 @@ def plan_outputs(settings: LossSettings, form: Form) -> OutputPlan:
         return is_spec(value, node)
 
     losses = structure.per_output(settings.built, "loss", is_loss)
-    given = structure.per_output(settings.weights, settings.weights_path, is_spec)
+    given = structure.per_output(settings.weights if weighted else None, settings.weights_path, is_spec)
     weights = [None if weight is None else float(weight) for weight in given]
     for node in wholes:
         if len({weights[index] for index in node.span}) > 1:

@@ -14,17 +14,48 @@ from lightning_extras._utils.messages import warn
 from lightning_extras._utils.nests import map_leaves
 from lightning_extras._utils.ranks import gather
 from lightning_extras.config.specs import is_labelled
-from lightning_extras.losses.plan import Term, plan_outputs
-from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.plan import LossSettings, Term, plan_outputs
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
-from lightning_extras.metrics.held import HeldBatches
 from lightning_extras.metrics.naming import is_by_class, numbers, numbers_by_class
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
 from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.sharing import detached, sharing
-from lightning_extras.outputs.structure import Form, Node, OutputStructure, SplitBatch, flatten, is_spec
+from lightning_extras.outputs.structure import Form, Node, OutputBatch, OutputStructure, SplitBatch, flatten, is_spec
+
+_MAX_SCORES = 1 << 13  # in one batch
+_MAX_BATCHES = 64
+
+
+class HeldBatches:
+    """Holds small batches back, to count many at once. For a few hundred scores, a call costs more than its work."""
+
+    def __init__(self) -> None:
+        self._form: tuple[object, ...] | None = None  # of the latest batch, whether it was held or not
+        self._outputs: list[Tensor] = []
+        self._targets: list[Tensor] = []
+
+    def hold(self, batch: OutputBatch) -> bool:
+        """Keep the batch if it is small and like the one before, which has had its checks. Else the caller adds it."""
+        outputs, targets, _, mask = batch
+        form = outputs.shape, targets.shape, outputs.dtype, targets.dtype, outputs.device
+        is_like_last, self._form = form == self._form, form
+        if not is_like_last or mask is not None or len(self._outputs) == _MAX_BATCHES:
+            return False
+        if outputs.numel() > _MAX_SCORES or not outputs.ndim or outputs.shape[:1] != targets.shape[:1]:
+            return False
+        self._outputs.append(outputs.detach().clone())
+        self._targets.append(targets.clone())
+        return True
+
+    def take(self) -> OutputBatch | None:
+        """Return the held batches as one, and forget them."""
+        if not self._outputs:
+            return None
+        batch = OutputBatch(torch.cat(self._outputs), torch.cat(self._targets), None, None)
+        self._outputs, self._targets = [], []
+        return batch
 
 
 class Entry(NamedTuple):

@@ -15,8 +15,8 @@ from lightning_extras.config.values import checked_list, flag
 from lightning_extras.losses.tracker import read_extras, warn_of_missing_gradient
 from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.mixins.optimizer import OptimizerMixin
+from lightning_extras.optim.combined import AlternatingOptimizer, Phases
 from lightning_extras.optim.inspection import needs_closure, parameters_of, scaler_of
-from lightning_extras.optim.phases import AlternatingOptimizer, Phases
 from lightning_extras.optim.to_lightning import for_automatic_optimization
 from lightning_extras.outputs.structure import count_samples
 from lightning_extras.scoring.stage import stage_in_step

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice
-from lightning_extras.losses.plan import CompiledLosses, OutputPlan, evaluate_in_graph
-from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.plan import CompiledLosses, LossSettings, OutputPlan, evaluate_in_graph
 from lightning_extras.losses.tracker import ExtraLosses, LossTracker
 from lightning_extras.mixins.base import ScoringMixin, check_order, compiler_disabled
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights, specs_in

@@ -10,8 +10,8 @@ from lightning_extras.config.specs import arguments_of
 from lightning_extras.config.values import flag
 from lightning_extras.mixins.base import check_order
 from lightning_extras.optim.build import build_drivers, format_plan
+from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.factories import is_built
-from lightning_extras.optim.phases import Phases
 from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, read_optimizers
 from lightning_extras.optim.to_lightning import (
     as_one_optimizer,

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_extras._compat.patching import is_instance_of
-from lightning_extras.optim.combined import SPARSE_CLIPPING, CombinedOptimizer
+from lightning_extras.optim.combined import SPARSE_CLIPPING, AlternatingOptimizer, CombinedOptimizer
 from lightning_extras.optim.inspection import (
     children_of,
     has_own_state_dict,
@@ -20,7 +20,6 @@ from lightning_extras.optim.inspection import (
     scaler_of,
     starts_from_a_gradient,
 )
-from lightning_extras.optim.phases import AlternatingOptimizer
 from lightning_extras.optim.setups import OptimizerSetup
 from lightning_extras.optim.steps import CLOSURE_WITH_ACCUMULATION, CLOSURE_WITH_SCALER, evaluate_before_each_step
 from lightning_extras.schedules.driver import ScheduleDriver, needs_metric

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from lightning_extras._migrate.pickles import Pickled
-from lightning_extras._utils.devices import is_readable
+from lightning_extras._utils.devices import highest, is_readable
 from lightning_extras._utils.messages import warn
 from lightning_extras.config.values import flag, integer
-from lightning_extras.outputs.highest import highest
 from lightning_extras.outputs.shapes import Kind, and_mask, broadcast_to, find_classes, shapes_match, upcast
 from lightning_extras.outputs.sharing import shared, shared_view
 

@@ -20,12 +20,12 @@ from lightning_extras.resume.data.workers import protecting_workers
 from lightning_extras.resume.folder import occupied
 from lightning_extras.resume.load import CheckpointLoader
 from lightning_extras.resume.loadable import require_loadable_hyperparameters
+from lightning_extras.resume.parts import StateParts
 from lightning_extras.resume.parts.base import Phase
 from lightning_extras.resume.records import Records
 from lightning_extras.resume.run import ResumeSettings, Run
 from lightning_extras.resume.save import Saver
 from lightning_extras.resume.signals import SigtermHandler, Validations
-from lightning_extras.resume.state import StateParts
 
 
 class _Stage(enum.Enum):

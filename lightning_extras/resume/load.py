@@ -26,9 +26,9 @@ from lightning_extras.resume.changes.check import ChangeCheck
 from lightning_extras.resume.folder import choose, history_of, is_from_elsewhere, newest_in
 from lightning_extras.resume.history import folder_id
 from lightning_extras.resume.loadable import allowing_ordinary_values
+from lightning_extras.resume.parts import StateParts
 from lightning_extras.resume.parts.weights import ExpectedNonFinite, FrozenWeights, fill_in, verify
 from lightning_extras.resume.run import Run
-from lightning_extras.resume.state import StateParts
 
 
 class CheckpointLoader:

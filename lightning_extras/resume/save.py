@@ -25,9 +25,9 @@ from lightning_extras.config.errors import list_some
 from lightning_extras.resume import ending
 from lightning_extras.resume.history import folder_id
 from lightning_extras.resume.loadable import describe_unloadable
+from lightning_extras.resume.parts import StateParts
 from lightning_extras.resume.parts.base import SavePoint
 from lightning_extras.resume.run import PendingValidation, Run
-from lightning_extras.resume.state import StateParts
 from lightning_extras.timing.durations import Duration
 from lightning_extras.timing.run_length import Trigger
 

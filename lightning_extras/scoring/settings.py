@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.values import checked_copy, choice
-from lightning_extras.losses.settings import LossSettings
+from lightning_extras.losses.plan import LossSettings
 from lightning_extras.metrics.settings import MetricSettings
 
 STAGES = ("train", "val", "test")

@@ -13,8 +13,8 @@ from lightning_extras._compat.torch_internals import multiply_all
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import has_peers, local_shard
 from lightning_extras.losses.tracker import BatchLoss
+from lightning_extras.optim.combined import AlternatingOptimizer
 from lightning_extras.optim.inspection import parameters_of
-from lightning_extras.optim.phases import AlternatingOptimizer
 from lightning_extras.scoring.window import EvenWindow, StepLoss, Window
 
 NORMALIZE = "_lx_normalize"  # the attribute in which `LossMixin` keeps "update" or "batch"

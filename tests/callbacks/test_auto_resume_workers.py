@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from lightning_extras.checkpoints import forking
+from lightning_extras.checkpoints import background
 from lightning_extras.resume import signals
 from tests.support.children import in_child
 from tests.support.resuming import At, Augmented, Plain, fit, names, shuffled, validation
@@ -60,10 +60,10 @@ def test_a_worker_is_never_forked_while_the_writer_holds_a_lock():
         loader = DataLoader(NeedsTheLock(8), 4, num_workers=1, multiprocessing_context="fork")
         return fit(folder, model=Locking, train=lambda: loader, resume={"every": "1 epoch"}, max_epochs=2)
 
-    watch_forks, forking.watch_forks = forking.watch_forks, lambda: None
+    watch_forks, background.watch_forks = background.watch_forks, lambda: None
     with pytest.raises(AssertionError, match="forked with the lock held"):
         run("unguarded")
-    forking.watch_forks = watch_forks
+    background.watch_forks = watch_forks
     assert run("guarded").global_step == 4
 
 

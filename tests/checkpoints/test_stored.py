@@ -530,6 +530,7 @@ def test_every_kind_of_loss_and_metric_that_format_2_pickled_whole_still_works()
     torch.testing.assert_close(pickled.results_of_every_name(objects), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*softmax would be applied twice")  # the stored scores are probabilities
 def test_a_trained_module_used_containers_and_callbacks_that_format_2_pickled_whole_still_work():
     objects = torch.load(STORED / "format_2_used.pt", weights_only=False)
     expected = torch.load(STORED / "format_2_used.expected.pt")

@@ -7,9 +7,9 @@ from torch import nn
 from torchmetrics import classification
 
 import lightning_extras as lx
+from lightning_extras._utils.devices import highest
 from lightning_extras.metrics import confusion
 from lightning_extras.outputs import format as output_format
-from lightning_extras.outputs.highest import highest
 from tests.support import make_trainer, resuming
 from tests.support.regression import loader
 

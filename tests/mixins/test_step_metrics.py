@@ -16,7 +16,6 @@ from tests.support.accelerator import install, make_device_trainer
 from tests.support.classification import Net, data, loader
 from tests.support.ranks import ddp, rank
 from tests.support.resuming import Crash
-from tests.support.upstream import renamed
 
 NAMES = ["road", "sky", "tree"]
 METRICS = ["accuracy", "auc", {"name": "recall", "average": "none"}]
@@ -56,13 +55,13 @@ class StepMetrics(Logger):
                 self.rows.setdefault(step, {})[name] = value
 
 
-def step_rows(make=make_trainer, *, seed=0, every=3, crashes=(), hidden=None, **options):
+def step_rows(make=make_trainer, *, seed=0, every=3, crashes=(), **options):
     """Train for two epochs, and return the metrics that were logged for each step."""
     logger = StepMetrics()
     for crash in (*crashes, None):
         callbacks = [lx.AutoResume("run", every=1), Stop(crash)] if crashes else []
         trainer = make(max_epochs=2, logger=logger, log_every_n_steps=every, callbacks=callbacks, **options)
-        with contextlib.suppress(Crash), renamed(trainer, hidden) if hidden else contextlib.nullcontext():
+        with contextlib.suppress(Crash):
             trainer.fit(Stepwise(), loader(*data(BATCHES * SIZE, seed), batch_size=SIZE))
     return logger.rows
 
@@ -87,9 +86,8 @@ def expected_rows(batches_by_step, seeds=(0,)):
 EVERY_THIRD = {2: range(3), 5: range(3, 6), 8: range(6, 9)}
 
 
-@pytest.mark.parametrize("hidden", [None, "_logger_connector.log_metrics"])
-def test_a_step_covers_the_batches_since_the_last_logged_one_across_epochs(hidden):
-    rows = step_rows(every=2, accumulate_grad_batches=2, hidden=hidden)
+def test_a_step_covers_the_batches_since_the_last_logged_one_across_epochs():
+    rows = step_rows(every=2, accumulate_grad_batches=2)
     assert rows == expected_rows({1: range(4), 3: range(4, 7), 5: range(7, 10)})
 
 

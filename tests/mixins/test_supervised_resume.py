@@ -124,7 +124,7 @@ def test_a_finished_epoch_leaves_nothing_in_the_checkpoint_and_a_newer_format_ra
     checkpoint = torch.load("middle.ckpt", weights_only=True)
     checkpoint[SUMS_KEY]["format"] += 1
     torch.save(checkpoint, "middle.ckpt")
-    with pytest.raises(ValueError, match="Upgrade lightning-extras"):
+    with pytest.raises(RuntimeError, match="Upgrade lightning-extras"):
         run(resume_at=2)
 
 

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from lightning_extras.scoring.update_weights import UpdateWeights
+from lightning_extras.callbacks.scoring import ScoringCallback
 from tests.support import make_trainer
 from tests.support.accelerator import install, make_device_trainer, on_cpu
 from tests.support.ranks import ddp, fsdp, rank
@@ -380,7 +380,7 @@ def test_the_monitors_see_the_final_gradients():
 def test_the_hooks_are_on_only_in_epochs_that_accumulate():
     class Probe(L.Callback):
         def on_train_epoch_end(self, trainer, module):
-            (weights,) = (callback for callback in trainer.callbacks if isinstance(callback, UpdateWeights))
+            (weights,) = (callback for callback in trainer.callbacks if isinstance(callback, ScoringCallback))
             seen.append((weights.on_before_backward is not None, weights.on_before_optimizer_step is not None))
 
     seen, scheduler = [], GradientAccumulationScheduler({0: 1, 1: 2, 2: 1})

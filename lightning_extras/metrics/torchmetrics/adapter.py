@@ -19,10 +19,9 @@ from lightning_extras._utils.ranks import has_peers
 from lightning_extras.config.errors import clipped, shown
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.confusion import class_counts
-from lightning_extras.metrics.torchmetrics import families, inputs
-from lightning_extras.metrics.torchmetrics.empty_classes import replacement_for_compute
-from lightning_extras.metrics.torchmetrics.families import TASKS, family_of, task_arguments
-from lightning_extras.metrics.torchmetrics.subclasses import MulticlassIoU, is_multiclass_iou
+from lightning_extras.metrics.torchmetrics import inputs
+from lightning_extras.metrics.torchmetrics.inputs import TASKS, family_of, task_arguments
+from lightning_extras.metrics.torchmetrics.subclasses import MulticlassIoU, is_multiclass_iou, replacement_for_compute
 from lightning_extras.outputs.format import PADDING, ClassBatch
 from lightning_extras.outputs.shapes import TensorLike, as_mask, single_column, upcast
 from lightning_extras.outputs.sharing import detached
@@ -44,7 +43,7 @@ class TorchmetricsAdapter(OutputMetric):
 
     held: tuple[OutputBatch, ...] = ()
     held_bytes = 0
-    reads: families.Reads | None = None
+    reads: inputs.Reads | None = None
     # Whether a metric of the scores' order gets `ordered_scores` or probabilities. An epoch goes on as it began: with
     # the former if its first batch had logits.
     keeps_order = False
@@ -121,14 +120,14 @@ class TorchmetricsAdapter(OutputMetric):
             inferred["ignore_index"] = self.format.ignored  # so that it leaves this class out of its average
         elif task == "multilabel":
             inferred["ignore_index"] = PADDING  # which then marks the missing labels
-        is_large = task == "multiclass" and families.may_run_out_of_memory(size)
-        if is_large and families.counts_pairs(self._construct(task_arguments(task, 100))):
+        is_large = task == "multiclass" and inputs.may_run_out_of_memory(size)
+        if is_large and inputs.counts_pairs(self._construct(task_arguments(task, 100))):
             raise self.format.error(
                 f"{self.label} counts each pair of the {size:,} classes, which takes {8 * size**2 / 1e9:.0f} GB. "
                 "Use accuracy, balanced_accuracy, precision, recall, f1_score or iou."
             )
         self._build_once(inferred)
-        if unused := families.unused_options(self.factory, self.inner, self.options):
+        if unused := inputs.unused_options(self.factory, self.inner, self.options):
             self._warn(f"{self.label} has a {task} task here, on which {unused} has no effect. Leave that out.")
 
     def _warn(self, message: str) -> None:
@@ -276,7 +275,7 @@ class TorchmetricsAdapter(OutputMetric):
         classes = self._class_inputs(batch)
         if isinstance(self.inner, MulticlassIoU):
             return (class_counts(classes.predicted(), classes, None, classes.scores.shape[-1]),)
-        if families.takes_predicted_classes(self.inner):
+        if inputs.takes_predicted_classes(self.inner):
             return classes.counted(classes.predicted()), classes.counted(classes.targets)
         return inputs.drop_masked(self, self.inner, classes)
 
@@ -289,7 +288,7 @@ class TorchmetricsAdapter(OutputMetric):
             parts = [part for part in self._parts().values() if family_of(type(part)) != "wrappers"]
             if any(getattr(part, "multidim_average", None) == "samplewise" for part in parts):
                 raise self.format.error(f"{self.label} gets flattened positions, so multidim_average must be 'global'.")
-            self.reads = families.what_is_read(parts)
+            self.reads = inputs.what_is_read(parts)
         if not self.has_data:
             self.keeps_order = bool(self.format.from_logits)
         reads = "probabilities" if self.reads == "order" and not self.keeps_order else self.reads
@@ -301,7 +300,7 @@ class TorchmetricsAdapter(OutputMetric):
         assert self.inner is not None
         shape = tuple(batch.outputs.shape)
         is_unclear = len(shape) > 3 and self.format.class_dim is None and single_column(shape) is None
-        if is_unclear and not families.pools_values(self.inner):
+        if is_unclear and not inputs.pools_values(self.inner):
             self._warn(f"{self.label} takes the last axis of {shape} for the columns. Name their axis in class_dim.")
         return inputs.regression_inputs(self, self.inner, rows)
 

@@ -1,20 +1,132 @@
-"""Convert a batch to the inputs that each family of torchmetrics' metrics expects."""
+"""What each of torchmetrics' classes needs of its inputs, and how a batch is converted to those."""
 
+import inspect
 import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, classification, image, regression
 from torchmetrics.classification import MulticlassExactMatch
 from torchmetrics.text import Perplexity
 
 from lightning_extras._utils.devices import widest_float
+from lightning_extras.config.errors import shown
 from lightning_extras.metrics.base import OutputMetric
-from lightning_extras.metrics.torchmetrics import families
-from lightning_extras.metrics.torchmetrics.subclasses import PSNR, SSIM, R2Score
+from lightning_extras.metrics.torchmetrics.subclasses import PSNR, SSIM, MulticlassIoU, R2Score
 from lightning_extras.outputs.format import ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import align, broadcast_to, expand_mask, is_column_of, single_column, upcast
 from lightning_extras.outputs.structure import OutputBatch
+
+TASKS = ("multiclass", "binary", "multilabel")
+# What a metric of classes reads: which scores of a row are highest, the order of all scores, or probabilities, which
+# are "thresholds" if each distinct one is a point on a curve.
+Reads = Literal["highest", "order", "thresholds", "probabilities"]
+
+_COUNT_PAIRS = (classification.MulticlassStatScores, classification.MulticlassConfusionMatrix)
+_CURVES = (
+    classification.BinaryPrecisionRecallCurve,
+    classification.MulticlassPrecisionRecallCurve,
+    classification.MultilabelPrecisionRecallCurve,
+)
+_SUMMARIES_OF_CURVES = tuple(
+    getattr(classification, f"{task.capitalize()}{name}")
+    for task in TASKS
+    for name in ("AUROC", "AveragePrecision", "LogAUC", "EER")
+    if hasattr(classification, f"Binary{name}")  # older releases lack some
+)
+_RANK_LABELS = (
+    classification.MultilabelCoverageError,
+    classification.MultilabelRankingAveragePrecision,
+    classification.MultilabelRankingLoss,
+)
+_POOL_VALUES = (
+    image.PeakSignalNoiseRatio,
+    regression.CriticalSuccessIndex,
+    regression.LogCoshError,
+    regression.MeanAbsoluteError,
+    regression.MeanAbsolutePercentageError,
+    regression.MeanSquaredError,
+    regression.MeanSquaredLogError,
+    regression.MinkowskiDistance,
+    regression.SymmetricMeanAbsolutePercentageError,
+    regression.TweedieDevianceScore,
+    regression.WeightedMeanAbsolutePercentageError,
+)
+_MAX_PAIRED_CLASSES = 2**15  # a count for each pair of these takes 8 GiB, and an update holds three such tables
+
+
+def family_of(kind: type) -> str | None:
+    """Return a class's task if it is one of torchmetrics' for classification, or else the name of its subpackage."""
+    if kind is MulticlassIoU:
+        return "multiclass"
+    for base in kind.__mro__:
+        package, _, family = base.__module__.partition(".")
+        if package == "torchmetrics" and base is not Metric:
+            return next((task for task in TASKS if base.__name__.lower().startswith(task)), family.partition(".")[0])
+    return None
+
+
+def task_arguments(task: str | None, size: int) -> dict[str, Any]:
+    """Return the arguments that give a torchmetrics class its task and its number of columns."""
+    names = {"binary": [], "multilabel": ["num_labels"]}.get(task or "", ["num_classes", "num_outputs"])
+    return {"task": task, **dict.fromkeys(names, size)}
+
+
+def unused_options(factory: Any, metric: Metric | None, options: Mapping[str, Any]) -> str:
+    """Return, as text, the options that a class for all tasks took and did not pass on to the metric that it made."""
+    if metric is None or not isinstance(factory, type) or isinstance(metric, factory):
+        return ""
+    offered, taken = inspect.signature(factory).parameters, inspect.signature(type(metric)).parameters
+    harmless = {"task", "num_classes", "num_labels", "validate_args"}
+    if isinstance(metric, _CURVES) or options.get("average") not in ("macro", "weighted"):
+        harmless.add("average")  # a binary task has one curve, and its one value is that of the positive class
+    unused = [key for key in options if key in offered and key not in taken and key not in harmless]
+    return ", ".join(f"{key}={shown(options[key])}" for key in unused)
+
+
+def what_is_read(metrics: Iterable[Metric]) -> Reads:
+    """Return what all of these metrics read of the scores. Probabilities serve any of them."""
+    found = {_what_one_reads(metric) for metric in metrics}
+    return found.pop() if len(found) == 1 else "probabilities"
+
+
+def _what_one_reads(metric: Metric) -> Reads:
+    if isinstance(metric, (*_COUNT_PAIRS, classification.MulticlassExactMatch, MulticlassIoU)):
+        return "highest"
+    if isinstance(metric, _CURVES) and metric.thresholds is None:
+        return "order" if isinstance(metric, _SUMMARIES_OF_CURVES) else "thresholds"
+    return "order" if isinstance(metric, _RANK_LABELS) else "probabilities"
+
+
+def takes_predicted_classes(metric: Metric | None) -> bool:
+    """Return whether this is one of torchmetrics' own that would do nothing with the scores but find the highest."""
+    is_upstream = type(metric).__module__.startswith("torchmetrics.")
+    return is_upstream and isinstance(metric, _COUNT_PAIRS) and getattr(metric, "top_k", 1) == 1
+
+
+def missing_label(metric: Metric | None) -> int | None:
+    """Return the target by which a multi-label metric skips one label of a row, or None if it can't."""
+    return None if isinstance(metric, _RANK_LABELS) else getattr(metric, "ignore_index", None)
+
+
+def pools_values(metric: Metric) -> bool:
+    """Return whether the metric treats all values alike, so that flattening a batch doesn't change its result."""
+    has_axis = getattr(metric, "dim", None) is not None or getattr(metric, "keep_sequence_dim", None) is not None
+    return isinstance(metric, _POOL_VALUES) and getattr(metric, "num_outputs", 1) == 1 and not has_axis
+
+
+def may_run_out_of_memory(classes: int) -> bool:
+    """Return whether there are too many classes for a metric that `counts_pairs`."""
+    return classes >= _MAX_PAIRED_CLASSES
+
+
+def counts_pairs(metric: Metric) -> bool:
+    """Return whether the metric makes a table with a count for each true and each predicted class."""
+    if isinstance(metric, classification.MulticlassStatScores):
+        return metric.average != "micro" and metric.top_k == 1
+    return isinstance(metric, _COUNT_PAIRS)
 
 
 def find_task(metric: OutputMetric, family: str | None, batch: OutputBatch) -> tuple[str | None, int | None]:
@@ -36,7 +148,7 @@ def find_task(metric: OutputMetric, family: str | None, batch: OutputBatch) -> t
 
 
 def class_inputs(
-    metric: OutputMetric, batch: OutputBatch, task: str | None, dim: int | None, reads: families.Reads
+    metric: OutputMetric, batch: OutputBatch, task: str | None, dim: int | None, reads: Reads
 ) -> ClassBatch:
     """Return scores and labels, with any classes on the last axis."""
     outputs, targets, _, mask = batch
@@ -57,7 +169,7 @@ def class_inputs(
     return ClassBatch("binary", scores.movedim(dim, -1), labels.movedim(dim, -1), mask, dim)
 
 
-def _scores(output_format: OutputFormat, batch: ClassBatch, reads: families.Reads) -> Tensor:
+def _scores(output_format: OutputFormat, batch: ClassBatch, reads: Reads) -> Tensor:
     """Return what a metric reads of the scores. A sigmoid or softmax rounds large logits to ties."""
     if reads == "highest" and batch.kind != "binary":
         return batch.scores
@@ -82,7 +194,7 @@ def drop_masked(metric: OutputMetric, inner: Metric | None, batch: ClassBatch) -
     scores, labels, known = batch.scores[rows], batch.targets[rows], batch.mask[rows]
     if known.all():
         return scores, labels
-    if (missing := families.missing_label(inner)) is None:
+    if (missing := missing_label(inner)) is None:
         raise metric.format.error(
             f"{metric.label} can leave out whole rows of labels, but not single ones. For missing labels use auc, "
             "average_precision or a metric of counts, given by name or built with an ignore_index."
@@ -145,7 +257,7 @@ def plain_inputs(metric: OutputMetric, inner: Metric | None, batch: OutputBatch)
 
 
 def _needs_whole_samples(inner: Metric) -> bool:
-    return families.family_of(type(inner)) in ("audio", "image") and not families.pools_values(inner)
+    return family_of(type(inner)) in ("audio", "image") and not pools_values(inner)
 
 
 def regression_rows(output_format: OutputFormat, batch: OutputBatch, *, in_float64: bool) -> OutputBatch:
@@ -173,7 +285,7 @@ def regression_inputs(metric: OutputMetric, inner: Metric, rows: OutputBatch) ->
         return outputs.squeeze(1), targets.squeeze(1)
     if isinstance(inner, R2Score):
         return outputs, targets, known
-    if families.pools_values(inner):
+    if pools_values(inner):
         return outputs[known], targets[known]
     raise metric.format.error(
         f"{metric.label} keeps the {known.shape[1]} columns apart, and can leave out whole rows but not single values. "

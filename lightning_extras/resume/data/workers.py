@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 
 from lightning_extras._compat import loop, processes
 from lightning_extras._compat.loop import Point
-from lightning_extras.checkpoints import forking
+from lightning_extras.checkpoints import background
 
 _log = logging.getLogger(__name__)
 _protected: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
@@ -104,11 +104,11 @@ def kill_workers_when_stuck(seconds: float, until: threading.Event) -> None:
             if (current := processes.current_fetch()) is None or current is not fetch:
                 fetch, since = current, time.monotonic()
             elif time.monotonic() - since > seconds and _living_workers():
-                with forking.forks_held_back():
+                with background.forks_held_back():
                     _log.error("AutoResume: no batch for %g s after SIGTERM. Exiting without a save.", seconds)
                     for worker in _living_workers():
                         worker.kill()
                 return
 
-    forking.watch_forks()
+    background.watch_forks()
     threading.Thread(target=watch, name="stuck worker watchdog", daemon=True).start()
