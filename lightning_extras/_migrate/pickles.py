@@ -12,6 +12,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, SupportsIndex
 
+import torch
+
 # Today's module for each one that has moved or lost a name. A `Pickled` class is found wherever it is.
 _MODULES = {
     # Release 0.1.0
@@ -42,12 +44,15 @@ _MODULES = {
     "distributed": "_utils.ranks",
     "losses.adapters": "losses.function",
     "losses.settings": "losses.plan",
+    "losses.sums": "losses.tracker",
     "metrics.adapters": "metrics.torchmetrics.adapter",
     **dict.fromkeys(("metrics.counts", "metrics.images", "metrics.r2"), "metrics.torchmetrics.subclasses"),
+    "metrics.held": "metrics.tracker",
     "metrics.perplexity": "metrics.means",
     "monitoring.norms": "monitoring.gradients",
     "optim.clipping": "optim.steps",
     "optim.curves": "schedules.curves",
+    "optim.phases": "optim.combined",
     "optim.schedule_setup": "schedules.setups",
     "optim.value_schedules": "schedules.values",
 }
@@ -154,6 +159,12 @@ def _metric_tracker(old: dict[str, Any]) -> dict[str, Any]:
     return dict(vars(_classes["MetricTracker"](settings))) | matched
 
 
+def _means(old: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.2.0 kept the latest sums on the CPU as Python's numbers."""
+    numbers = {name: torch.tensor(pair, dtype=torch.float64).unbind() for name, pair in old.get("_numbers", {}).items()}
+    return {"pairs": old.get("pairs", {}) | old.get("_pairs", {}) | numbers}
+
+
 def _optimizer_setup(old: dict[str, Any]) -> dict[str, Any]:
     """In release 0.1.0, patterns alone chose the parameters."""
     if "params" in old:
@@ -166,7 +177,7 @@ def _optimizer_setup(old: dict[str, Any]) -> dict[str, Any]:
 _UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "LossSettings": lambda old: {key: value for key, value in old.items() if key != "_losses"},
     "LossTracker": _loss_tracker,
-    "Means": lambda old: {"_pairs": old.pop("pairs", {}), "_numbers": {}} | old,
+    "Means": _means,
     "MetricTracker": _metric_tracker,
     "OptimizerSetup": _optimizer_setup,
     "ScheduleSetup": lambda old: old if old.pop("sized", True) else old | {"length_option": None},

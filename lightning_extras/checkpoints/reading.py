@@ -6,7 +6,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, Any, TypedDict, cast
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -30,12 +30,8 @@ class PlainReader(TorchCheckpointIO):
         self, path: str | Path, map_location: Callable[..., Any] | None = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         with storage.open_to_read(path) as file:
-            checkpoint: dict[str, Any] = torch.load(file, map_location or _stay_on_cpu, weights_only=weights_only)
-        return checkpoint
-
-
-def _stay_on_cpu(data: Any, device: str) -> Any:
-    return data
+            checkpoint = torch.load(file, map_location or (lambda on_cpu, _: on_cpu), weights_only=weights_only)
+        return cast(dict[str, Any], checkpoint)
 
 
 def open_state(path: Location) -> IO[bytes]:

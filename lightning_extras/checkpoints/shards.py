@@ -31,17 +31,17 @@ def rank_of(name: str) -> int:
 
 def save(state: dict[str, Any], folder: str, group: Any) -> None:
     """Write this rank's shards of a state that is on the CPU, without a sync. Every rank of `group` must call it."""
-    from torch.distributed import checkpoint as dcp  # slow to import
+    from torch.distributed.checkpoint import default_planner, filesystem, state_dict_saver  # slow to import
 
-    class Planner(dcp.DefaultSavePlanner):  # type: ignore[name-defined,misc]
+    class Planner(default_planner.DefaultSavePlanner):
         def resolve_data(self, write_item: Any) -> Any:
             with forks_allowed():  # a waiting fork goes ahead before each tensor
                 pass
             return super().resolve_data(write_item)
 
-    writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # copying ahead would use CUDA
+    writer = filesystem.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # that would use CUDA
     with plain_errors():
-        dcp.save(state, storage_writer=writer, planner=Planner(), process_group=group)
+        state_dict_saver.save(state, storage_writer=writer, planner=Planner(), process_group=group)
 
 
 @contextlib.contextmanager

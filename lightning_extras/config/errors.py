@@ -37,12 +37,10 @@ def _parts(value: object, limit: int) -> Iterator[str]:
         yield ")" if isinstance(value, tuple) else "]"
     elif isinstance(value, int) and value.bit_length() > 1000:  # Python refuses to print the longest
         yield f"a number of {value.bit_length()} bits"
+    elif isinstance(value, str):
+        yield repr(redact(value[: limit + 4096])[:limit])
     else:
-        yield (
-            repr(redact(value[: limit + 4096])[:limit])
-            if isinstance(value, str)
-            else redact(repr(value)).replace("\n", " ")
-        )
+        yield redact(repr(value)).replace("\n", " ")
 
 
 def clipped(text: object, limit: int = 500) -> str:

@@ -92,11 +92,8 @@ class LossSums:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the sums. If they come without factors, the present ones apply."""
-        self.current, self.samples, self.factors = (
-            Means(state["sums"]),
-            state["samples"],
-            state["factors"] or self.factors,
-        )
+        self.current, self.samples = Means(state["sums"]), state["samples"]
+        self.factors = state["factors"] or self.factors
         self.earlier, self.earlier_samples = Means(state["earlier"]), Counter(state["earlier_samples"])
 
 
@@ -181,11 +178,8 @@ class LossTracker(Pickled):
                 if loss.format == old:
                     loss.format = old
             # Where two of these names are the same, as with a single output, the later factor is the right one.
-            for logged, factor in (
-                (f"{plan.structure.prefix(output)}loss", in_output),
-                (name, 1.0),
-                ("loss", in_total),
-            ):
+            of_output = f"{plan.structure.prefix(output)}loss"
+            for logged, factor in ((of_output, in_output), (name, 1.0), ("loss", in_total)):
                 factors |= {(logged, "", ""): 1.0, (logged, name, loss.name): factor}
         self.sums.set_factors(factors)
         return plan

@@ -38,7 +38,8 @@ def _count(predicted: Tensor, batch: ClassBatch, weight: Tensor | None, classes:
         pairs = bincount(torch.add(predicted, true, alpha=classes), classes**2, batch.mask)
         if len(pairs) > classes**2:
             raise ValueError(f"metrics: a label is above {classes - 1}, the last class. Name it in ignore_index.")
-        return counts_of_matrix(pairs.view(classes, classes)).to(dtype)
+        matrix = pairs.view(classes, classes)
+        return torch.stack([matrix.diagonal(), matrix.sum(0), matrix.sum(1)]).to(dtype)
     true = true if batch.mask is None else true.where(batch.mask, 0)
     predicted, true, factors = predicted.ravel(), true.ravel(), position_weights(batch, weight).ravel()
     counts = factors.new_zeros(3, classes)  # index_add, since bincount waits for the device
@@ -46,11 +47,6 @@ def _count(predicted: Tensor, batch: ClassBatch, weight: Tensor | None, classes:
     counts[1].index_add_(0, predicted, factors)
     counts[2].index_add_(0, true, factors)
     return counts
-
-
-def counts_of_matrix(matrix: Tensor) -> Tensor:
-    """Return those three rows for a confusion matrix."""
-    return torch.stack([matrix.diagonal(), matrix.sum(0), matrix.sum(1)])
 
 
 # Each statistic's numerator and denominator, as factors of (true positives, false positives, false negatives, true
@@ -84,16 +80,13 @@ class Confusion(SummedMetric):
         self.format.has_classes = True
 
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
-        multilabel = self.is_multilabel(outputs, targets, mask)
-        if multilabel:
+        if self.is_multilabel(outputs, targets, mask):
             batch = self.binary(outputs, targets, mask)
-        else:
-            batch = self.classify(outputs, targets, mask, any_scale=True)
-        if multilabel:
             self._require_average("several labels")
             # A micro average needs no class axis, which is ambiguous above rank 2.
             dim = None if self.average == "micro" else self.format.layout(outputs, targets)[1]
             return self._multilabel_counts(batch, weight, dim)
+        batch = self.classify(outputs, targets, mask, any_scale=True)
         classes = 2 if batch.kind == "binary" else batch.scores.shape[-1]
         if classes > 2:
             self._require_average(f"{classes} classes")

@@ -265,5 +265,4 @@ def _comparable(leaf: Any) -> Any:
 
 
 def _warn_of_restart(name: str, reason: str) -> None:
-    message = f"metrics: {name!r} {reason}, so its value for this epoch covers only the batches that remain."
-    warn(message)
+    warn(f"metrics: {name!r} {reason}, so its value for this epoch covers only the batches that remain.")

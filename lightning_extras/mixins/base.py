@@ -1,5 +1,6 @@
 """What the mixins share."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -31,13 +32,17 @@ def compiler_disabled(method: F) -> F:
     return cast(F, torch.compiler.disable(method))
 
 
-def check_order(cls: type, mixin: type) -> None:
-    """Refuse a class in which `LightningModule`, of either Lightning package, hides the mixin's methods."""
-    if any(base.__name__ == "LightningModule" for base in cls.__mro__[: cls.__mro__.index(mixin)]):
-        raise TypeError(
-            f"{cls.__name__}: LightningModule comes before the mixins in the bases, and would hide their methods. "
-            f"Put it last: class {cls.__name__}(lx.{mixin.__name__}, LightningModule)."
-        )
+class Mixin:
+    """The base of all mixins. It refuses a class in which `LightningModule`, of either package, would hide one."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        later = itertools.dropwhile(lambda base: base.__name__ != "LightningModule", cls.__mro__)
+        if hidden := next((base for base in later if issubclass(base, Mixin)), None):
+            raise TypeError(
+                f"{cls.__name__}: LightningModule comes before the mixins in the bases, and would hide their methods. "
+                f"Put it last: class {cls.__name__}(lx.{hidden.__name__}, LightningModule)."
+            )
 
 
 class Objectives(StatePart):
@@ -79,7 +84,7 @@ class Objectives(StatePart):
         return [settings_of(module, "train") for module in modules for settings_of in (losses_of, metrics_of)]
 
 
-class ScoringMixin(ScoredModule, ResumableModule, TrainerWatcher):
+class ScoringMixin(Mixin, ScoredModule, ResumableModule, TrainerWatcher):
     """The base of the mixins that log. It puts their hidden callback on any Trainer that takes the module."""
 
     def _lx_attach(self, trainer: Trainer) -> None:

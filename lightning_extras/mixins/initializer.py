@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning_extras.config.types import InitializerSpec
 from lightning_extras.layers.initialize import Target, initialize
-from lightning_extras.mixins.base import check_order
+from lightning_extras.mixins.base import Mixin
 
 
-class InitializerMixin:
+class InitializerMixin(Mixin):
     """Initializes layers where they are built, and never from a hook, so that it can't overwrite loaded weights.
 
     Example:
@@ -22,10 +22,6 @@ class InitializerMixin:
         >>> Net("ones").net.weight.tolist()
         [[1.0, 1.0]]
     """
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        check_order(cls, InitializerMixin)
 
     def initialize(
         self,

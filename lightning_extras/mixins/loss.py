@@ -10,7 +10,7 @@ from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice
 from lightning_extras.losses.plan import CompiledLosses, LossSettings, OutputPlan, evaluate_in_graph
 from lightning_extras.losses.tracker import ExtraLosses, LossTracker
-from lightning_extras.mixins.base import ScoringMixin, check_order, compiler_disabled
+from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights, specs_in
 from lightning_extras.scoring.settings import losses_of, read_stages, replace_stages, running_stage
 from lightning_extras.scoring.stage import STEP_LOSS, stage_in_step, without_repeat
@@ -36,10 +36,6 @@ class LossMixin(ScoringMixin):
     """
 
     _lx_normalize = "update"
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        check_order(cls, LossMixin)
 
     def set_loss(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_extras.config.errors import shown
 from lightning_extras.metrics.settings import MetricSettings
-from lightning_extras.mixins.base import ScoringMixin, check_order, compiler_disabled
+from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 from lightning_extras.scoring.settings import NO_METRICS, metrics_of, read_stages, replace_stages
 from lightning_extras.scoring.stage import stage_in_step, without_repeat
@@ -29,10 +29,6 @@ class MetricsMixin(ScoringMixin):
         >>> L.Trainer(enable_progress_bar=False).validate(Net(), data, verbose=False)
         [{'val_mae': 2.0}]
     """
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        check_order(cls, MetricsMixin)
 
     def set_metrics(
         self,

@@ -8,7 +8,7 @@ from lightning_extras._compat.callbacks import ensure_callback
 from lightning_extras.callbacks.optimization import OptimizationCallback
 from lightning_extras.config.specs import arguments_of
 from lightning_extras.config.values import flag
-from lightning_extras.mixins.base import check_order
+from lightning_extras.mixins.base import Mixin
 from lightning_extras.optim.build import build_drivers, format_plan
 from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.factories import is_built
@@ -24,7 +24,7 @@ from lightning_extras.schedules.driver import ScheduleDriver
 from lightning_extras.schedules.group_values import rates, set_values
 
 
-class OptimizerMixin(ResumableModule):
+class OptimizerMixin(Mixin, ResumableModule):
     """Builds one optimizer or several, with their groups and schedules, and trains them without a manual loop.
 
     Example:
@@ -46,10 +46,6 @@ class OptimizerMixin(ResumableModule):
     _lx_optimizer_config: dict[str, dict[str, Any]] | None = None  # the setups in one spelling
     _lx_trainable_only = True
     _lx_rate_factor = 1.0  # the rate that `lr_find` suggested, over the configured one
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        check_order(cls, OptimizerMixin)
 
     def set_optimizer(self, config: AnyOptimizerConfig | None, *, trainable_only: bool = True) -> None:
         """Choose the optimizers. Names and options are checked now, and patterns once the parameters exist.

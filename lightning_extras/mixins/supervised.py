@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import shown
 from lightning_extras.losses.plan import CompiledLosses
-from lightning_extras.mixins.base import check_order, compiler_disabled
+from lightning_extras.mixins.base import compiler_disabled
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
@@ -46,10 +46,6 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         >>> sorted(name for name in trainer.callback_metrics if name.startswith("val"))
         ['val_accuracy', 'val_loss']
     """
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        check_order(cls, SupervisedMixin)  # first, so that the message names this mixin
-        super().__init_subclass__(**kwargs)
 
     def unpack_batch(self, batch: Any) -> tuple[Any, ...]:
         """Return `(inputs, targets)`, optionally followed by `sample_weight` and `mask`."""

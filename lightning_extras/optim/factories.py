@@ -113,10 +113,3 @@ def construct(spec: ResolvedSpec, groups: list[Any]) -> Optimizer:
 def dummy_optimizer(spec: ResolvedSpec) -> Optimizer:
     """Build the optimizer for one small matrix."""
     return construct(spec, [torch.zeros(2, 2, device="cpu", requires_grad=True)])
-
-
-def own_rate(spec: ResolvedSpec, params: list[Any]) -> Any:
-    """Return the rate that the optimizer gives to a group without one, or None if it has no rate."""
-    if "lr" in spec.options:
-        return spec.options["lr"]
-    return construct(spec, [{"params": params}]).param_groups[0].get("lr")

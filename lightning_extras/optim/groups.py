@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_extras._compat.torch_internals import split_added_groups
 from lightning_extras.config.patterns import Names
 from lightning_extras.config.specs import ResolvedSpec, describe
-from lightning_extras.optim.factories import is_built, own_rate
+from lightning_extras.optim.factories import construct, is_built
 from lightning_extras.optim.inspection import listed_params, parameters_of
 from lightning_extras.optim.layer_decay import Depth
 from lightning_extras.optim.selection import Selection, name_some, without_decay
@@ -110,7 +110,9 @@ def _labelled_groups(setup: OptimizerSetup, own: Names) -> dict[Tensor, int]:
 
 
 def _rate_to_scale(spec: ResolvedSpec, params: list[nn.Parameter]) -> Any:
-    if (rate := own_rate(spec, params)) is None:
+    """Return the rate that the optimizer gives to a group without one."""
+    options = spec.options if "lr" in spec.options else construct(spec, [{"params": params}]).param_groups[0]
+    if (rate := options.get("lr")) is None:
         raise spec.error(f"{describe(spec)} has no rate for lr_scale or layer_decay to multiply. Give it an `lr`.")
     return rate
 

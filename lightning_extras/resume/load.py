@@ -46,15 +46,10 @@ class CheckpointLoader:
         run, trainer = self._run, self._run.trainer
         self._parts.create(run)
         self._config_digest, run.loads_safely = self._changes.describe_program(), weights_only is not False
-        arguments = (
-            trainer,
-            run.settings.folder,
-            None if given is None else str(given),
-            self._config_digest,
-            weights_only,
-        )
+        path = None if given is None else str(given)
+        choice = partial(choose, trainer, run.settings.folder, path, self._config_digest, weights_only)
         with allowing_ordinary_values(trainer):
-            run.path, run.is_explicit = run_on_rank_zero(trainer.strategy, partial(choose, *arguments))
+            run.path, run.is_explicit = run_on_rank_zero(trainer.strategy, choice)
             if run.path is None:
                 self._read_history()
             with loop.around(trainer, Point.READ, self._read) if run.path else contextlib.nullcontext():

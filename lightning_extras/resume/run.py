@@ -83,9 +83,8 @@ class Run:
 
     def report(self) -> None:
         """Say whether the run is over, and in one warning all that has changed or is not exact."""
-        start = f"going on from {self.path!r}" + (
-            f", but not exactly: {'; '.join(self.inexact)}" if self.inexact else ""
-        )
+        reasons = f", but not exactly: {'; '.join(self.inexact)}" if self.inexact else ""
+        start = f"going on from {self.path!r}{reasons}"
         if self.is_over:
             advice = "Raise max_epochs, max_steps or max_time to train on, or use another dirpath to start afresh."
             if self.stays_stopped:

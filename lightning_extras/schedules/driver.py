@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from lightning_extras.config.errors import shown, suggest
 from lightning_extras.schedules.group_values import Group, ScheduledGroups, set_values
 from lightning_extras.schedules.rates import Schedule
-from lightning_extras.schedules.torch_schedulers import Metric, TorchSchedulerAdapter, continue_plateau
+from lightning_extras.schedules.torch_schedulers import Metric, advance, continue_plateau
 from lightning_extras.schedules.values import ValueCurve, ValueSchedules
 from lightning_extras.timing.run_length import UpdateBudget
 
@@ -111,7 +111,7 @@ class ScheduleDriver:
             self.schedule.step(metric)
         elif self.scheduler is not None:
             with self._groups.edit():
-                TorchSchedulerAdapter(self.scheduler, needs_metric=needs_metric(self.scheduler)).step(metric)
+                self.scheduler.step(*([metric] if needs_metric(self.scheduler) else []))  # type: ignore[arg-type]
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the scheduler's state, or None. The values and the position of `schedules` are in the optimizer's."""
@@ -157,4 +157,4 @@ class ScheduleDriver:
                 elif saved is not None and needs_metric(scheduler):
                     continue_plateau(scheduler, saved, old_rates)
                 else:
-                    TorchSchedulerAdapter(scheduler, needs_metric=False).advance(steps, None)
+                    advance(scheduler, steps)

@@ -19,7 +19,8 @@ from lightning_extras.schedules.group_values import Group, ScheduledGroups, rate
 from lightning_extras.schedules.setups import ScheduleSetup, count_lengths
 from lightning_extras.schedules.torch_schedulers import (
     Metric,
-    TorchSchedulerAdapter,
+    advance,
+    build_scheduler,
     continue_plateau,
     functions_of,
     options_of,
@@ -53,7 +54,7 @@ class Schedule(LRScheduler):
         self._saved: dict[str, Any] | None = None  # a loaded position that waits for `start`
         self._target: tuple[int, int, dict[str, Any] | None] | None = None  # the arguments of `start_at`
         self._factory_options: dict[str, Any] = {}  # of the scheduler in force, if a function has built it
-        self._adapter: TorchSchedulerAdapter | None = None  # None for a curve
+        self._inner: Any = None  # torch's scheduler or the user's, and None for a curve
         self._updates = self._steps_after_warmup = 0
         self._warmup = 0  # in updates
         self._lengths: dict[str, int] = {}  # the options that depend on the run's length
@@ -94,8 +95,8 @@ class Schedule(LRScheduler):
             elif saved and saved["lengths"] == self._lengths and not self._has_other_options(saved):
                 # The optimizer's checkpoint has the right values, including any that a callback wrote.
                 self._steps_after_warmup = saved["inner_steps"]
-                if self._adapter:
-                    self._adapter.scheduler.load_state_dict(saved["inner"])
+                if self._inner:
+                    self._inner.load_state_dict(saved["inner"])
                 for group, values in zip(groups, found_groups, strict=True):
                     group.update(values)
                 set_values(groups, "lr", found_rates)
@@ -129,19 +130,18 @@ class Schedule(LRScheduler):
 
     def _continue_plateau(self, old: dict[str, Any]) -> None:
         self._steps_after_warmup = old["inner_steps"]
-        if self._adapter and old["inner_steps"]:
+        if self._inner and old["inner_steps"]:
             self._set_mode(old["inner"].get("mode", "min"))
-            if getattr(self._adapter.scheduler, "mode", None) != old["inner"].get("mode"):
+            if getattr(self._inner, "mode", None) != old["inner"].get("mode"):
                 raise self.setup.spec.error("its mode has changed, so its best value so far means nothing. Undo that.")
-            continue_plateau(self._adapter.scheduler, old["inner"], old["base_rates"])
+            continue_plateau(self._inner, old["inner"], old["base_rates"])
 
     def _has_other_options(self, saved: dict[str, Any]) -> bool:
         """Return whether the user's function now gives another schedule, and say so. No config shows that."""
         old = saved.get("options", {})
         changes = differences(old, self._factory_options, shared_keys_only=True)
         if changes:
-            message = f"{self.setup.spec.config_path}: {show(changes)}, which applies from this step on."
-            warn(message)
+            warn(f"{self.setup.spec.config_path}: {show(changes)}, which applies from this step on.")
         return bool(changes)
 
     def _rewind(self, groups: list[Group]) -> None:
@@ -156,8 +156,7 @@ class Schedule(LRScheduler):
                 self._curve_options = self._with_final(self.setup.spec.options | self._lengths)
                 self._advance(groups, 0)
             else:
-                self._adapter = TorchSchedulerAdapter.build(self.setup, self.optimizer, self._lengths)
-                built = self._adapter.scheduler
+                built = self._inner = build_scheduler(self.setup, self.optimizer, self._lengths)
                 self._factory_options = functions_of(built)
                 if not isinstance(self.setup.spec.target, type | functools.partial):
                     self._factory_options = describe_all({"class": type(built), **options_of(built)})
@@ -178,8 +177,8 @@ class Schedule(LRScheduler):
 
     def _advance(self, groups: list[Group], steps: int, metric: Metric = None) -> None:
         self._steps_after_warmup += steps
-        if self._adapter:
-            self._adapter.advance(steps, metric)
+        if self._inner:
+            advance(self._inner, steps, *([] if self.setup.monitor is None else [metric]))
         else:
             factor = self.setup.spec.target(self._steps_after_warmup, **self._curve_options)
             set_values(groups, "lr", [float(rate * factor) for rate in self._initial_lrs])
@@ -243,8 +242,8 @@ class Schedule(LRScheduler):
 
     def _set_mode(self, mode: str) -> None:
         spec = self.setup.spec
-        if self._adapter and spec.target is ReduceLROnPlateau and "mode" not in spec.options:
-            set_plateau_mode(self._adapter.scheduler, mode)
+        if self._inner and spec.target is ReduceLROnPlateau and "mode" not in spec.options:
+            set_plateau_mode(self._inner, mode)
 
     def get_last_lr(self) -> list[Any]:
         """Return the rates of the next update."""
@@ -262,7 +261,7 @@ class Schedule(LRScheduler):
             "updates": self._updates,
             "last_epoch": self.last_epoch,
             "inner_steps": self._steps_after_warmup,
-            "inner": self._adapter.scheduler.state_dict() if self._adapter else {},
+            "inner": self._inner.state_dict() if self._inner else {},
             "options": self._factory_options,
         }
         if self.setup.on_validation:

@@ -1,6 +1,4 @@
-"""The adapter for schedulers with a state: torch's classes and the user's own."""
-
-from __future__ import annotations
+"""Build, step and describe the schedulers that have a state: torch's classes and the user's own."""
 
 import copy
 import functools
@@ -24,47 +22,31 @@ Metric = float | Tensor | None
 _NOT_OPTIONS = {"last_epoch", "base_lrs", *SCHEDULER_PROGRESS}
 
 
-class TorchSchedulerAdapter:
-    """Steps a scheduler that writes into the groups by itself. Call it inside `ScheduledGroups.edit`."""
+def build_scheduler(setup: ScheduleSetup, optimizer: Optimizer, lengths: dict[str, int]) -> Any:
+    """Build the scheduler that a spec names, starting from the optimizer's present rates."""
+    for group in optimizer.param_groups:
+        group.pop("initial_lr", None)  # torch would start from this one
+    options = setup.spec.options | lengths
+    if setup.spec.target is OneCycleLR:
+        options.setdefault("max_lr", rates(optimizer.param_groups))
+    scheduler = setup.spec.target(optimizer, **options)
+    refuse_timm_scheduler(scheduler)
+    if isinstance(scheduler, ReduceLROnPlateau) and setup.monitor is None:
+        raise ValueError("a plateau schedule watches a logged value. Add `monitor: val_loss`.")
+    return scheduler
 
-    def __init__(self, scheduler: Any, *, needs_metric: bool) -> None:
-        self.scheduler = scheduler
-        self._needs_metric = needs_metric
-        self._has_stepped = False
 
-    @classmethod
-    def build(cls, setup: ScheduleSetup, optimizer: Optimizer, lengths: dict[str, int]) -> TorchSchedulerAdapter:
-        """Build the scheduler that a spec names, starting from the optimizer's present rates."""
-        for group in optimizer.param_groups:
-            group.pop("initial_lr", None)  # torch would start from this one
-        options = setup.spec.options | lengths
-        if setup.spec.target is OneCycleLR:
-            options.setdefault("max_lr", rates(optimizer.param_groups))
-        scheduler = setup.spec.target(optimizer, **options)
-        refuse_timm_scheduler(scheduler)
-        if isinstance(scheduler, ReduceLROnPlateau) and setup.monitor is None:
-            raise ValueError("a plateau schedule watches a logged value. Add `monitor: val_loss`.")
-        return cls(scheduler, needs_metric=setup.monitor is not None)
-
-    def step(self, metric: Metric) -> None:
-        """Take one step."""
-        if self._needs_metric:
-            self.scheduler.step(metric)
-        else:
-            self.scheduler.step()
-        self._has_stepped = True
-
-    def advance(self, steps: int, metric: Metric) -> None:
-        """Take steps for a schedule from a config, which holds its last rate and may begin before any update."""
-        for _ in range(steps):
-            if isinstance(self.scheduler, OneCycleLR) and self.scheduler.last_epoch + 1 >= self.scheduler.total_steps:
-                return  # past its end it would rise again, and then raise
-            if self._has_stepped:
-                self.step(metric)
-                continue
-            with warnings.catch_warnings():  # a scaler may have skipped the first update, or it came before a resume
-                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                self.step(metric)
+def advance(scheduler: Any, steps: int, *metric: Metric) -> None:
+    """Step a scheduler inside `ScheduledGroups.edit`. It holds its last rate, and may begin before any update."""
+    for _ in range(steps):
+        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch + 1 >= scheduler.total_steps:
+            return  # past its end it would rise again, and then raise
+        if getattr(scheduler, "last_epoch", 0) > 0:
+            scheduler.step(*metric)
+            continue
+        with warnings.catch_warnings():  # a scaler may have skipped the first update, or it came before a resume
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            scheduler.step(*metric)
 
 
 def options_of(scheduler: Any) -> dict[str, Any]:

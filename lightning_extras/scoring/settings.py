@@ -19,6 +19,31 @@ class ScoredModule:
     _lx_losses, _lx_metrics = NO_LOSSES, NO_METRICS  # for training, and for each stage that has none of its own
     _lx_stage_losses: Mapping[str, LossSettings] = {}
     _lx_stage_metrics: Mapping[str, MetricSettings] = {}
+    _lx_normalize: str | None = None  # None in a module without `set_loss`
+
+
+def losses_of(module: ScoredModule, stage: str) -> LossSettings:
+    """Return what `set_loss` was last given for a stage."""
+    return module._lx_stage_losses.get(stage, module._lx_losses)
+
+
+def metrics_of(module: ScoredModule, stage: str) -> MetricSettings:
+    """Return what `set_metrics` was last given for a stage."""
+    return module._lx_stage_metrics.get(stage, module._lx_metrics)
+
+
+def normalization_of(module: object) -> str | None:
+    """Return the `normalize` of a module's `set_loss`, or None if it has no such method."""
+    return module._lx_normalize if isinstance(module, ScoredModule) else None
+
+
+def replace_stages(
+    settings_of: Callable[[Any, str], Settings], module: ScoredModule, stages: list[str], new: Settings
+) -> tuple[Settings, dict[str, Settings]]:
+    """Return the module's settings with `new` in `stages`: those for training, and those of the stages that differ."""
+    by_stage = {stage: new if stage in stages else settings_of(module, stage) for stage in STAGES}
+    training = by_stage["train"]
+    return training, {stage: settings for stage, settings in by_stage.items() if settings is not training}
 
 
 def read_stages(stages: str | Sequence[str] | None, config_path: str) -> list[str]:
@@ -33,27 +58,6 @@ def read_stages(stages: str | Sequence[str] | None, config_path: str) -> list[st
     if not listed:
         raise ValueError(f"{config_path}: the list is empty. Name some of {list(STAGES)}, or leave it out for all.")
     return [choice(stage, config_path, STAGES) for stage in listed]
-
-
-def replace_stages(
-    settings_of: Callable[[Any, str], Settings], module: object, stages: list[str], new: Settings
-) -> tuple[Settings, dict[str, Settings]]:
-    """Return the module's settings with `new` in `stages`: those for training, and those of the stages that differ."""
-    by_stage = {stage: new if stage in stages else settings_of(module, stage) for stage in STAGES}
-    training = by_stage["train"]
-    return training, {stage: settings for stage, settings in by_stage.items() if settings is not training}
-
-
-def losses_of(module: object, stage: str) -> LossSettings:
-    """Return what `set_loss` was last given for a stage."""
-    own: dict[str, LossSettings] = getattr(module, "_lx_stage_losses", {})
-    return own[stage] if stage in own else getattr(module, "_lx_losses", NO_LOSSES)
-
-
-def metrics_of(module: object, stage: str) -> MetricSettings:
-    """Return what `set_metrics` was last given for a stage."""
-    own: dict[str, MetricSettings] = getattr(module, "_lx_stage_metrics", {})
-    return own[stage] if stage in own else getattr(module, "_lx_metrics", NO_METRICS)
 
 
 def running_stage(module: Any) -> str:

@@ -17,7 +17,7 @@ from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.metrics.tracker import MetricTracker
 from lightning_extras.outputs.structure import SplitBatch, flatten
 from lightning_extras.outputs.sums import Means
-from lightning_extras.scoring.settings import losses_of, metrics_of
+from lightning_extras.scoring.settings import ScoredModule, losses_of, metrics_of
 from lightning_extras.scoring.update_weights import UpdateWeights
 
 STEP_LOSS = "train_loss_step"
@@ -48,7 +48,7 @@ class StageMetrics:
         self._paths = {id(root): ""}
         self._restored: dict[str, Any] = {}  # saved states that no tracker has loaded yet
 
-    def trackers(self, module: object) -> Trackers:
+    def trackers(self, module: ScoredModule) -> Trackers:
         """Return the module's trackers, configured with the settings that it has now."""
         if id(module) not in self._paths:  # a module that is not under `root` shares root's path
             self._paths = {id(module): ""} | {id(item): path for path, item in self.root.named_modules()}
@@ -62,7 +62,7 @@ class StageMetrics:
             trackers.metrics.configure(metrics, losses, losses_of(module, "train"))
         return trackers
 
-    def _create(self, path: str, module: object) -> Trackers:
+    def _create(self, path: str, module: ScoredModule) -> Trackers:
         """Create a module's trackers. A saved state is loaded only now, after the hooks that may change settings."""
         losses, metrics = losses_of(module, self.stage), metrics_of(module, self.stage)
         means = Means(self._restored.pop(f"{path}:means", None))
@@ -79,9 +79,11 @@ class StageMetrics:
         values: dict[str, Tensor] = {}
         for path in sorted({path for rank in gather(paths) for path in rank}):
             # Only another rank, or the run before a resume, may have had a batch for this module.
-            if path not in self._trackers and path in (modules := dict(self.root.named_modules())):
-                self.trackers(modules[path])
-            losses, means, metrics = self._trackers.get(path) or self._create(path, None)
+            if path not in self._trackers and isinstance(
+                one := dict(self.root.named_modules()).get(path), ScoredModule
+            ):
+                self.trackers(one)
+            losses, means, metrics = self._trackers.get(path) or self._create(path, ScoredModule())
             parts = [] if for_step else [losses.sums.compute(), means.compute()]
             for computed in (*parts, metrics.compute(for_step=for_step)):
                 if twice := computed.keys() & values.keys():

@@ -15,9 +15,9 @@ from lightning_extras._utils.ranks import has_peers, local_shard
 from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.optim.combined import AlternatingOptimizer
 from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.scoring.settings import normalization_of
 from lightning_extras.scoring.window import EvenWindow, StepLoss, Window
 
-NORMALIZE = "_lx_normalize"  # the attribute in which `LossMixin` keeps "update" or "batch"
 # The ranks must agree on the size of what they share before they know their terms. Any further ones have no count.
 _MAX_TERMS = 128
 
@@ -36,7 +36,7 @@ class UpdateWeights:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._modules = [module for module in trainer.lightning_module.modules() if hasattr(type(module), NORMALIZE)]
+        self._modules = [module for module in trainer.lightning_module.modules() if normalization_of(module)]
         self._slots = 1 + _MAX_TERMS * len(self._modules)
         self._ranks = trainer.world_size if has_peers() else 1
         self._updates: dict[int | None, _Update] = {}  # by the position of the phase
@@ -112,7 +112,7 @@ class UpdateWeights:
 
     def _counted_modules(self, trainer: Trainer) -> dict[int, int]:
         """Return the index of each module whose terms are weighted by their counts, by the module's id."""
-        counted = {id(item): index for index, item in enumerate(self._modules) if getattr(item, NORMALIZE) == "update"}
+        counted = {id(item): index for index, item in enumerate(self._modules) if normalization_of(item) == "update"}
         if counted and trainer.accumulate_grad_batches > 1 and trainer.strategy.handles_gradient_accumulation:
             self._warn(f"{type(trainer.strategy).__name__} accumulates the gradients by itself")
             return {}

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_extras._utils.devices import widest_float
-from lightning_extras.outputs.sums import Count, as_number
+from lightning_extras.outputs.sums import Count
 
 
 @dataclass
@@ -161,7 +162,7 @@ class EvenWindow:
     def __init__(self, length: int) -> None:
         self.length = length
         self._counts: dict[int, int] = {}
-        self._values: list[dict[int, float]] = []
+        self._values: list[dict[int, Any]] = []
         self._samples: list[int] = []
 
     @property
@@ -177,7 +178,7 @@ class EvenWindow:
         if self._values and counts != self._counts:
             return False
         self._counts = counts
-        self._values.append({slot: as_number(value) for slot, (value, _) in loss.terms.items()})
+        self._values.append({slot: value.tolist() for slot, (value, _) in loss.terms.items()})  # faster than `item`
         self._samples.append(loss.samples)
         return True
 

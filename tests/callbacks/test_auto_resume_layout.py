@@ -1,6 +1,5 @@
 """With other ranks, another batch size or another accumulation, an epoch goes on at its next sample."""
 
-import contextlib
 import itertools
 import random
 import re
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader
 import lightning_extras as lx
 from tests.support import make_trainer
 from tests.support.children import on_ranks
-from tests.support.resuming import Crash, caught, seed_generators, steps
+from tests.support.resuming import Crash, caught, expect_crash, seed_generators, steps
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks"),
@@ -56,7 +55,7 @@ def leg(make_loader, crash=1000, folder="run", seed=0, ranks=1, on_change="raise
     trainer = make_trainer(
         callbacks=[lx.AutoResume(folder, every=1, on_change=on_change)], **{"max_epochs": 1, **devices, **options}
     )
-    with caught() as warnings, contextlib.suppress(Crash):
+    with caught() as warnings, expect_crash(crash < 1000):
         trainer.fit(model, make_loader(), [0])
     return model.seen, warnings, model.ends
 

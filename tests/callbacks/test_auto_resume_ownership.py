@@ -1,6 +1,5 @@
 """A run changes or deletes only the files that it has written."""
 
-import contextlib
 import os
 import random
 import shutil
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader
 import lightning_extras as lx
 from lightning_extras.checkpoints import claim, storage
 from tests.support import make_trainer
-from tests.support.resuming import At, Crash, Plain, assert_same, caught, contents, fit, names, steps, weights
+from tests.support.resuming import At, Plain, assert_same, caught, contents, expect_crash, fit, names, steps, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists and is not empty")]
 
@@ -51,7 +50,7 @@ def job(folder, lr, saver, crash=None, shared="shared"):
     trainer = make_trainer(
         max_epochs=3, logger=loggers, callbacks=callbacks, enable_checkpointing=True, log_every_n_steps=1
     )
-    with caught(), contextlib.suppress(Crash):
+    with caught(), expect_crash(crash is not None and lx.find_latest_step(folder) + crash <= 12):
         trainer.fit(model := Tiny(lr), DataLoader(range(8), 2))
     assert trainer.interrupted or trainer.global_step == 12
     return None if trainer.interrupted else model.weight.item()

@@ -1,6 +1,5 @@
 """The mixins, the callbacks and resumes on the simulated accelerator, under the rules of CUDA, NCCL and MPS."""
 
-import contextlib
 import functools
 import pkgutil
 import re
@@ -33,7 +32,7 @@ from tests.support.phases import Gan
 from tests.support.recipes import RECIPE, Blocks, unfused
 from tests.support.regression import CONFIG, Configured
 from tests.support.regression import loader as regression_loader
-from tests.support.resuming import TWO, At, Crash, Supervised, assert_same, caught, shuffled
+from tests.support.resuming import TWO, At, Supervised, assert_same, caught, expect_crash, shuffled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 everywhere = pytest.mark.parametrize(
@@ -179,7 +178,7 @@ def fit(ranks, *callbacks, dropout=0.3, train=None, ckpt_path=None):
     trainer = make_device_trainer(
         ranks=ranks, max_epochs=2, callbacks=callbacks, busy=range(24), enable_checkpointing=saves
     )
-    with contextlib.suppress(Crash):
+    with expect_crash(callbacks):
         trainer.fit(
             model := Everything(dropout),
             train() if train else shuffled(16 * ranks),
@@ -291,7 +290,7 @@ def test_the_readmes_example_trains_saves_and_resumes(like, ranks):
 
         made = []
         L.seed_everything(0, verbose=False)
-        with contextlib.suppress(Crash):
+        with expect_crash(extra):
             exec(code.replace("L.Trainer(", "trainer(").replace("runs/first", folder), {"trainer": trainer})
         return made[0]
 

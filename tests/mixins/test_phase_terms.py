@@ -1,7 +1,5 @@
 """A phase's loss as named terms, or None for no update."""
 
-import contextlib
-
 import lightning as L
 import pytest
 import torch
@@ -13,7 +11,7 @@ from tests.support import make_trainer
 from tests.support.accelerator import install, make_device_trainer
 from tests.support.ranks import ddp, rank
 from tests.support.regression import loader, make_batches, scaler_plugin
-from tests.support.resuming import At, Crash
+from tests.support.resuming import At, expect_crash
 
 ADAMW = {"name": "adamw", "lr": 0.05, "weight_decay": 0.5, "eps": 1e-2}  # a step on zero gradients would show
 
@@ -64,7 +62,7 @@ def check(skipped_by_rank, accumulate, make=make_trainer, *, resume=False, **opt
     for crashes in ([At(3)], []) if resume else [[]]:
         callbacks = [lx.AutoResume(f"run{accumulate}", every=1), *crashes] if resume else []
         trainer = make(max_epochs=1, accumulate_grad_batches=accumulate, callbacks=callbacks, **options)
-        with contextlib.suppress(Crash):
+        with expect_crash(callbacks):
             trainer.fit(model := Halves(skipped_by_rank[own]), loader(make_batches(6, own)))
     weights, (error, size) = plain_run(skipped_by_rank, accumulate)
     torch.testing.assert_close(model.state_dict(), weights)

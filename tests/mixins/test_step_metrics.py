@@ -1,6 +1,5 @@
 """`set_metrics(on_step=True)`, alone and with the other options of `set_loss` and `set_metrics`."""
 
-import contextlib
 from pathlib import Path
 
 import lightning as L
@@ -15,7 +14,7 @@ from tests.support import make_trainer
 from tests.support.accelerator import install, make_device_trainer
 from tests.support.classification import Net, data, loader
 from tests.support.ranks import ddp, rank
-from tests.support.resuming import Crash
+from tests.support.resuming import Crash, expect_crash
 
 NAMES = ["road", "sky", "tree"]
 METRICS = ["accuracy", "auc", {"name": "recall", "average": "none"}]
@@ -61,7 +60,7 @@ def step_rows(make=make_trainer, *, seed=0, every=3, crashes=(), **options):
     for crash in (*crashes, None):
         callbacks = [lx.AutoResume("run", every=1), Stop(crash)] if crashes else []
         trainer = make(max_epochs=2, logger=logger, log_every_n_steps=every, callbacks=callbacks, **options)
-        with contextlib.suppress(Crash):
+        with expect_crash(crash is not None):
             trainer.fit(Stepwise(), loader(*data(BATCHES * SIZE, seed), batch_size=SIZE))
     return logger.rows
 

@@ -1,6 +1,5 @@
 """An update doesn't depend on how its batch is split into ranks and accumulated batches."""
 
-import contextlib
 import random
 import warnings
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from tests.support import make_trainer
 from tests.support.accelerator import install, make_device_trainer, on_cpu
 from tests.support.ranks import ddp, fsdp, rank
 from tests.support.regression import scaler_plugin
-from tests.support.resuming import Crash
+from tests.support.resuming import Crash, expect_crash
 
 WIDTH, CLASSES, CLASS_WEIGHTS = 5, 3, [0.1, 1.0, 7.0]
 SGD = {"name": "sgd", "lr": 0.3, "momentum": 0.5}
@@ -253,7 +252,7 @@ def run(case, make=make_trainer, module=None, *, callbacks=(), **options):
         plugins = {"plugins": scaler_plugin(2.0**8, growth_interval=1)} if case.scaler else {}
         model = MODULES[case.step](case) if module is None else module
         trainer = make(callbacks=[watch, *saver, *callbacks], **plugins | options)
-        with contextlib.suppress(Crash):
+        with expect_crash(case.crash is not None and not watch.has_crashed):
             trainer.fit(model, case.loader(rank() if case.ranks > 1 else 0))
     return on_cpu([watch.grads, list(watch.losses.values()), [whole(param) for param in model.parameters()]])
 

@@ -90,7 +90,7 @@ def by_hand(build, beside=False, batches=None, reduce=None):
 def fit(config, *callbacks, **options):
     trainer = make_trainer(**{"max_epochs": 2, "callbacks": list(callbacks), "num_sanity_val_steps": 1, **options})
     model = Net(config)
-    with contextlib.suppress(resuming.Crash):
+    with resuming.expect_crash(callbacks):
         trainer.fit(model, loader(), loader())
     return model
 
@@ -215,7 +215,7 @@ def test_zero_schedulefree_and_sam_resume_on_two_ranks():
         for crash in (5, 6, -1):
             model = Net({"first": FIRST, "other": config} if beside else config)
             trainer = ranks.ddp(callbacks=[lx.AutoResume(f"run{index}", 4), resuming.At(crash)])
-            with contextlib.suppress(resuming.Crash):
+            with resuming.expect_crash(crash > 0):
                 trainer.fit(model, loader(ranks.own_batches()), loader())
         assert_same_weights(model.net, by_hand(build, beside, ranks.own_batches(), ranks.average_over_ranks)[0])
 

@@ -1,6 +1,5 @@
 """Hugging Face's and timm's schedulers, schedules that run out, and plateaus."""
 
-import contextlib
 import functools
 import importlib
 import sys
@@ -21,7 +20,7 @@ from tests.support.schedules import model_with, torch_rates
 
 def rates_of(scheduler, *callbacks, **options):
     model = model_with(scheduler)
-    with contextlib.suppress(resuming.Crash):
+    with resuming.expect_crash(callbacks):
         make_trainer(**{"max_epochs": 3, "callbacks": list(callbacks), **options}).fit(model, loader())
     return model.first_rates
 
@@ -162,7 +161,7 @@ class Scored(lx.SupervisedMixin, L.LightningModule):
 
 def fit_scored(model, *callbacks, trainer=make_trainer, ckpt_path=None, **options):
     batches = [(x, x[:, :3].argmax(1)) for x, _ in make_batches(12)]
-    with contextlib.suppress(resuming.Crash):
+    with resuming.expect_crash(callbacks):
         fitting = trainer(**{"max_epochs": 3, "num_sanity_val_steps": 1, "callbacks": list(callbacks), **options})
         fitting.fit(model, loader(batches[:6]), loader(batches[6:]), ckpt_path=ckpt_path)
     return model

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger
@@ -151,6 +152,13 @@ class At(L.Callback):
             self.action()
 
 
+def expect_crash(is_planned):
+    """Catch a planned `Crash`, and fail if it doesn't come. Give a bool, or the callbacks that may hold an `At`."""
+    if not isinstance(is_planned, bool):
+        is_planned = any(isinstance(one, At) and one.action is None and one.left > 0 for one in is_planned)
+    return pytest.raises(Crash) if is_planned else contextlib.nullcontext()
+
+
 def seed_generators(seed):
     """Give the generators another state, in a program that calls `seed_everything(0)`. Another seed is another run."""
     L.seed_everything(seed, verbose=False)
@@ -177,9 +185,8 @@ def fit(
         extra.append(lx.AutoResume(folder, **{"every": 1, **(resume or {})}))
     limits = {} if "max_steps" in options else {"max_epochs": 3}
     trainer = make_trainer(callbacks=extra, **{"logger": Records(), "log_every_n_steps": 1, **limits, **options})
-    with contextlib.suppress(Crash):
+    with expect_crash(bool(crash)):
         trainer.fit(model(), train(), val(), ckpt_path=ckpt_path)
-    assert trainer.interrupted == bool(crash)
     return trainer
 
 

@@ -120,7 +120,7 @@ class TorchmetricsAdapter(OutputMetric):
             inferred["ignore_index"] = self.format.ignored  # so that it leaves this class out of its average
         elif task == "multilabel":
             inferred["ignore_index"] = PADDING  # which then marks the missing labels
-        is_large = task == "multiclass" and inputs.may_run_out_of_memory(size)
+        is_large = task == "multiclass" and size >= inputs.MAX_PAIRED_CLASSES
         if is_large and inputs.counts_pairs(self._construct(task_arguments(task, 100))):
             raise self.format.error(
                 f"{self.label} counts each pair of the {size:,} classes, which takes {8 * size**2 / 1e9:.0f} GB. "

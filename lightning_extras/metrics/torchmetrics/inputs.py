@@ -54,7 +54,7 @@ _POOL_VALUES = (
     regression.TweedieDevianceScore,
     regression.WeightedMeanAbsolutePercentageError,
 )
-_MAX_PAIRED_CLASSES = 2**15  # a count for each pair of these takes 8 GiB, and an update holds three such tables
+MAX_PAIRED_CLASSES = 2**15  # a count for each pair of these takes 8 GiB, and an update holds three such tables
 
 
 def family_of(kind: type) -> str | None:
@@ -115,11 +115,6 @@ def pools_values(metric: Metric) -> bool:
     """Return whether the metric treats all values alike, so that flattening a batch doesn't change its result."""
     has_axis = getattr(metric, "dim", None) is not None or getattr(metric, "keep_sequence_dim", None) is not None
     return isinstance(metric, _POOL_VALUES) and getattr(metric, "num_outputs", 1) == 1 and not has_axis
-
-
-def may_run_out_of_memory(classes: int) -> bool:
-    """Return whether there are too many classes for a metric that `counts_pairs`."""
-    return classes >= _MAX_PAIRED_CLASSES
 
 
 def counts_pairs(metric: Metric) -> bool:

@@ -120,9 +120,8 @@ class ChangeCheck:
         if CONFIG_KEY not in checkpoint:
             return None
         describe = partial(optimizers.describe_built, self._trainer)
-        return cast(
-            OptimizerRecord, upgrade_optimizers(checkpoint[CONFIG_KEY]["optimizers"], self._optimizers, describe)
-        )
+        saved = checkpoint[CONFIG_KEY]["optimizers"]
+        return cast(OptimizerRecord, upgrade_optimizers(saved, self._optimizers, describe))
 
     def _require_consent(self, differences: list[str]) -> None:
         if differences and not self._is_branch and not self._settings.applies_changes:

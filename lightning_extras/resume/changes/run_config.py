@@ -142,9 +142,7 @@ class Identity:
         """
         saved = checkpoint.get("hyper_parameters", {}), checkpoint.get("datamodule_hyper_parameters", {})
         is_recorded = "hparams" in old
-        old = (
-            old if is_recorded else descriptions.describe_hyperparameters(*saved)
-        )  # of which a hook may leave some out
+        old = old if is_recorded else describe_hyperparameters(*saved)  # of which a hook may leave some out
         before, now = (config["hparams"] | config["incidental"] for config in (old, self.config))
         harmless = {*old["incidental"], *self.config["incidental"], *self._compared_by_meaning(before | now)}
         applied = [tuple(map(descriptions.digest, pair)) for pair in explained]

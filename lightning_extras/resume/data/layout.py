@@ -84,10 +84,8 @@ def move_to_next_sample(
         moved.append(found)
 
     # The loader that is as long as the epoch sets the count. Shorter ones may have been cycled.
-    leading = [
-        position for loader, position in zip(loaders, moved, strict=True) if kinds.length_of(loader) == now
-    ] or moved
-    new_batch = int(min(max(position["batch"] for position in leading), now - 1))
+    leading = [one for loader, one in zip(loaders, moved, strict=True) if kinds.length_of(loader) == now]
+    new_batch = int(min(max(position["batch"] for position in leading or moved), now - 1))
     if not affected:
         return new_batch, moved, "The epoch goes on at its next sample."
     unit = "samples" if all(old["batch size"]) else "batches"
@@ -125,6 +123,13 @@ def _rebatch_stream(trainer: Trainer, loader: Any, position: Position, old_size:
     return _with_rebatch_point(position, point, None)
 
 
+def _with_rebatch_point(position: Position, point: RebatchPoint, order: Order | None) -> Position:
+    moved = new_position(point["batch"], position["state"])
+    moved["pass"], moved["first_indices"] = position["pass"], position["first_indices"]
+    moved["sampler_states"] = position["sampler_states_at_start"]  # they start the pass again, in the same order
+    return {**moved, "order": order, "rebatch_point": point}
+
+
 def _first_batch(trainer: Trainer, loader: Any, size: int | None, done: int, ranks: int) -> int:
     """Return the index from which the rest of a pass reaches the loader's length, where Lightning ends the epoch."""
     batches: BatchSampler = loader.batch_sampler
@@ -134,20 +139,6 @@ def _first_batch(trainer: Trainer, loader: Any, size: int | None, done: int, ran
     share = share_of_rest(size - done, batches, ranks)
     left = share // batches.batch_size if batches.drop_last else math.ceil(share / batches.batch_size)
     return max(0, len(loader) - left)
-
-
-def _with_rebatch_point(position: Position, point: RebatchPoint, order: Order | None) -> Position:
-    moved = new_position(point["batch"], position["state"])
-    # The samplers start the pass again, and so give the same order.
-    states = position["sampler_states_at_start"]
-    return {
-        **moved,
-        "pass": position["pass"],
-        "order": order,
-        "rebatch_point": point,
-        "first_indices": position["first_indices"],
-        "sampler_states": states,
-    }
 
 
 INDICES = "digest of the training rows' indices"

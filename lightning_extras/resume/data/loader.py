@@ -65,13 +65,8 @@ class ResumableLoader:
         self.loader, self._seed, self._context = loader, seed, context
         self._isolated_rng = IsolatedRNG()
         self._samplers = SamplerStates(loader)
-        self._stateful_source = kinds.stateful_source(loader)
-        if (
-            self._stateful_source is not None
-            and self._stateful_source is not loader
-            and not can_be_stored(self._stateful_source)
-        ):
-            self._stateful_source = None
+        source = kinds.stateful_source(loader)
+        self._stateful_source: Any = source if source is None or source is loader or can_be_stored(source) else None
         plain = kinds.is_plain(loader)
         self._indexed = plain and not kinds.is_stream(loader)
         self._sampler, self._iterated = _PreparedSampler(), loader
@@ -262,9 +257,7 @@ class ResumableLoader:
             batches = seeding.draw_indices(sampler, key)
         for indices in batches:
             if current["draws"] == 0 and saved["rebatch_point"] is None and isinstance(indices, list):
-                current["first_indices"] = [
-                    int(index) for index in indices[:_FIRST_INDICES] if isinstance(index, Integral)
-                ]
+                current["first_indices"] = [int(one) for one in indices[:_FIRST_INDICES] if isinstance(one, Integral)]
                 check_first_indices(saved, current["first_indices"])
             current["draws"] += 1
             yield indices

@@ -54,9 +54,8 @@ class StateParts(list[StatePart]):
             part.on_save_checkpoint(save.checkpoint)
             if part.key:
                 (own if part.per_rank else shared)[part.key] = part.state_dict(save)
-        return shared | {
-            "ranks": gather_from(trainer, move_data_to_device(own, "cpu") if trainer.world_size > 1 else own)
-        }
+        own = move_data_to_device(own, "cpu") if trainer.world_size > 1 else own
+        return shared | {"ranks": gather_from(trainer, own)}
 
     def load(self, phase: Phase) -> None:
         """Give each part of this phase its saved state."""
