@@ -14,8 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_extras as lx
 from examples.digits import Net
 from lightning_extras.config import registry
+from lightning_extras.resume import parts
 from tests.support import ROOT, make_trainer
 from tests.support.names_page import names_page
+from tests.support.resuming import At, fit
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
@@ -38,6 +40,16 @@ def test_the_code_runs(page, scratch_registry, capsys):
     assert len(namespace) > 2
     printed = capsys.readouterr().out
     assert [block for block in blocks(page, "output") if block not in printed] == [], printed
+
+
+def test_the_contributors_state_part_is_saved_and_restored(monkeypatch, request):
+    exec(*blocks(ROOT / "CONTRIBUTING.md", "python"), namespace := {})
+    monkeypatch.setattr(parts, "PARTS", [*parts.PARTS, namespace["MatmulPrecision"]])
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    fit("run", crash=3, callbacks=lambda: [At(1, lambda: torch.set_float32_matmul_precision("high"))])
+    torch.set_float32_matmul_precision("highest")
+    fit("run", max_steps=4)
+    assert torch.get_float32_matmul_precision() == "high"
 
 
 def train(model, trainer):

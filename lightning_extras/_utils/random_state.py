@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from lightning_extras._utils.nests import to_builtins
+from lightning_extras._utils.nests import map_leaves, to_builtins
 
 
 def derive_seed(*key: object) -> int:
@@ -55,8 +55,14 @@ def capture(device: torch.device, *, torch_only: bool = False) -> dict[str, Any]
     if not torch_only:
         version, words, gauss = random.getstate()
         state["python"] = (version, torch.tensor(words, device="cpu"), gauss)
-        state["numpy"] = to_builtins(np.random.get_state(legacy=False))
+        state["numpy"] = map_leaves(_storable, np.random.get_state(legacy=False))
     return state
+
+
+def _storable(leaf: Any) -> Any:
+    """Return the default generator's 624 words as one tensor, which is copied and loaded far faster than a list."""
+    is_words = isinstance(leaf, np.ndarray) and leaf.dtype == np.uint32
+    return torch.from_numpy(leaf.astype(np.int64)) if is_words else to_builtins(leaf)
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
@@ -67,4 +73,4 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     if "python" in state:
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words.tolist()), gauss))
-        np.random.set_state(state["numpy"])
+        np.random.set_state(to_builtins(state["numpy"]))

@@ -114,7 +114,8 @@ class Buffers:
 
     def snapshot(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return a deep copy in which tied weights stay tied. It overwrites the previous copy."""
-        tensors = list(filter(_is_plain, tensors_in(checkpoint)))
+        found = list(tensors_in(checkpoint))
+        tensors = list(filter(_is_plain, found))
         sources = {_address(tensor): tensor.untyped_storage() for tensor in tensors}
         targets = dict(zip(sources, self._reserve([source.nbytes() for source in sources.values()]), strict=True))
         for address, source in sources.items():
@@ -125,8 +126,7 @@ class Buffers:
             )
             for tensor in tensors
         }
-        shards = filter(is_sharded, tensors_in(checkpoint))
-        copies |= {id(shard): shard.detach().clone() for shard in shards}
+        copies |= {id(shard): shard.detach().clone() for shard in filter(is_sharded, found)}
         return copy.deepcopy(checkpoint, copies)
 
     def snapshot_but_moments(self, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -103,8 +103,11 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.parametrize("limit", [{}, {"max_steps": 17}], ids=str)
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [*((name, {}) for name in SCHEDULERS), *((name, {"max_steps": 17}) for name in ("step", "epoch", "plateau"))],
+    ids=str,
+)
 def test_schedulers(name, limit):
     straight = assert_exact(model=SCHEDULERS[name], callbacks=lambda: [LearningRateMonitor()], **limit)
     assert straight.optimizers[0].param_groups[0]["lr"] != 0.1

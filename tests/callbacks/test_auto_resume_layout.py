@@ -139,8 +139,8 @@ def test_the_samples_come_in_the_undisturbed_order_whatever_the_batches(name):
 def test_random_batch_sizes_leave_each_sample_once_in_each_epoch(seed):
     draw, seen = random.Random(seed), []
     for crash in (draw.randint(1, 4), draw.randint(1, 4), draw.randint(1, 4), 1000):
-        seen += leg(partial(LOADERS["shuffled"], draw.randint(3, 20)), crash, max_epochs=2)[0]
-    assert sorted(seen) == [(epoch, sample) for epoch in range(2) for sample in range(41)]
+        seen += leg(partial(LOADERS["shuffled"], draw.randint(3, 20)), crash, max_epochs=4)[0]
+    assert sorted(seen) == [(epoch, sample) for epoch in range(4) for sample in range(41)]
 
 
 def test_another_accumulation_skips_nothing_with_any_loader():

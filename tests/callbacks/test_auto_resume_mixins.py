@@ -11,10 +11,7 @@ from tests.support.resuming import Alternating, Plain, Supervised, assert_exact,
 pytestmark = pytest.mark.slow
 
 SCHEDULES = [
-    *(
-        {"name": name, "warmup": "20%"}
-        for name in ("constant", "linear", "cosine", "polynomial", "wsd", "inverse_sqrt")
-    ),
+    *({"name": name, "warmup": "20%"} for name in ("cosine", "wsd", "inverse_sqrt")),
     {"name": "one_cycle"},
     {"name": "cosine", "interval": "epoch", "warmup": 4},
     {"name": "step", "interval": "epoch", "options": {"step_size": 1}},

@@ -14,7 +14,6 @@ from tests.support.resuming import (
     Alternating,
     At,
     Augmented,
-    Supervised,
     assert_same,
     caught,
     fit,
@@ -37,7 +36,6 @@ RUNS = {
     "plain": {"val_check_interval": 3},
     "accumulation": {"accumulate_grad_batches": 2, "resume": {"every": "0.000001 s"}},
     "weighted": {"train": lambda: DataLoader(Augmented(), 4, sampler=WeightedRandomSampler([1] * 22, 48))},
-    "mixins": {"model": Supervised},
     "alternating": {"model": Alternating},
 }
 

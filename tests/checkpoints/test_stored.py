@@ -8,6 +8,8 @@ random numbers, since another torch may draw others.
 
 import dataclasses
 import hashlib
+import io
+import pickle
 import shutil
 import warnings
 from collections.abc import Callable
@@ -535,6 +537,22 @@ def test_a_trained_module_used_containers_and_callbacks_that_format_2_pickled_wh
     objects = torch.load(STORED / "format_2_used.pt", weights_only=False)
     expected = torch.load(STORED / "format_2_used.expected.pt")
     torch.testing.assert_close(pickled.results_of_used_objects(objects), expected)
+
+
+def test_built_losses_and_metrics_pickle_through_one_function():
+    objects = torch.load(STORED / "format_2_objects.pt", weights_only=False)
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+            named.add((module, name, isinstance(found, type)))
+            return found
+
+    Recorder(io.BytesIO(pickle.dumps([objects["every_loss"], objects["every_metric"]]))).load()
+    assert ("lightning_extras._migrate.pickles", "new_object", False) in named
+    ours = {name for module, name, is_class in named if is_class and module.startswith("lightning_extras")}
+    assert ours <= {"R2Score", "PSNR", "SSIM"}  # an adapter holds these classes themselves, to build its metric
 
 
 def fit_finished_in_epoch(max_steps):

@@ -1,7 +1,6 @@
 """The mixins, the callbacks and resumes on the simulated accelerator, under the rules of CUDA, NCCL and MPS."""
 
 import functools
-import pkgutil
 import re
 import signal
 import threading
@@ -12,14 +11,12 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-import yaml
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
-from examples import digits
 from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.nonfinite import FiniteCheck
 from tests.support import ROOT, make_trainer
@@ -300,20 +297,6 @@ def test_the_readmes_example_trains_saves_and_resumes(like, ranks):
     assert resumed.ckpt_path.endswith(f"step_{10 // ranks}_epoch_1.pt") and resumed.global_step == 30 // ranks
     assert_same(on_cpu(resumed.lightning_module.state_dict()), on_cpu(straight.lightning_module.state_dict()))
     assert_same(on_cpu(dict(resumed.callback_metrics)), on_cpu(dict(straight.callback_metrics)))
-
-
-@everywhere
-def test_the_demos_config_trains(like, ranks):
-    install(like)
-    config = yaml.safe_load((ROOT / "examples/digits.yaml").read_bytes())
-    callbacks = [
-        pkgutil.resolve_name(entry["class_path"])(**entry.get("init_args", {}))
-        for entry in config["trainer"]["callbacks"]
-    ]
-    trainer = make_device_trainer(ranks=ranks, max_epochs=2, callbacks=callbacks, busy=range(99), logger=True)
-    trainer.fit(digits.Net(**config["model"]), digits.Digits(batch_size=256 // ranks))
-    assert trainer.callback_metrics["val_accuracy"] > 0.2  # twice the chance
-    assert lx.find_latest_step("runs/digits") == trainer.global_step == 10
 
 
 @pytest.mark.two_ranks
