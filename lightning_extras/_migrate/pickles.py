@@ -12,8 +12,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, SupportsIndex
 
-import torch
-
 # Today's module for each one that has moved or lost a name. A `Pickled` class is found wherever it is.
 _MODULES = {
     # Release 0.1.0
@@ -159,12 +157,6 @@ def _metric_tracker(old: dict[str, Any]) -> dict[str, Any]:
     return dict(vars(_classes["MetricTracker"](settings))) | matched
 
 
-def _means(old: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.2.0 kept the latest sums on the CPU as Python's numbers."""
-    numbers = {name: torch.tensor(pair, dtype=torch.float64).unbind() for name, pair in old.get("_numbers", {}).items()}
-    return {"pairs": old.get("pairs", {}) | old.get("_pairs", {}) | numbers}
-
-
 def _optimizer_setup(old: dict[str, Any]) -> dict[str, Any]:
     """In release 0.1.0, patterns alone chose the parameters."""
     if "params" in old:
@@ -177,7 +169,7 @@ def _optimizer_setup(old: dict[str, Any]) -> dict[str, Any]:
 _UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "LossSettings": lambda old: {key: value for key, value in old.items() if key != "_losses"},
     "LossTracker": _loss_tracker,
-    "Means": _means,
+    "Means": lambda old: {"_pairs": old.pop("pairs", {}), "_numbers": {}} | old,
     "MetricTracker": _metric_tracker,
     "OptimizerSetup": _optimizer_setup,
     "ScheduleSetup": lambda old: old if old.pop("sized", True) else old | {"length_option": None},

@@ -1,7 +1,7 @@
 """Running sums, kept on the device in its widest float type and added up over ranks at the end."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,11 @@ def accumulate(pair: Pair | None, total: Tensor, count: Count) -> Pair:
     return pair[0] + total, pair[1] + count
 
 
+def as_number(value: Count) -> float:
+    """Return a number, or the one in a tensor on the CPU. `tolist` reads it directly; `item` calls an operator."""
+    return cast(float, value.tolist()) if isinstance(value, Tensor) else value
+
+
 def merge_sums(ranks: Iterable[Mapping[Any, Pair]]) -> dict[Any, Pair]:
     """Add up sums by name. A rank may lack a name."""
     merged: dict[Any, Pair] = {}
@@ -42,10 +47,24 @@ class Means(Pickled):
     """Running means by name, each kept as a numerator and a denominator."""
 
     def __init__(self, state: Mapping[Any, Pair] | None = None) -> None:
-        self.pairs = dict(state or {})
+        self._pairs = dict(state or {})
+        self._numbers: dict[Any, tuple[float, float]] = {}  # sums on the CPU, which Python adds alike and far faster
+
+    @property
+    def pairs(self) -> dict[Any, Pair]:
+        """The sums as tensors."""
+        for name, numbers in self._numbers.items():
+            total, count = (torch.tensor(number, dtype=torch.float64, device="cpu") for number in numbers)
+            self._pairs[name] = total, count
+        self._numbers = {}
+        return self._pairs
 
     def add(self, name: Hashable, total: Tensor, count: Count) -> None:
-        self.pairs[name] = accumulate(self.pairs.get(name), total.detach(), count)
+        if name not in self._pairs or not total.is_cpu or total.ndim:
+            self.pairs[name] = accumulate(self.pairs.get(name), total.detach(), count)
+            return
+        old_total, old_count = self._numbers.get(name) or map(as_number, self._pairs[name])
+        self._numbers[name] = old_total + as_number(total), old_count + as_number(count)
 
     def compute(self) -> dict[str, Tensor]:
         """Return the means over all ranks."""

@@ -10,13 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_extras._utils.devices import widest_float
-from lightning_extras.outputs.sums import Count
+from lightning_extras.outputs.sums import Count, as_number
 
 
 @dataclass
@@ -162,7 +161,7 @@ class EvenWindow:
     def __init__(self, length: int) -> None:
         self.length = length
         self._counts: dict[int, int] = {}
-        self._values: list[dict[int, Any]] = []
+        self._values: list[dict[int, float]] = []
         self._samples: list[int] = []
 
     @property
@@ -178,7 +177,7 @@ class EvenWindow:
         if self._values and counts != self._counts:
             return False
         self._counts = counts
-        self._values.append({slot: value.tolist() for slot, (value, _) in loss.terms.items()})  # faster than `item`
+        self._values.append({slot: as_number(value) for slot, (value, _) in loss.terms.items()})
         self._samples.append(loss.samples)
         return True
 
