@@ -43,7 +43,7 @@ def gather(value: T, group: Any = None) -> list[T]:
 
 
 def gather_from(trainer: Trainer, value: T) -> list[T]:
-    """Do the same for a Trainer's ranks. A Trainer on one device ignores any process group."""
+    """Return the `value` of each of a Trainer's ranks. A Trainer on one device ignores any process group."""
     return gather(value) if trainer.world_size > 1 else [value]
 
 

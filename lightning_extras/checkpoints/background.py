@@ -130,7 +130,7 @@ class Buffers:
         return copy.deepcopy(checkpoint, copies)
 
     def snapshot_but_moments(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Return such a copy that shares the optimizers' moments with the run, and so is good until its next update."""
+        """Return a snapshot that shares the optimizers' moments with the run, and so holds until the next update."""
         optimizers = checkpoint.get("optimizer_states", [])
         settings = [{key: value for key, value in one.items() if key != "state"} for one in optimizers]
         copied = self.snapshot({**checkpoint, "optimizer_states": settings})
@@ -221,7 +221,7 @@ class SaveQueue:
             work()
 
     def start(self, work: Callable[[], None]) -> None:
-        """Do the same in a thread, also in a queue that works in the foreground."""
+        """Have `work` called in a thread after the earlier saves, even if this queue works in the foreground."""
         watch_forks()
         _finish_saves_at_exit()
         self._job = _Job(work, self._job)

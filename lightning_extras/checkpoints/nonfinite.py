@@ -65,11 +65,11 @@ NonFinite = dict[str, list[str]]  # which of "nan", "inf" and "-inf" a weight ho
 class FiniteCheck:
     """Compares a checkpoint with the module as it is now. Every rank must create it.
 
-    These are no fault: a kind of value that the same weight holds now, `-inf` in a buffer (a mask may be filled at the
+    These are expected: a kind of value that the same weight holds now, `-inf` in a buffer (a mask may be filled at the
     first batch), and infinities in a weight that is added later (a quantization observer starts with them).
 
     Attributes:
-        expected: The values that are no fault, for the weights that hold any.
+        expected: The non-finite values that are no sign of divergence, by the name of their weight.
     """
 
     def __init__(self, trainer: Trainer, expected: NonFinite) -> None:
@@ -83,7 +83,7 @@ class FiniteCheck:
             self.allow(found)
 
     def allow(self, found: Mapping[str, Any]) -> None:
-        """Take these values for no fault, too."""
+        """Add these values to the expected ones."""
         for name, kinds in found.items():
             self.expected[name] = sorted({*self.expected.get(name, ()), *kinds})
 

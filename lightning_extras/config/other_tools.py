@@ -171,7 +171,7 @@ def _from_type(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 @contextmanager
 def explaining_spellings(kind: str, config: Any, config_path: str) -> Iterator[None]:
-    """Add that advice to an error in this block, which has taken `class_name` or `type` for a label."""
+    """If this block fails after taking `class_name` or `type` for a label, add `advice_on_spelling` to its error."""
     try:
         yield
     except ValueError as error:

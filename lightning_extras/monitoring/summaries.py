@@ -130,23 +130,25 @@ def _rows(tensors: Sequence[Tensor], max_samples: int | None, *, finite_only: bo
 
 
 def _count_bins(tensor: Tensor, max_samples: int | None, finite_only: bool) -> tuple[Tensor, Tensor]:
-    """Return the first seven numbers of a tensor's row and the number of its implicit zeros, and a sample's counts."""
+    """Return a tensor's statistics, and how many values of a sample fall into each bin."""
     flat, zeros = _values(tensor)
     pilot = None if zeros else next(_chunks(_sample(flat, _PILOT), finite_only), None)
-    head_of = _head_on_cpu if flat.is_cpu else _head_on_device
-    head, centre, unit = head_of(flat, zeros, None if pilot is None else pilot.median(), finite_only)
+    statistics_of = _statistics_on_cpu if flat.is_cpu else _statistics_on_device
+    statistics, centre, unit = statistics_of(flat, zeros, None if pilot is None else pilot.median(), finite_only)
     counts = None
     for source in (_sample(flat, max_samples), flat):  # the few finite values may all fall outside the sample
         for chunk in _chunks(source, finite_only):
             found = bincount(_keys((chunk - centre).mul_(unit)), 2 * _SIDE)
             counts = found if counts is None else counts.add_(found)
         if counts is not None:
-            return head, counts
-    return head, flat.new_zeros(2 * _SIDE, dtype=torch.int64)
+            return statistics, counts
+    return statistics, flat.new_zeros(2 * _SIDE, dtype=torch.int64)
 
 
-def _head_on_device(flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool) -> tuple[Tensor, Any, Any]:
-    """Return those eight numbers, and the centre and the unit among them."""
+def _statistics_on_device(
+    flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool
+) -> tuple[Tensor, Any, Any]:
+    """Return min, max, sum, sum of squares, centre, unit, count and implicit zeros; then the centre and the unit."""
     blank = flat.new_zeros(4, dtype=widest_float(flat.device))
     (low, high, total, squares), stored = moments_on_device(_chunks(flat, finite_only), blank)
     if zeros:
@@ -157,29 +159,29 @@ def _head_on_device(flat: Tensor, zeros: int, median: Tensor | None, finite_only
     return torch.stack([low, high, total, squares, centre, unit, *sizes]), centre, unit
 
 
-def _head_on_cpu(flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool) -> tuple[Tensor, Any, Any]:
-    """Do the same in Python's numbers. For a small tensor, each call of torch's would cost more than all its values."""
+def _statistics_on_cpu(flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool) -> tuple[Tensor, Any, Any]:
+    """Compute `_statistics_on_device` in Python's numbers, since torch's calls cost more than a small tensor."""
     (low, high, total, squares), stored = moments_on_cpu(_chunks(flat, finite_only))
     if zeros:
         low, high = min(low, 0.0), max(high, 0.0)
     centre = min(max(0.0, low), high) if median is None else median.item()
     unit = _REACH / max(high - centre, centre - low, _REACH / 1e38)
-    head = [low, high, total, squares, centre, unit, stored + zeros, zeros]
-    return torch.tensor(head, dtype=torch.float64, device="cpu"), centre, unit
+    statistics = [low, high, total, squares, centre, unit, stored + zeros, zeros]
+    return torch.tensor(statistics, dtype=torch.float64, device="cpu"), centre, unit
 
 
 def _keys(scaled: Tensor) -> Tensor:
     return scaled.half().view(torch.int16).bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(2 * _SIDE - 1)
 
 
-def _quantiles(heads: Tensor, counts: Tensor) -> Tensor:
+def _quantiles(statistics: Tensor, counts: Tensor) -> Tensor:
     """Make the rows of several tensors from the results of `_count_bins`."""
-    sizes, zeros = heads[:, 6:7], heads[:, 7:]
-    upto = torch.cat([counts[:, _SIDE:].flip(1), counts[:, :_SIDE]], 1).cumsum_(1).to(heads.dtype)
+    sizes, zeros = statistics[:, 6:7], statistics[:, 7:]
+    upto = torch.cat([counts[:, _SIDE:].flip(1), counts[:, :_SIDE]], 1).cumsum_(1).to(statistics.dtype)
     upto.mul_((sizes - zeros) / upto[:, -1:].clamp(min=1))
     upto[:, _SIDE:] += zeros
-    bins = torch.searchsorted(upto, _levels(heads.device, heads.dtype) * sizes).clamp_(1, 2 * _SIDE - 1)
-    return torch.cat([heads[:, :7], bins.to(heads.dtype), upto.gather(1, bins - 1), upto.gather(1, bins)], 1)
+    bins = torch.searchsorted(upto, _levels(statistics.device, statistics.dtype) * sizes).clamp_(1, 2 * _SIDE - 1)
+    return torch.cat([statistics[:, :7], bins.to(statistics.dtype), upto.gather(1, bins - 1), upto.gather(1, bins)], 1)
 
 
 @functools.cache
@@ -200,7 +202,7 @@ _ROW = 512  # a sum of this many squares in float32 is right to 2e-6
 
 
 def moments_on_device(chunks: Iterable[Tensor], zeros: Tensor) -> tuple[tuple[Tensor, ...], int]:
-    """Return the four, in the type of these four `zeros`, and the count. Nothing waits for the device."""
+    """Return min, max, sum and sum of squares in the type of the four `zeros`, and the count, without a wait."""
     rows: list[tuple[Tensor, ...]] = []
     count = 0
     for chunk in chunks:
@@ -214,7 +216,7 @@ def moments_on_device(chunks: Iterable[Tensor], zeros: Tensor) -> tuple[tuple[Te
 
 
 def moments_on_cpu(chunks: Iterable[Tensor]) -> tuple[tuple[float, ...], int]:
-    """Return the four and the count. With a NaN among the values, all four are NaN."""
+    """Return min, max, sum and sum of squares, and the count. With a NaN among the values, all four are NaN."""
     low, high, total, squares, count = math.inf, -math.inf, 0.0, 0.0, 0
     for chunk in chunks:
         least, most = (bound.item() for bound in chunk.aminmax())

@@ -36,7 +36,7 @@ class LayerDecay:
 
     @classmethod
     def read(cls, fields: Mapping[str, Any], config_path: str) -> "LayerDecay | None":
-        """Check these two among a spec's fields, and return None if it has neither."""
+        """Check a spec's `layer_decay` and `layers`, and return None if it has neither."""
         layers = read_patterns(fields["layers"], f"{config_path}.layers") if "layers" in fields else None
         if "layer_decay" not in fields:
             if layers:

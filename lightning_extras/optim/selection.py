@@ -30,7 +30,7 @@ class Selection(Pickled):
 
     @classmethod
     def read(cls, fields: Mapping[str, Any], config_path: str) -> "Selection":
-        """Check these three among a spec's fields."""
+        """Check a spec's `params`, `ndim` and `exclude`."""
         given: dict[str, Any] = {}
         for key in ("params", "exclude"):
             if key in fields:

@@ -116,7 +116,7 @@ class Clipping:
 
     @classmethod
     def read(cls, fields: Mapping[str, Any], config_path: str) -> "Clipping | None":
-        """Check these two among a spec's fields, and return None if it has neither."""
+        """Check a spec's `clip_norm` and `clip_value`, and return None if it has neither."""
         given = [key for key in ("clip_norm", "clip_value") if key in fields]
         if not given:
             return None

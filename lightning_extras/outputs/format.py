@@ -58,7 +58,7 @@ class ClassBatch(NamedTuple):
         return self.counted(self.scores), self.counted(self.targets)
 
     def counted(self, values: Tensor) -> Tensor:
-        """Do the same for any tensor that has a value, or a row, for each position."""
+        """Return a tensor's value, or row, at each position that counts. This waits for the device."""
         if self.mask is None:
             return values.flatten(0, len(self.positions) - 1)
         return values[self.mask.expand(self.positions)]

@@ -47,7 +47,7 @@ def shared(key: tuple[Any, ...], compute: Callable[[], T]) -> T:
 
 
 def shared_view(tensor: Tensor, key: tuple[Any, ...], compute: Callable[[], T]) -> T:
-    """Do the same for a view of `tensor`, unless that has a gradient, which a view from `no_grad` would lose."""
+    """Share a view of `tensor`, unless it needs a gradient, which a view from `no_grad` would lose."""
     return compute() if tensor.requires_grad else shared((tensor, *key), compute)
 
 

@@ -29,7 +29,7 @@ def folder_id(folder: str) -> str:
 
 @dataclass
 class History:
-    """A run, as the job that trains it now knows it.
+    """What this job knows of its run's earlier jobs and files.
 
     Attributes:
         start: What this job goes on from: a checkpoint's fingerprint, or a digest of the config for a new run.

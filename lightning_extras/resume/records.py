@@ -171,7 +171,7 @@ class ModelCheckpointFiles:
                 _adopt(callback, *best)
 
     def _remove_undone(self, callback: ModelCheckpoint) -> tuple[str, float] | None:
-        """Delete those files. If one had replaced the best file, and nothing has beaten that, return it instead."""
+        """Delete the files of repeated steps. If the callback's best file is gone, keep and return the best of them."""
         best, folder = None, str(callback.dirpath)
         with only_warning(f"tidy {folder!r}"):
             names = [name for name in storage.list_names(folder) if name.endswith(callback.FILE_EXTENSION)]

@@ -1,4 +1,4 @@
-"""What the owners of a fit's state know of it, and tell each other."""
+"""The settings and facts of one fit, which its controller and its state parts share."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field

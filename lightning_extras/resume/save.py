@@ -166,7 +166,7 @@ class Saver:
         self._writes_held = False
 
     def mark_saved(self) -> None:
-        """Note that the folder has the run as it stands."""
+        """Note that the current step is saved."""
         self._saved_at = loop.batches_started(self._trainer), self._trainer.current_epoch
 
     @property
@@ -219,7 +219,7 @@ class Saver:
             self._held = [(buffers.snapshot_but_moments(checkpoint), request)]
 
     def start_held(self) -> None:
-        """Begin to write that checkpoint in a thread, if this takes no other rank. A signal handler may call it."""
+        """Begin to write the held checkpoint in a thread, if that needs no other rank. A signal handler may call it."""
         if not self._is_sharded:
             with contextlib.suppress(IndexError):
                 checkpoint, request = self._held.pop()
@@ -228,12 +228,12 @@ class Saver:
                 self._writes_held = True
 
     def finish_held(self) -> None:
-        """Wait for that thread, if there is one, so that training may go on. `has_failed` tells how it went."""
+        """Wait for any write that `start_held` has begun, so that training may go on."""
         if self._writes_held:
             wait_for_saves()
 
     def save_held(self) -> None:
-        """Save that checkpoint, unless that is under way, and wait for it."""
+        """Save the held checkpoint, unless its write has begun already, and wait for it."""
         self.start_held()
         self.wait()
         if self._held:
@@ -242,7 +242,7 @@ class Saver:
             self.wait()
 
     def drop_held(self) -> None:
-        """Forget that checkpoint."""
+        """Forget the held checkpoint."""
         self._held = []
 
     def snapshot_before_end(self, batch: int) -> None:
@@ -255,7 +255,7 @@ class Saver:
         self._before_end = ending.snapshot(checkpoint, has_shards=self._is_sharded) if is_needed else {}
 
     def drop_snapshot(self) -> None:
-        """Drop that state, since a hook has let the run go on."""
+        """Forget the snapshot from before the end, since a hook has let the run go on."""
         self._before_end = None
 
     def save_finished(self, batch: int) -> None:

@@ -84,7 +84,7 @@ class ScheduleDriver:
             self.schedule.count_update()
 
     def after_update(self, metric: Metric = None) -> None:
-        """Do that, and step a per-step scheduler. One that watches a metric waits until it is given one."""
+        """Count an update, and step a per-step scheduler. One that watches a metric steps only if it is given one."""
         self.count_update()
         if not self.on_epoch and (metric is not None or not needs_metric(self.scheduler)):
             self.step_scheduler(metric)

@@ -94,7 +94,7 @@ class ScheduledGroups:
 
     @contextmanager
     def edit(self) -> Iterator[list[Group]]:
-        """Yield these groups with undecayed rates, for a scheduler to change.
+        """Yield the scheduled groups with undecayed rates, for a scheduler to change.
 
         Groups that were added later are hidden meanwhile, since most of torch's schedulers crash on them. Afterwards
         they follow the first group in proportion, but never rise above the rate that they were given.

@@ -317,7 +317,7 @@ class TorchmetricsAdapter(OutputMetric):
     # Results and state
 
     def direction(self) -> bool | None:
-        """Return that of the inner metric or, for a wrapper, of the first one inside it that says."""
+        """Return `higher_is_better` of the inner metric or, for a wrapper, of the first one inside it that has it."""
         directions = (part.higher_is_better for part in self._parts().values())
         return next((direction for direction in directions if direction is not None), None)
 

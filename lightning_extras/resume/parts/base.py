@@ -67,7 +67,7 @@ class StatePart:
         """Called before an epoch's hooks, and before the save between two epochs."""
 
     def after_epoch_start(self) -> None:
-        """Called after those hooks. A resumed epoch skips them."""
+        """Called after the `on_train_epoch_start` hooks, which a resumed epoch skips."""
 
     def on_batch_start(self) -> None:
         """Called before a batch is fetched, and after any save there."""
