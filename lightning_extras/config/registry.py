@@ -15,6 +15,7 @@ from lightning_extras.config.values import choice
 
 Factory = Callable[..., Any]
 KINDS = ("optimizer", "scheduler", "loss", "metric", "initializer", "activation")
+_GROUP = "lightning_extras.{}"  # of a kind's entry points
 
 
 @dataclass
@@ -83,7 +84,7 @@ def lookup(kind: str, name: str, config_path: str) -> tuple[str, Factory]:
     if "." in name:
         found = _imported(kind, name.strip(), config_path)
         return found.__name__, found
-    if key not in table.entries or key in _offered_names(kind):  # one that is taken raises, and is not passed over
+    if key not in table.entries or (kind, key) in _offered_names():  # a taken name raises, and is not passed over
         for point in _entry_points(kind):
             if normalize(point.name) == key:
                 register(kind, point.name, point.load())
@@ -104,12 +105,13 @@ def are_aliases(kind: str, one: str, other: str) -> bool:
 
 
 def _entry_points(kind: str) -> metadata.EntryPoints:
-    return metadata.entry_points(group=f"lightning_extras.{kind}")
+    return metadata.entry_points(group=_GROUP.format(kind))
 
 
-@functools.cache  # reading the metadata of all packages is slow
-def _offered_names(kind: str) -> set[str]:
-    return {normalize(point.name) for point in _entry_points(kind)}
+@functools.cache  # reading the metadata of all packages is slow, so one reading serves all kinds
+def _offered_names() -> set[tuple[str, str]]:
+    points = metadata.entry_points()
+    return {(kind, normalize(one.name)) for kind in KINDS for one in points.select(group=_GROUP.format(kind))}
 
 
 def _imported(kind: str, path: str, config_path: str) -> Any:

@@ -78,7 +78,8 @@ def without_decay(no_decay: NoDecay, own: Names, model: nn.Module | None, config
     items = [no_decay] if isinstance(no_decay, bool) else no_decay
     patterns = [item for item in items if isinstance(item, str)]
     spared: set[Tensor] = set()
-    if is_auto := "auto" in patterns and not any("auto" in aliases for aliases in own.values()):
+    is_auto = "auto" in patterns and not any("auto" in aliases for aliases in own.values())
+    if is_auto:
         if model is None:
             raise ValueError(f"{config_path}: 'auto' asks the modules. Pass the model, or write `no_decay: true`.")
         patterns = [pattern for pattern in patterns if pattern != "auto"]

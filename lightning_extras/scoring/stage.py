@@ -79,10 +79,9 @@ class StageMetrics:
         values: dict[str, Tensor] = {}
         for path in sorted({path for rank in gather(paths) for path in rank}):
             # Only another rank, or the run before a resume, may have had a batch for this module.
-            if path not in self._trackers and isinstance(
-                one := dict(self.root.named_modules()).get(path), ScoredModule
-            ):
-                self.trackers(one)
+            module = None if path in self._trackers else dict(self.root.named_modules()).get(path)
+            if isinstance(module, ScoredModule):
+                self.trackers(module)
             losses, means, metrics = self._trackers.get(path) or self._create(path, ScoredModule())
             parts = [] if for_step else [losses.sums.compute(), means.compute()]
             for computed in (*parts, metrics.compute(for_step=for_step)):
