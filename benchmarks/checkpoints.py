@@ -1,6 +1,7 @@
-"""What checkpoints cost: a save's stall and memory, late saves, exact mode, validations and discovery. It needs Linux.
+"""What checkpoints cost: a save's stall and memory, late saves, exact mode, the scan and more. It needs Linux.
 
-    python benchmarks/checkpoints.py [saves] [growth] [steps] [validations] [discovery] [--rounds 3] [--device cuda]
+    python benchmarks/checkpoints.py [saves] [growth] [steps] [validations] [attributes] [curves] [discovery]
+        [--rounds 3] [--device cuda]
 
 The contenders take turns within each round, on one thread, and each figure is the median over the rounds. Files go to
 the temporary folder, so set TMPDIR to choose the disk. `--device` holds the state that `saves` saves. All of it takes
@@ -33,6 +34,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from training_step import BATCH, Epoch, WithMixins, make_batches
 
 import lightning_extras as lx
+from lightning_extras.resume.parts.attributes import Attributes
+from lightning_extras.resume.save import SaveAttempts, Saver
 
 SAVES = 4
 # The tensors' sizes in MB. They matter to AsyncCheckpointIO: the allocator hands it small blocks again, but new pages
@@ -222,6 +225,91 @@ def validations(rounds):
         print(f"| {title} | {without:.1f} | {ours:.1f} |")
 
 
+class Holding(L.LightningModule):
+    """Holds something that its step doesn't change."""
+
+    def __init__(self, held):
+        super().__init__()
+        self.weight, self.held = torch.nn.Parameter(torch.ones(())), held
+
+    def training_step(self, batch):
+        return self.weight**2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([self.weight], lr=0.1)
+
+
+def gpt2(layers):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(n_layer=layers))
+
+
+def measure_attributes(make):
+    """Return the medians of the scan for changed attributes, of a save's stall, and of a whole save, in ms."""
+    times = {"scan": [], "stall": [], "save": []}
+
+    def timed(name, function):
+        def call(*arguments, **options):
+            start = time.perf_counter()
+            result = function(*arguments, **options)
+            times[name].append(1000 * (time.perf_counter() - start))
+            return result
+
+        return call
+
+    Attributes.state_dict, Saver.save = timed("scan", Attributes.state_dict), timed("stall", Saver.save)
+    SaveAttempts.save = timed("save", SaveAttempts.save)
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"accelerator": "cpu", "max_epochs": 1, "logger": False, **auto_resume(folder)}
+        L.Trainer(**QUIET, **options).fit(Holding(make()), DataLoader(range(7)))
+    scan, stall, write = map(statistics.median, times.values())
+    return scan, stall, stall + write
+
+
+def attributes(rounds, quick):
+    held = {
+        "GPT-2": partial(gpt2, 2 if quick else 12),
+        "An unchanged tensor of 400 MB": partial(torch.ones, 10**8),
+        "An unchanged dict of 50,000 words": partial(dict, [(f"word{index}", index) for index in range(50_000)]),
+    }
+    results = take_turns({name: partial(in_child, measure_attributes, make) for name, make in held.items()}, rounds)
+    print("\n| The module holds | Scan, ms | Of the stall | Of the whole save |\n|---|---|---|---|")
+    for name, own in results.items():
+        scan, stall, save = map(statistics.median, zip(*own, strict=True))
+        print(f"| {name} | {scan:.1f} | {scan / stall:.0%} | {scan / save:.1%} |")
+
+
+class Ranking(lx.SupervisedMixin, L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 3)
+        self.set_optimizer("sgd")
+        self.set_loss("cross_entropy")
+        self.set_metrics("auc")
+
+    def forward(self, x):
+        return self.net(x)
+
+
+def measure_curves(count, every):
+    data = DataLoader(TensorDataset(torch.randn(4 * count, 4), torch.arange(4 * count) % 3), 4)
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"logger": False, "enable_checkpointing": False, "callbacks": [lx.AutoResume(folder, every)]}
+        start = time.perf_counter()
+        L.Trainer(**QUIET, **options, accelerator="cpu", max_epochs=1).fit(Ranking(), data)
+    return time.perf_counter() - start
+
+
+def curves(rounds, count):
+    measure_curves(20, 10)  # pays for lazy imports
+    results = take_turns({size: partial(measure_curves, size, 20) for size in (count, 10 * count)}, rounds)
+    short, long = map(statistics.median, results.values())
+    print(
+        f"\nWith a training auc and a save every 20 steps, {10 * count} steps take {long / short:.1f}x as long as {count}."
+    )
+
+
 def discovery(rounds):
     def timed(work):
         start = time.perf_counter()
@@ -250,6 +338,8 @@ def main():
         "growth": lambda rounds: growth(rounds, 300 if arguments.quick else 3000),
         "steps": steps,
         "validations": validations,
+        "attributes": lambda rounds: attributes(rounds, arguments.quick),
+        "curves": lambda rounds: curves(rounds, 100 if arguments.quick else 400),
         "discovery": discovery,
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

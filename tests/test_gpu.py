@@ -6,7 +6,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_extras as lx
 from lightning_extras.monitoring import summaries
-from tests.support import make_trainer
+from tests.support import make_trainer, resuming
 from tests.support.distributions import TENSORS, check_statistics_and_quantiles
 from tests.support.event_files import histograms
 from tests.support.monitored import marked, plant
@@ -102,3 +102,15 @@ def test_a_metric_is_updated_without_waiting_for_the_device(name):
 def test_a_fault_is_located():
     with pytest.raises(FloatingPointError, match=r"backward pass of 'net\.2'"):
         fit(plant(Configured("adam"), "backward"), marked(2), callbacks=lx.HealthMonitor())
+
+
+def test_a_recurrent_layer_with_dropout_resumes_exactly():
+    class Recurrent(resuming.Plain):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torch.nn.LSTM(4, 4, num_layers=2, dropout=0.5)
+
+        def loss(self, batch):
+            return super().loss((self.rnn(batch[0])[0], batch[1]))
+
+    resuming.assert_exact(model=Recurrent, accelerator="cuda", devices=1)

@@ -1,15 +1,24 @@
 """The private names and patches of Lightning's callbacks and loggers."""
 
 import contextlib
+import dis
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint, SpikeDetection
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    ModelCheckpoint,
+    ModelPruning,
+    SpikeDetection,
+)
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
 
 from lightning_extras._compat.patching import intercept, is_instance_of, require_names
 
@@ -28,6 +37,7 @@ MODEL_CHECKPOINT_NAMES = (
     *_FILE_OPERATIONS,
     "_defer_save_until_validation",
     "_enable_version_counter",
+    "_find_last_checkpoints",
     "_last_checkpoint_saved",
     "_last_global_step_saved",
 )
@@ -36,6 +46,38 @@ MODEL_CHECKPOINT_NAMES = (
 def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
     """Return the trainer's callbacks of one class."""
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(1024)
+def frameworks_attributes(kind: Any) -> frozenset[str]:
+    """Return the attributes of a module, a data module or a callback that torch, Lightning or we set, not the user.
+
+    They are those that the code of such a base class assigns to. The hyperparameters are the user's.
+    """
+    names = set(vars(nn.Module())) - {"training"} if issubclass(kind, nn.Module) else set()
+    for base in kind.__mro__:
+        if base.__module__.startswith(("lightning.", "pytorch_lightning.", "lightning_extras.callbacks.")):
+            names |= _assigned_in(base) | {"log", "log_dict", "_hparams_initial", *STEP_HOOKS}
+    return frozenset(names - {"_hparams"})
+
+
+@functools.cache
+def _assigned_in(kind: type) -> set[str]:
+    members = (getattr(member, "fset", member) for member in vars(kind).values())
+    functions = (getattr(member, "__wrapped__", member) for member in members)
+    steps = (step for one in functions if hasattr(one, "__code__") for step in dis.get_instructions(one))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
+def lottery_tickets(callback: ModelPruning) -> list[tuple[Tensor, Tensor]]:
+    """Return each parameter that the callback prunes, with the first weights that it sets it back to."""
+    require_names("AutoResume beside ModelPruning", "lightning", callback, ["_original_layers", "_parameters_to_prune"])
+    pairs = []
+    for first in (callback._original_layers or {}).values():
+        for index, name in first["names"]:
+            layer = callback._parameters_to_prune[index][0]
+            pairs.append((getattr(layer, f"{name}_orig", getattr(layer, name)), getattr(first["data"], name)))
+    return pairs
 
 
 def check_model_checkpoint(callback: ModelCheckpoint) -> None:
@@ -50,6 +92,13 @@ def around_file_operations(callback: ModelCheckpoint, *arounds: Callable[..., An
         for name, around in zip(_FILE_OPERATIONS, arounds, strict=True):
             patches.enter_context(intercept(callback, name, around))
         yield
+
+
+def last_checkpoints(trainer: Trainer) -> list[str]:
+    """Return the files of `ModelCheckpoint` among which Lightning chooses for `ckpt_path="last"`."""
+    return sorted(
+        path for one in callbacks_of(trainer, ModelCheckpoint) for path in one._find_last_checkpoints(trainer)
+    )
 
 
 def counts_versions(callback: ModelCheckpoint) -> bool:
@@ -123,9 +172,9 @@ class _KeepingWriter(ExperimentWriter):
 
 
 class LoggerWatcher:
-    """A mixin for a callback, which keeps `CSVLogger`s from deleting their files.
+    """A mixin for a callback, which keeps `CSVLogger`s from deleting their files, and calls `_before_loggers_open`.
 
-    They do so ahead of a callback's first hook. Lightning sets the callback's `log` just before that.
+    Loggers open ahead of a callback's first hook. Lightning sets the callback's `log` just before that.
     """
 
     if not TYPE_CHECKING:
@@ -136,6 +185,8 @@ class LoggerWatcher:
             for logger in getattr(trainer, "loggers", ()):
                 if isinstance(logger, CSVLogger):
                     _keep_file(logger)
+            if trainer is not None:
+                self._before_loggers_open(trainer)
 
 
 def _keep_file(logger: CSVLogger) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -38,6 +39,19 @@ def logged_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
         for key, metric in trainer.fit_loop.epoch_loop._results.items()
         if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
     }
+
+
+def merged_sums(first: dict[str, Any], ranks: list[dict[str, dict[str, Tensor]]]) -> dict[str, dict[str, Tensor]]:
+    """Return the `logged_sums` of several ranks, or of none, as one rank's. `first` has rank 0's sums and calls."""
+    merged = {}
+    for key, like in first["sums"].items():
+        reduce = first["calls"].get(key, {}).get("reduce_fx")
+        own = [sums[key] for sums in ranks if key in sums]
+        if reduce in ("min", "max"):
+            merged[key] = {"value": getattr(torch, reduce)(torch.stack([one["value"] for one in own or [like]]))}
+        else:
+            merged[key] = {name: sum((one[name] for one in own), torch.zeros_like(like[name])) for name in like}
+    return merged
 
 
 def logged_sums_continued(trainer: Trainer, sums: dict[str, dict[str, Tensor]]) -> AbstractContextManager[None]:

@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors import checkpoint_connector
+from lightning.pytorch.trainer.states import TrainerFn
 from torchmetrics import SumMetric
 
 from lightning_extras._compat.patching import has_name, intercept, is_instance_of, require_names
@@ -24,9 +26,11 @@ class Point(enum.Enum):
     RESTORE = "_checkpoint_connector._restore_modules_and_callbacks"  # takes the path, which no hook can change
     READ = "_checkpoint_connector.resume_start"  # after it, `pending_checkpoint` holds what nothing has loaded yet
     LOAD_FILE = "strategy.load_checkpoint"
+    LOAD_WEIGHTS = "strategy.load_model_state_dict"  # after the module's `on_load_checkpoint`
+    LOAD_OPTIMIZERS = "strategy.load_optimizer_state_dict"
+    OPTIMIZER_STATE = "strategy.optimizer_state"
     SETUP_OPTIMIZERS = "strategy.setup_optimizers"  # by `on_fit_start`, other callbacks may have changed them
     DUMP = "_checkpoint_connector.dump_checkpoint"  # no callback's hook runs for a checkpoint of only weights
-    SAVE = "save_checkpoint"
 
     # Training. Each of these comes ahead of its hooks, and of the fetch of any batch.
     TRAIN = "fit_loop.run"  # after the load and the sanity check, up to the last `on_train_end`
@@ -46,6 +50,7 @@ class Point(enum.Enum):
     # Loaders
     PROCESS_LOADER = "strategy.process_dataloader"
     SETUP_DATA = "fit_loop.setup_data"
+    SETUP_VAL_DATA = "fit_loop.epoch_loop.val_loop.setup_data"
     LOAD_LOADER_STATES = "fit_loop._load_combined_loader_states"  # just before the loaders' first iteration
 
     # In a resumed epoch only
@@ -74,11 +79,17 @@ TRAINER_NAMES = (
     "_accelerator_connector.use_distributed_sampler",
     "_checkpoint_connector.__class__._hpc_resume_path",  # on the class, since reading it would list a folder
     "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector._parse_ckpt_path",
     "_logger_connector._first_loop_iter",
     "fit_loop.__class__.done",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
     "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop.__class__._should_reload_train_dl",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop.__class__._should_reload_val_dl",
+    "strategy._lightning_optimizers",
+    "strategy._optimizers",
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop._results.log",
     "fit_loop.epoch_loop.batch_progress.current.increment_by",
@@ -268,6 +279,61 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
+def built_loaders(trainer: Trainer, stage: str) -> list[Any]:
+    """Return a fit's loaders for "train" or "val" as a flat list, which is empty until Lightning has built them."""
+    combined = _loop_of(trainer, stage)._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def forget_loaders(trainer: Trainer, stage: str) -> None:
+    """Have Lightning build a stage's loaders anew."""
+    _loop_of(trainer, stage)._combined_loader = None
+
+
+def _loop_of(trainer: Trainer, stage: str) -> Any:
+    return trainer.fit_loop if stage == "train" else trainer.fit_loop.epoch_loop.val_loop
+
+
+def build_val_loaders(trainer: Trainer) -> None:
+    """Have Lightning build the validation loaders, which it does at the start only if that epoch needs them."""
+    if not built_loaders(trainer, "val"):
+        trainer.validating = True
+        trainer.fit_loop.epoch_loop.val_loop.setup_data()
+        trainer.training = True
+
+
+def is_reload_due(trainer: Trainer, stage: str) -> bool:
+    """Return whether Lightning builds a stage's loaders again when it next sets them up."""
+    return bool(getattr(_loop_of(trainer, stage), f"_should_reload_{stage}_dl"))
+
+
+@contextlib.contextmanager
+def in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    """Have `trainer.current_epoch` give this epoch inside the block."""
+    progress: Any = trainer.fit_loop.epoch_progress.current
+    progress.completed, now = epoch, progress.completed
+    try:
+        yield
+    finally:
+        progress.completed = now
+
+
+@contextlib.contextmanager
+def without_optimizers(trainer: Trainer) -> Iterator[None]:
+    """Have a strategy load a checkpoint as it does for a test: without the optimizers' states."""
+    optimizers, stage = trainer.strategy._optimizers, trainer.state.fn
+    trainer.strategy._optimizers, trainer.state.fn = [], TrainerFn.TESTING
+    try:
+        yield
+    finally:
+        trainer.strategy._optimizers, trainer.state.fn = optimizers, stage
+
+
+def lightning_optimizers(trainer: Trainer) -> list[Any]:
+    """Return the wrappers that `self.optimizers()` gives."""
+    return list(trainer.strategy._lightning_optimizers)
+
+
 def adds_distributed_sampler(trainer: Trainer) -> bool:
     """Return the Trainer's `use_distributed_sampler`."""
     return trainer._accelerator_connector.use_distributed_sampler
@@ -338,3 +404,24 @@ def without_callbacks_and_logging(trainer: Any) -> Iterator[None]:
             yield
     finally:
         trainer.callbacks = callbacks
+
+
+@functools.cache
+def offer_last_checkpoint(callback_class: type, find: Callable[[Any, Any], str | None]) -> None:
+    """Have `ckpt_path="last"` outside of `fit` mean `find(callback, trainer)` for a Trainer with such a callback.
+
+    Lightning resolves that name before any hook, so its class is patched. `find` may give None to leave the choice.
+    """
+    connector: Any = getattr(checkpoint_connector, "_CheckpointConnector", None)
+    if not has_name(connector, "_parse_ckpt_path"):  # `check_names` says so
+        return
+    original = connector._parse_ckpt_path
+
+    @functools.wraps(original)
+    def parse(self: Any, state_fn: TrainerFn, ckpt_path: Any, *arguments: Any, **options: Any) -> Any:
+        for callback in self.trainer.callbacks if ckpt_path == "last" and state_fn != TrainerFn.FITTING else ():
+            if isinstance(callback, callback_class):
+                ckpt_path = find(callback, self.trainer) or ckpt_path
+        return original(self, state_fn, ckpt_path, *arguments, **options)
+
+    connector._parse_ckpt_path = parse

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, PearsonCorrCoef
 from torchmetrics.classification import BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix
+from torchmetrics.metric import jit_distributed_available
+from torchmetrics.regression import pearson
+from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_extras._compat.patching import has_name, require_names
 
 R2_STATES = ("total", "residual", "sum_error", "sum_squared_error")
+_PEARSON = ("mean_x", "mean_y", "max_abs_dev_x", "max_abs_dev_y", "var_x", "var_y", "corr_xy", "n_total")
 
 
 def set_states(metric: Metric, states: Mapping[str, Any]) -> None:
@@ -66,6 +70,12 @@ def sync_only_if(metric: Metric, condition: Callable[[], bool]) -> None:
         metric.distributed_available_fn = condition
 
 
+def without_condition(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a metric's attributes as they were before `sync_only_if`."""
+    is_ours = getattr(fields.get("distributed_available_fn"), "__module__", "").startswith("lightning_extras.")
+    return fields | {"distributed_available_fn": jit_distributed_available} if is_ours else fields
+
+
 def is_confusion_matrix(metric: Metric) -> bool:
     """Return whether the metric's `update` only adds to a confusion matrix that `add_to_confusion_matrix` can reach."""
     kinds = (BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix)
@@ -96,3 +106,57 @@ def load_metric_state(metric: Metric, state: dict[str, Any]) -> None:
     for name, value in state.items():
         setattr(metric, name, value)
     metric._update_count, metric._computed = 1, None
+
+
+def compact_state(metric: Metric) -> dict[str, Any]:
+    """Return a copy of a metric's state on the CPU. The batches of a list are joined, or at least share a storage."""
+    require_names(type(metric).__name__, "torchmetrics", metric, ["_reductions"])
+    state = {}
+    for name, value in metric.metric_state.items():
+        if isinstance(value, list) and value and _are_alike(value):
+            joined = torch.cat(value).detach().cpu()
+            is_joined = metric._reductions[name] is dim_zero_cat  # as it is when it is computed or synced
+            state[name] = [joined] if is_joined else list(joined.split([len(part) for part in value]))
+        else:
+            state[name] = list(map(_copy_to_cpu, value)) if isinstance(value, list) else _copy_to_cpu(value)
+    return state
+
+
+def _copy_to_cpu(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _are_alike(parts: list[Any]) -> bool:
+    if not all(isinstance(part, Tensor) and part.ndim for part in parts):
+        return False
+    return len({(part.dtype, part.device, part.shape[1:]) for part in parts}) == 1
+
+
+def share_of_states(metric: Metric, states: list[dict[str, Any]], own: range) -> dict[str, Any]:
+    """Return the state of a rank that takes over those of the `own` ranks among all `states`. It may be none.
+
+    It raises `NotImplementedError` for a metric that can't go on from merged states.
+    """
+    require_names(type(metric).__name__, "torchmetrics", metric, ["_reductions", "_defaults"])
+    shares = [states[rank] for rank in own if states[rank]]
+    if len(shares) == 1:
+        return shares[0]
+    merged: dict[str, Any] = {}
+    if isinstance(metric, PearsonCorrCoef) and shares:
+        require_names("PearsonCorrCoef", "torchmetrics", pearson, ["_final_aggregation"])
+        stacked: Any = (torch.stack([share[name] for share in shares]) for name in _PEARSON)
+        return dict(zip(_PEARSON, pearson._final_aggregation(*stacked), strict=True))
+    reductions: dict[str, Any] = metric._reductions
+    for name, reduce in reductions.items():
+        parts, default = [share[name] for share in shares], metric._defaults[name]
+        like = next(state[name] for state in states if state)
+        if isinstance(default, list):  # an empty tensor tells the other ranks the type
+            empty = [like[0][:0]] if like and reduce is dim_zero_cat and like[0].ndim else []
+            merged[name] = [item for part in parts for item in part] or empty
+        elif not parts:
+            merged[name] = default.to(like).expand_as(like).clone()
+        elif reduce is None:
+            raise NotImplementedError
+        else:
+            merged[name] = torch.cat(parts) if reduce is dim_zero_cat else reduce(torch.stack(parts))
+    return merged

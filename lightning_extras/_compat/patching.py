@@ -46,6 +46,11 @@ class _Interceptor:
         return functools.partial, (_call_original, self._owner, self._name)
 
 
+def is_interceptor(value: object) -> bool:
+    """Return whether `intercept` has set this attribute."""
+    return type(value) is _Interceptor
+
+
 def _call_original(owner: object, name: str, /, *arguments: Any, **keywords: Any) -> Any:
     return getattr(type(owner), name)(owner, *arguments, **keywords)
 

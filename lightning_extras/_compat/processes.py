@@ -40,6 +40,13 @@ def copy_loader(loader: DataLoader[Any], **fields: Any) -> DataLoader[Any]:
     return twin
 
 
+def with_workers(loader: DataLoader[Any], count: int) -> DataLoader[Any]:
+    """Return a copy of a loader with another number of workers."""
+    if count:
+        return copy_loader(loader, num_workers=count, prefetch_factor=loader.prefetch_factor or 2)
+    return copy_loader(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+
+
 def around_worker_start(loader: DataLoader[Any], around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Intercept the call in which a loader draws its base seed and starts its workers."""
     return intercept(loader, "_get_iterator", around)
@@ -114,8 +121,10 @@ def forward_sigterm(callback_class: type) -> None:
     @functools.wraps(original)
     def launch(launcher: Any, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         trainer = options.get("trainer")
-        has_callback = any(isinstance(callback, callback_class) for callback in getattr(trainer, "callbacks", ()))
-        if not has_callback or threading.current_thread() is not threading.main_thread():
+        callbacks: list[Any] = [one for one in getattr(trainer, "callbacks", ()) if isinstance(one, callback_class)]
+        for callback in callbacks if not launcher.is_interactive_compatible else ():
+            callback._before_loggers_open(trainer)  # a `WandbLogger` opens as it is pickled
+        if not callbacks or threading.current_thread() is not threading.main_thread():
             return original(launcher, function, *arguments, **options)
         earlier = signal.getsignal(signal.SIGTERM)
         signal.signal(signal.SIGTERM, functools.partial(_forward, launcher, earlier))

@@ -8,12 +8,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from lightning_extras._compat.patching import require_names
 
 # The attributes under which `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
 # If one is renamed, it shows in parameter names, and a pattern that then matches nothing raises.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+LAYER_NAMES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", *_HOOKS)
+
+
+def members_of(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], list[bool]]:
+    """Return a layer's own parameters, buffers and children, with those that are None, and which buffers persist."""
+    persistent = [name not in layer._non_persistent_buffers_set for name in layer._buffers]
+    return layer._parameters, layer._buffers, layer._modules, persistent
+
+
+def hooks_of(layer: nn.Module) -> tuple[str, ...]:
+    """Return the kind of each of a layer's forward and backward hooks, but for those that prune it."""
+    own = vars(layer)
+    return tuple(kind for kind in _HOOKS for hook in own[kind].values() if not isinstance(hook, BasePruningMethod))
+
+
+def pruned_names(layer: nn.Module) -> list[str]:
+    """Return the names of a layer's own parameters that `torch.nn.utils.prune` masks."""
+    return [hook._tensor_name for hook in layer._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)]
+
+
+def is_made_of_others(tensor: Tensor) -> bool:
+    """Return whether a tensor only wraps others, as torchao's quantized weights do."""
+    return hasattr(tensor, "__tensor_flatten__") or hasattr(tensor, "local_shards")
+
+
+def is_view_of_flat_parameter(value: object) -> bool:
+    """Return whether this is a weight that FSDP has put into a layer for its forward pass."""
+    return isinstance(value, Tensor) and getattr(value._base, "_is_flat_param", False)
 
 
 def replace_reset_parameters(layer: nn.Module, reset: Callable[..., None], *arguments: Any) -> None:

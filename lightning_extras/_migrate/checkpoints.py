@@ -19,6 +19,7 @@ from lightning_extras._utils.messages import is_credential
 from lightning_extras._utils.nests import apply_diff
 from lightning_extras.checkpoints.reading import CONFIG_KEY, STATE_KEY, SUMS_KEY, VERSION
 from lightning_extras.config.descriptions import RunConfig, Section, add_hyperparameter
+from lightning_extras.timing.run_length import pace_of
 
 _FROM_FORMAT_1 = "from_format_1"  # marks a record of the optimizers for `upgrade_optimizers`
 _POSITION: dict[str, Any] = {
@@ -107,22 +108,50 @@ def _from_format_2(checkpoint: dict[str, Any]) -> None:
         built["optimizers"] = [name.replace("MultiOptimizer", "CombinedOptimizer") for name in built["optimizers"]]
     checkpoint[CONFIG_KEY] = {"version": 3, "optimizers": old["optimizers"], "program": json.dumps(program)}
     checkpoint[STATE_KEY] = state
+    _add_pace(checkpoint, pace_of(old["layout"]))
+
+
+def _add_pace(checkpoint: dict[str, Any], pace: tuple[Any, ...] | None) -> None:
+    """The schedules didn't record the steps of an epoch."""
+    for schedule in checkpoint.get("lr_schedulers", []):
+        if "lx_format" in schedule and schedule["position"]:
+            schedule["position"]["pace"] = pace
+    for optimizer in checkpoint.get("optimizer_states", []):
+        for group in optimizer.get("param_groups", []):
+            if "lx_position" in group:
+                group["lx_pace"] = pace, ()
 
 
 def _state_by_parts(old: dict[str, Any]) -> dict[str, Any]:
-    kept = ("folder", "batch", "finished", "stopped", "final_weights", "objectives", "frozen", "nonfinite", "gradients")
+    kept = ("folder", "batch", "finished", "stopped", "final_weights", "frozen", "nonfinite", "gradients")
     state: dict[str, Any] = {key: old.get(key) for key in kept}
     state.update(version=3, validation=None, before_end=[], model_checkpoints={}, ranks=[])
     state["loop"] = {key: old[key] for key in ("last_reload", "validation_log_steps")}
     for rank in old["ranks"]:
         new = {key: rank.get(key) for key in ("random", "callback_metrics", "metrics", "spike_windows")}
-        new.update(attributes=rank.get("flags"), logged={"sums": rank["logged_sums"], "calls": {}})
+        new["logged"] = {"sums": rank["logged_sums"], "calls": {}}
         positions = rank["loaders"] and [
             {_POSITION_KEYS.get(key, key): value for key, value in position.items()} for position in rank["loaders"]
         ]
         new["data"] = {"seed": rank["seed"], "positions": positions, "layout": old["layout"], "dataset_lengths": None}
         state["ranks"].append(new)
+    if old["ranks"][0].get("flags") is not None:
+        first, *others = (_slots_of(rank["flags"]) for rank in old["ranks"])
+        lost = ["the loss or the metrics that a hook had set"] if old.get("objectives") else []
+        state["attributes"] = {"values": first, "lost": lost, "misfits": [], "other_ranks": others}
     return state
+
+
+def _slots_of(flags: dict[tuple[str, str], Any]) -> dict[tuple[str, ...], dict[str, Any]]:
+    """Format 2 saved plain attributes by their name and the path of their layer, parameter, sampler or dataset."""
+    values: dict[tuple[str, ...], dict[str, Any]] = {}
+    for (owner, name), value in flags.items():
+        if name == "requires_grad":
+            owner, _, param = owner.rpartition(".")
+            name = f"{param}.requires_grad"
+        path = (owner,) if owner.startswith("<") else ("module", *filter(None, owner.split(".")))
+        values.setdefault(path, {})[name] = value
+    return values
 
 
 def _sections_of(recipe: Section) -> RunConfig:

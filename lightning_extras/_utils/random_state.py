@@ -1,4 +1,4 @@
-"""Save, restore and seed the global random generators of Python, NumPy and torch."""
+"""Save, restore and seed the random generators of Python, NumPy and torch: the global ones, and the user's own."""
 
 import hashlib
 import random
@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from lightning_extras._utils.nests import map_leaves, to_builtins
+from lightning_extras._utils.arrays import pack, unpack
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def derive_seed(*key: object) -> int:
@@ -55,14 +57,8 @@ def capture(device: torch.device, *, torch_only: bool = False) -> dict[str, Any]
     if not torch_only:
         version, words, gauss = random.getstate()
         state["python"] = (version, torch.tensor(words, device="cpu"), gauss)
-        state["numpy"] = map_leaves(_storable, np.random.get_state(legacy=False))
+        state["numpy"] = pack(np.random.get_state(legacy=False))
     return state
-
-
-def _storable(leaf: Any) -> Any:
-    """Return the default generator's 624 words as one tensor, which is copied and loaded far faster than a list."""
-    is_words = isinstance(leaf, np.ndarray) and leaf.dtype == np.uint32
-    return torch.from_numpy(leaf.astype(np.int64)) if is_words else to_builtins(leaf)
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
@@ -73,4 +69,64 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     if "python" in state:
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words.tolist()), gauss))
-        np.random.set_state(to_builtins(state["numpy"]))
+        np.random.set_state(unpack(state["numpy"]))
+
+
+def generator_state(generator: Any) -> dict[str, Any]:
+    """Return the kind and the state of one of the `GENERATORS`, as tensors and builtins."""
+    if isinstance(generator, torch.Generator):
+        return {"kind": "torch", "state": generator.get_state(), "is_cpu": generator.device.type == "cpu"}
+    if isinstance(generator, random.Random):
+        return {"kind": "python", "state": generator.getstate()}
+    if isinstance(generator, np.random.RandomState):
+        return {"kind": "RandomState", "state": pack(generator.get_state(legacy=False))}
+    return {"kind": "numpy", "state": pack(generator.bit_generator.state)}
+
+
+def set_generator_state(generator: Any, saved: dict[str, Any]) -> None:
+    """Put back what `generator_state` returned."""
+    if isinstance(generator, torch.Generator):
+        generator.set_state(saved["state"].cpu())
+    elif isinstance(generator, random.Random):
+        generator.setstate(saved["state"])
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(unpack(saved["state"]))
+    else:
+        generator.bit_generator.state = unpack(saved["state"])
+
+
+def new_generator(saved: dict[str, Any], device: torch.device) -> Any:
+    """Return a generator with that state. One of torch's that was not on the CPU goes on `device`.
+
+    >>> new_generator(generator_state(random.Random(1)), torch.device("cpu")).random() == random.Random(1).random()
+    True
+    """
+    generator: Any
+    if saved["kind"] == "torch":
+        generator = torch.Generator("cpu" if saved["is_cpu"] else device)
+    elif saved["kind"] == "python":
+        generator = random.Random()
+    else:
+        bits = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}[
+            saved["state"]["bit_generator"]
+        ]
+        generator = (np.random.Generator if saved["kind"] == "numpy" else np.random.RandomState)(bits())
+    set_generator_state(generator, saved)
+    return generator
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Give one of the `GENERATORS` the state of this seed."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed % 2**63)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+def draw_seed(generator: Any) -> float:
+    """Return a number from one of the `GENERATORS`."""
+    if isinstance(generator, torch.Generator):
+        return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    return float(generator.random())

@@ -47,6 +47,11 @@ def gather_from(trainer: Trainer, value: T) -> list[T]:
     return gather(value) if trainer.world_size > 1 else [value]
 
 
+def ranks_taken_over(trainer: Trainer, saved: int) -> range:
+    """Return those of the `saved` ranks whose sums this rank goes on with, so that each is counted once."""
+    return range(trainer.global_rank, saved, trainer.world_size)
+
+
 def run_on_rank_zero(strategy: Strategy, work: Callable[[], T]) -> T:
     """Call `work` on rank 0, and return its result on every rank. If it fails, every rank raises."""
     outcome: Any = None

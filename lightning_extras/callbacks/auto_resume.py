@@ -12,12 +12,13 @@ from lightning_extras._compat import loop, processes
 from lightning_extras._compat.callbacks import STEP_HOOKS, LoggerWatcher, callbacks_of, is_tuning, without_idle_hooks
 from lightning_extras._compat.loop import Point
 from lightning_extras._migrate.pickles import Pickled
-from lightning_extras._utils.messages import redact_error, redacting_log
+from lightning_extras._utils.messages import redact_error, redacting_errors, redacting_log
 from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.config.values import choice, flag, folder, integer
 from lightning_extras.resume.controller import ResumeController
+from lightning_extras.resume.folder import last_of_run
 from lightning_extras.resume.load import load_for_evaluation
-from lightning_extras.resume.records import continue_logs_in_evaluation
+from lightning_extras.resume.records import continue_logs_in_evaluation, open_trackers
 from lightning_extras.resume.run import ResumeSettings
 from lightning_extras.timing.durations import TIMED, Duration, parse_duration
 
@@ -79,7 +80,15 @@ class AutoResume(Pickled, LoggerWatcher, Callback):
         self.save_frozen = flag(save_frozen, "AutoResume: save_frozen")
         self.check_finite = flag(check_finite, "AutoResume: check_finite")
         self._rate_was_tuned = False
+        self._patch_lightning()
+
+    @staticmethod
+    def _patch_lightning() -> None:
         processes.forward_sigterm(AutoResume)
+        loop.offer_last_checkpoint(AutoResume, _last_checkpoint)
+
+    def _before_loggers_open(self, trainer: Trainer) -> None:
+        open_trackers(trainer, absolute(self.dirpath))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Enable saving and resuming for `fit`, but not for the Tuner. In other stages, only complete a `ckpt_path`."""
@@ -147,3 +156,12 @@ class AutoResume(Pickled, LoggerWatcher, Callback):
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if value is not None or name not in STEP_HOOKS}
         return {**own, "_controller": None, "_patches": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._patch_lightning()  # in a spawned rank too
+
+
+def _last_checkpoint(callback: AutoResume, trainer: Trainer) -> str | None:
+    with redacting_errors():
+        return last_of_run(trainer, absolute(callback.dirpath))

@@ -1,6 +1,7 @@
 """The `HealthMonitor` callback."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -53,9 +54,23 @@ class HealthMonitor(Callback):
         self._weights_before: dict[Tensor, Tensor] = {}
         self._without_gradient: list[Tensor] = []
         self._first_step = 0
-        self._skips: dict[int, int] = {}
+        self._skips: dict[str, int] = {}  # in a row, by the name of an optimizer's first parameter
+
+    _loaded: Mapping[str, Any] = {}  # a checkpoint's state, until training starts
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__qualname__}({self.every!r}, {self.on_nonfinite!r})"
+
+    def state_dict(self) -> dict[str, Any]:
+        skips = {name: count for name, count in self._skips.items() if count}
+        return {**self._loaded, **self._probe.state_dict(self._names), **({"skips": skips} if skips else {})}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._loaded = {}
         if stage == "fit":
             check_trainer(trainer, "HealthMonitor")
 
@@ -67,6 +82,8 @@ class HealthMonitor(Callback):
         if (sharded := any(map(is_sharded, self._names))) or trainer.is_global_zero:
             self._trigger = Trigger(self._every, trainer, "HealthMonitor: every", on_all_ranks=sharded)
             self._without_gradient = [param for param in self._names if param.requires_grad]
+            self._probe.load_state_dict(self._loaded, self._names)
+        self._skips, self._loaded = dict(self._loaded.get("skips", {})), {}
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert self._check is not None
@@ -84,7 +101,8 @@ class HealthMonitor(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         assert self._check is not None
         self._request_if_due(trainer)
-        key = id(optimizer.param_groups[0])  # this differs for each phase of alternating optimizers too
+        first = next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
+        key = self._names.get(first, "")  # type: ignore[arg-type]  # it differs for each phase of alternating optimizers
         if (place := self._check.check(trainer, optimizer)) is not None:
             self._skips[key] = self._skips.get(key, 0) + 1
             self._report(trainer, place, self._skips[key])

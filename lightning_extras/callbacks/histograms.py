@@ -64,7 +64,20 @@ class Histograms(Callback):
         self._weights_due = False
         self._warned: set[str] = set()
 
+    _loaded: Mapping[str, Any] = {}  # a checkpoint's state, until training starts
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__qualname__}({self.every!r}, {self.params!r}, {self.weights!r}, {self.gradients!r})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._loaded, **self._probe.state_dict(self._tags)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._loaded = {}
         if stage != "fit" or getattr(trainer, "fast_dev_run", False):
             return
         check_trainer(trainer, "Histograms")
@@ -79,6 +92,8 @@ class Histograms(Callback):
         self._tags.update(tags_of(pl_module, self.params, "Histograms: params").items())
         if (sharded := any(map(is_sharded, self._tags))) or trainer.is_global_zero:
             self._trigger = Trigger(self._every, trainer, "Histograms: every", on_all_ranks=sharded)
+            self._probe.load_state_dict(self._loaded, self._tags)
+        self._loaded = {}
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:

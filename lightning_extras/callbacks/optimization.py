@@ -7,22 +7,29 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_extras._compat import loop
 from lightning_extras._compat.callbacks import HiddenCallback, callbacks_of, is_sweeping, lr_finder_of, suggested_rate
 from lightning_extras._compat.loop import Point
 from lightning_extras._compat.patching import is_instance_of
+from lightning_extras._utils.ranks import is_sharded, local_shard
 from lightning_extras.callbacks.scoring import ScoringCallback
+from lightning_extras.checkpoints.nonfinite import WEIGHTS
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.inspection import averaging_optimizers, parameters_of
 from lightning_extras.optim.selection import name_some
+from lightning_extras.optim.to_lightning import SchedulerView
 from lightning_extras.schedules.driver import ScheduleDriver
 from lightning_extras.schedules.group_values import Group, rates, set_values
+from lightning_extras.schedules.rates import Schedule
 from lightning_extras.timing.run_length import RunLength, UpdateBudget
+
+_TRAINING_POINT = "lx_training_point"  # in a saved optimizer's state of each parameter
 
 
 class OptimizationCallback(HiddenCallback):
@@ -36,6 +43,7 @@ class OptimizationCallback(HiddenCallback):
         self._phases: Phases | None = None
         self._left_out: list[nn.Parameter] = []  # the parameters that no optimizer has
         self._has_schedulers = False
+        self._pace: tuple[Any, ...] | None = None  # of the run that the schedules are fitted to
         self._is_validation_due = True  # False if it runs only because the Trainer is about to stop
         self._sweep: RateSweep | None = None  # until the result of `lr_find` has been taken
         self._averaging: list[Any] = []  # the optimizers with `train()` and `eval()`
@@ -66,15 +74,20 @@ class OptimizationCallback(HiddenCallback):
         self._take_suggested_rate()
         self._is_training = False
         if self._averaging:
-            self._patches.enter_context(loop.around(trainer, Point.SAVE, partial(self._save_average, pl_module)))
+            self._patches.enter_context(loop.around(trainer, Point.DUMP, partial(self._dump_average, pl_module)))
+            self._resume_at_training_point(pl_module)
         left_out = self._without_optimizer(self._left_out)
         if trainer.global_step:  # a resumed `BaseFinetuning` puts its groups back, but leaves them frozen
             for param in set(self._left_out) - set(left_out):
                 param.requires_grad_(True)
         self._left_out = left_out
         self.on_before_optimizer_step = self._check_left_out if left_out else None
-        if trainer.lr_scheduler_configs or not self._has_schedulers:  # else a callback has taken the rates over
-            self._start_schedules(trainer)
+        self._pace = None
+        self._fit_schedules(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if RunLength.of(trainer).pace != self._pace:  # as when reloaded loaders grow
+            self._fit_schedules(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._switch(pl_module, training=False)  # until the next batch, so that a best file has the scored weights
@@ -107,8 +120,11 @@ class OptimizationCallback(HiddenCallback):
             self._scale_rates(self._sweep.apply_suggestion())
             self._sweep = None
 
-    def _start_schedules(self, trainer: Trainer) -> None:
+    def _fit_schedules(self, trainer: Trainer) -> None:
+        if self._has_schedulers and not any(map(self._is_ours, trainer.lr_scheduler_configs)):
+            return  # a callback has taken the rates over
         run, is_manual = RunLength.of(trainer), not trainer.lightning_module.automatic_optimization
+        is_started, self._pace = self._pace is not None, run.pace
         if is_manual and len(self._drivers) > 1 and math.isfinite(run.max_steps):
             run = replace(run, max_steps=math.inf, max_epochs=math.inf)  # `max_steps` counts all optimizers together
         for label, driver in self._drivers.items():
@@ -123,7 +139,14 @@ class OptimizationCallback(HiddenCallback):
                         )
             updates_per_step = self._phases.updates_per_step(label) if self._phases else (1,)
             budget = UpdateBudget(run, updates_per_step, (trainer.global_step, trainer.current_epoch))
-            driver.start(None if trainer.fast_dev_run else budget)  # type: ignore[attr-defined]
+            if is_started:
+                driver.refit(budget)
+            else:
+                driver.start(None if trainer.fast_dev_run else budget)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def _is_ours(config: Any) -> bool:
+        return isinstance(config.scheduler, SchedulerView | Schedule)
 
     # Parameters that are unfrozen in mid-run
 
@@ -146,14 +169,45 @@ class OptimizationCallback(HiddenCallback):
     def _switch_to_training(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._switch(pl_module, training=True)
 
-    def _save_average(self, module: nn.Module, save: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        was_training = self._is_training
+    def _dump_average(self, module: nn.Module, dump: Callable[..., Any], weights_only: bool | None = None) -> Any:
+        """Build a checkpoint with the average as its weights. Training goes on as if it had not."""
+        if not self._is_training:
+            return dump(weights_only=weights_only)
+        owners = {param: optimizer for optimizer in self._averaging for param in parameters_of(optimizer)}
+        states = {param: optimizer.state[param] for param, optimizer in owners.items() if optimizer.state.get(param)}
+        points = {param: _copy(param) for param in states}
         self._switch(module, training=False)
         try:
-            save(*arguments, **keywords)
+            for param, state in states.items():
+                owners[param].state[param] = {**state, _TRAINING_POINT: points[param]}
+            checkpoint = dump(weights_only=weights_only)
+            moved = {local_shard(param).data_ptr() for param in states}
+            for weights in (checkpoint[key] for key in WEIGHTS if key in checkpoint):
+                copies: dict[int, Tensor] = {}  # so that tied weights stay one
+                for name, weight in weights.items():
+                    if (address := _address(weight)) in moved:
+                        weights[name] = copies[address] = copies[address] if address in copies else _copy(weight)
+            return checkpoint
         finally:
-            if was_training:  # the save may come in the middle of a step
-                self._switch(module, training=True)
+            for param, state in states.items():
+                owners[param].state[param] = state
+            self._train_from(module, points)
+
+    def _resume_at_training_point(self, module: nn.Module) -> None:
+        states = {
+            param: optimizer.state.get(param) or {}
+            for optimizer in self._averaging
+            for param in parameters_of(optimizer)
+        }
+        if points := {param: state.pop(_TRAINING_POINT) for param, state in states.items() if _TRAINING_POINT in state}:
+            self._train_from(module, points)
+
+    def _train_from(self, module: nn.Module, points: Mapping[Tensor, Tensor]) -> None:
+        """`train()` alone leads back to the training point only to within rounding."""
+        self._switch(module, training=True)
+        with torch.no_grad():
+            for param, point in points.items():
+                param.copy_(point)
 
     def _switch(self, module: nn.Module, *, training: bool) -> None:
         if not self._averaging or (training and self._is_training):
@@ -167,6 +221,15 @@ class OptimizationCallback(HiddenCallback):
                 optimizer.train()
             else:
                 optimizer.eval()
+
+
+def _copy(weight: Tensor) -> Tensor:
+    return weight.detach().clone() if is_sharded(weight) else weight.detach().to("cpu", copy=True)
+
+
+def _address(weight: Any) -> int:
+    is_dense = isinstance(weight, Tensor) and not hasattr(weight, "local_shards") and not weight.is_sparse
+    return local_shard(weight).data_ptr() if is_dense else -1
 
 
 class RateSweep:

@@ -20,13 +20,15 @@ from lightning_extras.callbacks.auto_resume import AutoResume
 from lightning_extras.config.descriptions import describe_all, tensor_digest
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import checked_list, integer
-from lightning_extras.resume.parts.attributes import layer_flags
+from lightning_extras.resume.attributes.comparison import Unshown, describe_attributes
+from lightning_extras.resume.attributes.roots import Roots
 
 
 def check_resume(fit: Callable[[list[Callback]], object], steps: int | Iterable[int] | None = None) -> None:
     """Raise `AssertionError` unless a run that is interrupted and run again goes on exactly as an undisturbed one.
 
-    The message names the first step that differs, and what does: the batch, a rate, a flag, a buffer or a weight.
+    The message names the first step that differs, and what does: the batch, a rate, a buffer, a weight, or an
+    attribute, also one that can't be stored. Attributes that differ in undisturbed runs, as times do, are left out.
     Each run has a temporary working folder, so give paths to data in full.
 
     Args:
@@ -66,7 +68,9 @@ def check_resume(fit: Callable[[list[Callback]], object], steps: int | Iterable[
         raise ValueError(
             f"check_resume: steps: {max(given)} is past the run's {undisturbed.steps}. Give an earlier one."
         )
-    _require_same(_run(fit, None), undisturbed, "Two undisturbed runs differ already", " Seed everything in `fit`.")
+    again = _run(fit, None)
+    undisturbed.ignore_attributes_that_differ(again)
+    _require_same(again, undisturbed, "Two undisturbed runs differ already", " Seed everything in `fit`.")
     for step in given or _default_steps(undisturbed):
         _require_same(_run(fit, step), undisturbed, f"After a resume from step {step}, the run differs", "")
 
@@ -126,15 +130,12 @@ def _run(fit: Callable[[list[Callback]], object], interrupt_after: int | None) -
 
 
 Values = dict[str, Any]  # by the words that a message calls them, in the order in which one causes the next
+_ATTRIBUTE = "the attribute"
 
 
-class _Digest(str):
-    """Stands for values that are too many to show."""
-
-
-def _digest(tensor: Tensor) -> _Digest:
+def _digest(tensor: Tensor) -> Unshown:
     local = local_shard(tensor)
-    return _Digest(f"{local.dtype} {tensor_digest(local.to_dense())[:16]}")
+    return Unshown(f"{local.dtype} {tensor_digest(local.to_dense())[:16]}")
 
 
 def _describe_leaf(leaf: Any) -> Any:
@@ -145,8 +146,8 @@ def _describe_leaf(leaf: Any) -> Any:
     return map_leaves(_describe_leaf, list(leaf)) if isinstance(leaf, tuple) else describe_all({"": leaf})
 
 
-def _digest_batch(batch: Any) -> _Digest:
-    return _Digest(hash(repr(map_leaves(_describe_leaf, batch))))
+def _digest_batch(batch: Any) -> Unshown:
+    return Unshown(hash(repr(map_leaves(_describe_leaf, batch))))
 
 
 def _group_values(trainer: Trainer) -> Iterator[tuple[str, Any]]:
@@ -165,6 +166,10 @@ def _tensors(trainer: Trainer) -> Values:
     return values | {f"the weight {name!r}": _digest(param) for name, param in module.named_parameters()}
 
 
+def _attributes(trainer: Trainer) -> Values:
+    return {f"{_ATTRIBUTE} {name!r}": value for name, value in describe_attributes(Roots(trainer)).items()}
+
+
 class Trace:
     """The values of a run at each batch, and at its end.
 
@@ -173,6 +178,7 @@ class Trace:
         steps: The steps of the whole run.
         values: The values before and after each batch, with the words for its place in the run.
         final: The values at the run's end.
+        ignored: The names of the values that no comparison with this run looks at.
     """
 
     def __init__(self) -> None:
@@ -180,6 +186,7 @@ class Trace:
         self.steps = 0
         self.values: list[tuple[str, Values]] = []
         self.final: Values = {}
+        self.ignored: set[str] = set()
         self._place = ""
 
     def before_batch(self, trainer: Trainer, batch: Any, index: int) -> None:
@@ -188,8 +195,7 @@ class Trace:
         self.batches[epoch, index] = step
         values: Values = {"the position (epoch, batch)": (epoch, index), "the batch": _digest_batch(batch)}
         values |= dict(_group_values(trainer))
-        for (path, name), value in layer_flags(trainer.lightning_module).items():
-            values[f"the flag {f'{path}.{name}'.lstrip('.')!r}"] = value
+        values |= _attributes(trainer)
         self._place = f"at step {step + 1} (epoch {epoch}, batch {index})"
         self.values.append((self._place, values | _tensors(trainer)))
 
@@ -200,7 +206,14 @@ class Trace:
     def after_fit(self, trainer: Trainer) -> None:
         """Note the final state. That of a rerun replaces that of the finished run."""
         self.steps = trainer.global_step
-        self.final = {"the number of steps": self.steps} | _tensors(trainer)
+        self.final = {"the number of steps": self.steps} | _tensors(trainer) | _attributes(trainer)
+
+    def ignore_attributes_that_differ(self, other: Trace) -> None:
+        """Leave out of all comparisons those that depend on more than the seed."""
+        pairs = [(mine, theirs) for (_, mine), (_, theirs) in zip(self.values, other.values, strict=False)]
+        for mine, theirs in [*pairs, (self.final, other.final)]:
+            names = [name for name in mine | theirs if name.startswith(_ATTRIBUTE)]
+            self.ignored.update(name for name in names if mine.get(name) != theirs.get(name))
 
     def first_difference(self, expected: Trace) -> tuple[int, str] | None:
         """Return the first difference from another run: its index in `values`, and in words."""
@@ -210,8 +223,8 @@ class Trace:
         pairs.append(("at its end", self.final, expected.final))
         for count, (place, actual, wanted) in enumerate(pairs):
             for name in wanted | actual:
-                if (value := actual.get(name)) != (other := wanted.get(name)):
-                    is_digest = isinstance(value, _Digest) and isinstance(other, _Digest)
+                if (value := actual.get(name)) != (other := wanted.get(name)) and name not in expected.ignored:
+                    is_digest = isinstance(value, Unshown) or isinstance(other, Unshown)
                     return count, f"{place}: {name} " + (
                         "has other values" if is_digest else f"is {value}, not {other}"
                     )

@@ -12,7 +12,7 @@ from lightning_extras._compat import logged_values, loop
 from lightning_extras._compat.callbacks import HiddenCallback
 from lightning_extras._migrate.checkpoints import upgrade
 from lightning_extras._utils.messages import warn
-from lightning_extras._utils.ranks import gather_from, without_collectives
+from lightning_extras._utils.ranks import gather_from, ranks_taken_over, without_collectives
 from lightning_extras.checkpoints.reading import SUMS_KEY, VERSION
 from lightning_extras.optim.inspection import children_of, needs_closure
 from lightning_extras.scoring.settings import ScoredModule, metrics_of
@@ -107,15 +107,18 @@ class ScoringCallback(HiddenCallback):
                 run.repeats = StageMetrics(pl_module, "train")
                 run.repeats.updates = run.training.updates
         restored, run.restored = run.restored, None
-        if restored is not None and len(restored["ranks"]) == trainer.world_size:
-            run.epoch = restored["epoch"]
-            run.training.load_state_dict(restored["ranks"][trainer.global_rank])
-            if "recent" in restored:
-                recent.load_state_dict(restored["recent"][trainer.global_rank])
-        elif restored is not None and restored["epoch"] is not None and trainer.is_global_zero:
+        if restored is None:
+            return
+        run.epoch, rank, count = restored["epoch"], trainer.global_rank, len(restored["ranks"])
+        for key, stage in (("ranks", run.training), ("recent", recent)):
+            if key in restored and count == trainer.world_size:
+                stage.load_state_dict(restored[key][rank])
+            elif key in restored:
+                stage.load_share(restored[key], ranks_taken_over(trainer, count))
+        if restored.get("is_partial") and run.epoch is not None and trainer.is_global_zero:
             warn(
-                f"The checkpoint lacks the running sums of {trainer.world_size} ranks, so the training values of the "
-                "resumed epoch cover only the batches that remain."
+                "The checkpoint was saved by one rank alone, so the training values of the resumed epoch lack the "
+                "batches that the other ranks had done."
             )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -239,6 +242,8 @@ class ScoringCallback(HiddenCallback):
         elif (recent := run.recent_metrics()) is not None or run.epoch is not None:
             stages = {"ranks": run.training} if recent is None else {"ranks": run.training, "recent": recent}
             checkpoint[SUMS_KEY] = {"format": VERSION, "epoch": run.epoch}
+            if run.saves_alone and trainer.world_size > 1:
+                checkpoint[SUMS_KEY]["is_partial"] = True
             for key, stage in stages.items():
                 state = stage.state_dict()
                 checkpoint[SUMS_KEY][key] = [state] if run.saves_alone else gather_from(trainer, state)

@@ -26,6 +26,8 @@ def named_tensors(nest: Any, path: str) -> Iterator[tuple[str, Tensor]]:
 
 def is_built(value: Any) -> bool:
     """Return whether this is a tensor with values."""
+    if hasattr(value, "local_shards"):  # FSDP's kind of shard, which can't count its values
+        return True
     return isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value) and value.numel() > 0
 
 

@@ -1,7 +1,7 @@
 """Compute a batch's total loss over all outputs and extra terms, and keep the epoch's sums."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +95,16 @@ class LossSums:
         self.current, self.samples = Means(state["sums"]), state["samples"]
         self.factors = state["factors"] or self.factors
         self.earlier, self.earlier_samples = Means(state["earlier"]), Counter(state["earlier_samples"])
+
+
+def share_of_sums(states: Sequence[Mapping[str, Any]], own: range) -> dict[str, Any]:
+    """Return a `LossTracker`'s state for a rank that takes over those of the `own` ranks among all `states`."""
+    first, shares = next(filter(None, states), None), [states[rank] for rank in own if states[rank]]
+    if first is None:
+        return {}
+    samples = sum((Counter(share["earlier_samples"]) for share in shares), Counter[Part]())
+    added = {key: merge_sums(share[key] for share in shares) for key in ("sums", "earlier")}
+    return {**first, **added, "samples": sum(share["samples"] for share in shares), "earlier_samples": dict(samples)}
 
 
 ExtraLosses = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | None

@@ -134,6 +134,10 @@ class OutputMetric(Pickled, Metric):
         self.inherit_format(OutputFormat("metrics", class_dim=state["class_dim"]))
         self.looks_one_hot = state["looks_one_hot"]
 
+    def share_of(self, states: Sequence[Mapping[str, Any]], own: range) -> dict[str, Any]:
+        """Return the `running_state` of a rank that takes over those of the `own` ranks among all `states`."""
+        raise NotImplementedError
+
     def has_state(self) -> bool:
         """Return whether it has had a batch, or was restored with one, since the last reset."""
         return self.update_called or self.restored
@@ -194,6 +198,10 @@ class SummedMetric(OutputMetric):
         super().load_running_state(state, device)
         if state["sums"] is not None:
             (self.total, self.count), self.restored = state["sums"], True
+
+    def share_of(self, states: Sequence[Mapping[str, Any]], own: range) -> dict[str, Any]:
+        pairs = ({"sums": states[rank]["sums"]} for rank in own if states[rank]["sums"] is not None)
+        return {**states[0], "sums": merge_sums(pairs).get("sums")}
 
     def local_state(self) -> Any:
         return self.total.cpu(), self.count.cpu()

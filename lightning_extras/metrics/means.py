@@ -1,6 +1,6 @@
 """Metrics that are means over positions: the accuracies, the perplexity, and any loss or function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -192,6 +192,12 @@ class Perplexity(LossMean):
         return {**state, "found": {}, "states": states}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
+        super().load_running_state(self._with_sums(state), device)
+
+    def share_of(self, states: Sequence[Mapping[str, Any]], own: range) -> dict[str, Any]:
+        return super().share_of(list(map(self._with_sums, states)), own)
+
+    @staticmethod
+    def _with_sums(state: Mapping[str, Any]) -> dict[str, Any]:
         saved = state["states"] and state["states"][""]
-        sums = saved and (saved["total_log_probs"], saved["count"])
-        super().load_running_state({**state, "sums": sums}, device)
+        return {"sums": saved and (saved["total_log_probs"], saved["count"]), **state}

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -246,15 +246,26 @@ class MetricTracker(Pickled):
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
         """Restore the metrics that are in `state`, and warn of the others."""
-        if not state or self.settings.is_empty:
+        self.load_share([state], range(1), device)
+
+    def load_share(self, states: Sequence[Mapping[str, Any]], own: range, device: torch.device) -> None:
+        """Take over the states of the `own` ranks among all that have saved one."""
+        first = next(filter(None, states), None)
+        if first is None or self.settings.is_empty:
             return
-        self._match(state["form"])
+        self._match(first["form"])
         for entry in self.entries:
-            saved = state["metrics"].get(entry.metric.name)
-            if saved is not None and saved.keys() == entry.metric.running_state().keys():
-                entry.metric.load_running_state(saved, device)
-            else:
-                _warn_of_restart(entry.metric.name, "is not in the checkpoint")
+            metric, empty = entry.metric, entry.metric.running_state()
+            saved = [state["metrics"].get(metric.name, {}) if state else empty for state in states]
+            if any(one.keys() != empty.keys() for one in saved):
+                _warn_of_restart(metric.name, "is not in the checkpoint")
+                continue
+            try:
+                metric.load_running_state(
+                    saved[0] if own == range(len(saved)) == range(1) else metric.share_of(saved, own), device
+                )
+            except NotImplementedError:
+                _warn_of_restart(metric.name, "has states that can't be merged for other ranks")
 
 
 def _comparable(leaf: Any) -> Any:

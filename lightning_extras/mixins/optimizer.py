@@ -19,7 +19,7 @@ from lightning_extras.optim.to_lightning import (
     for_automatic_optimization,
     for_manual_optimization,
 )
-from lightning_extras.resume.parts.base import ResumableModule
+from lightning_extras.resume.offered import ResumableModule
 from lightning_extras.schedules.driver import ScheduleDriver
 from lightning_extras.schedules.group_values import rates, set_values
 

@@ -1,7 +1,7 @@
 """Read the real gradients of a Trainer's step (accumulated, unscaled and unclipped), and measure their norms."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
@@ -50,6 +50,15 @@ class GradientProbe(Generic[Result]):
         """Ask for those of the parameters that an optimizer trains."""
         optimized = parameters_of(*children_of(*trainer.optimizers))  # all of them, whichever has its turn
         self.requested = {param for param in optimized if param.requires_grad and param in params}
+
+    def state_dict(self, names: Mapping[Tensor, str]) -> dict[str, Any]:
+        """Return the names of the parameters that wait for their optimizer's turn, if any do."""
+        return {"requested": sorted(names[param] for param in self.requested)} if self.requested else {}
+
+    def load_state_dict(self, state: Mapping[str, Any], names: Mapping[Tensor, str]) -> None:
+        """Ask for those parameters again."""
+        requested = set(state.get("requested", ()))
+        self.requested = {param for param, name in names.items() if name in requested}
 
     def after_backward(self, trainer: Trainer) -> None:
         """Call this from `on_after_backward` under manual optimization."""

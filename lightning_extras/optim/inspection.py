@@ -8,14 +8,32 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+
+from lightning_extras.config.patterns import parameter_names
+
+GroupNames = list[list[list[str | None]]]
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """Return the parameters in the optimizers' groups."""
     return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
+
+
+def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return each parameter by its first name, as it is without wrappers."""
+    return {names[0]: param for param, names in parameter_names(module).items()}
+
+
+def group_names(trainer: Trainer, known: Mapping[str, Tensor]) -> GroupNames:
+    """Return the names of the parameters in each group of each optimizer. One outside of the module has None.
+
+    The `known` ones keep those names, whatever pruning or another hook has made of them.
+    """
+    names = {param: name for name, param in (*named_parameters(trainer.lightning_module).items(), *known.items())}
+    return [[list(map(names.get, group["params"])) for group in one.param_groups] for one in trainer.optimizers]
 
 
 def children_of(*optimizers: Optimizer) -> list[Optimizer]:

@@ -58,6 +58,7 @@ class ResumeController:
             patches.enter_context(loop.around(trainer, Point.SETUP_OPTIMIZERS, self._changes.set_up_optimizers))
             patches.enter_context(self._sigterm.installed())
             patches.enter_context(protecting_workers(trainer, exact=settings.exact))
+            patches.callback(self._run.patches.close)  # if the fit ends before training
             self._patches = patches.pop_all()
 
     def close(self) -> None:
@@ -67,6 +68,8 @@ class ResumeController:
     def on_fit_start(self) -> None:
         """Finish loading, and take over the training loop."""
         self._loader.on_fit_start()
+        if not self._trainer.strategy.restore_checkpoint_after_setup:  # before the hyperparameters are logged
+            self._records.settle_trackers()
         self._patches.enter_context(loop.around(self._trainer, Point.TRAIN, self._train))
 
     def on_validation_start(self) -> None:
@@ -115,6 +118,8 @@ class ResumeController:
         self._changes.compare_rows()
         if run.loads_safely and not run.is_over:
             require_loadable_hyperparameters(trainer)
+        if trainer.strategy.restore_checkpoint_after_setup:
+            self._records.settle_trackers()
         self._records.start(self._changes)
         self._saver.mark_saved()
         if run.is_over:

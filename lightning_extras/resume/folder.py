@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_extras._compat import loop
-from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._compat.callbacks import callbacks_of, last_checkpoints
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather, run_on_rank_zero
 from lightning_extras.checkpoints import discovery, reading, storage
@@ -104,6 +104,22 @@ def choose(
     if discovery.has_our_name(given):  # any other file may be meant for a plugin of the user's
         reading.require_valid(given)
     return given, True
+
+
+def last_of_run(trainer: Trainer, folder: str) -> str | None:
+    """Return the run's newest valid checkpoint: one of ours, or a later `last.ckpt` that it has written."""
+    if (newest := newest_in(folder)) is None:
+        return None
+    history = History.read(folder, newest, None)
+    own = [(_step_of(path, None), path) for path in last_checkpoints(trainer) if history.owns(path)]
+    step, path = max(own, default=(-1, newest))
+    return path if step > discovery.step_of(newest) else newest
+
+
+def newest_history(folder: str) -> History:
+    """Return the history behind the newest of our files, which is not verified, or else that of any job so far."""
+    newest = next((one.name for one in discovery.list_checkpoints(folder) if one.ours), None)
+    return History.read(folder, newest and storage.join(folder, newest), None)
 
 
 def _is_last(trainer: Trainer, path: str) -> bool:

@@ -23,6 +23,7 @@ from lightning_extras._utils.messages import warn
 from lightning_extras.checkpoints import storage
 from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.resume.history import History, Mark
+from lightning_extras.resume.trackers import TrackedRun, trackers_of
 
 Row = Mapping[str, Any]
 
@@ -191,6 +192,14 @@ class Logs:
                 self._add("csv", logger.log_dir, _CsvLog(logger, patches, is_in_fit=self._is_in_fit))
             elif isinstance(logger, TensorBoardLogger):
                 self._add("events", logger.log_dir, _EventLog(logger))
+        trackers = trackers_of(trainer) if trainer.is_global_zero and self._is_in_fit else {}
+        self._trackers = [TrackedRun(key, logger, patches) for key, logger in trackers.items()]
+
+    def settle_trackers(self, history: History) -> None:
+        """Have each tracker go on in this history's run, or in a new one."""
+        for tracker in self._trackers:
+            with only_warning("go on in a tracker's run"):
+                tracker.settle(history)
 
     def _add(self, kind: str, folder: str, log: _EventLog | _CsvLog) -> None:
         count = sum(key.startswith(kind) for key in self._logs)
@@ -198,7 +207,7 @@ class Logs:
 
     def marks(self, history: History) -> list[Mark]:
         """Flush the logs, and return where they stand."""
-        marks = []
+        marks = [{"job": history.token, "logger": one.key, "name": one.run_id} for one in self._trackers if one.run_id]
         for key, (root, log) in self._logs.items():
             with only_warning("mark the place in a log"):
                 path, mark = log.position()

@@ -13,6 +13,7 @@ from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_extras._compat import callbacks, loop
 from lightning_extras._compat.callbacks import callbacks_of
@@ -23,9 +24,11 @@ from lightning_extras.checkpoints import discovery, reading, storage
 from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.checkpoints.reading import CONFIG_KEY
 from lightning_extras.resume.changes.check import ChangeCheck
+from lightning_extras.resume.folder import newest_history
 from lightning_extras.resume.history import History
 from lightning_extras.resume.logs import Logs, only_warning
 from lightning_extras.resume.run import Run
+from lightning_extras.resume.trackers import open_earlier_runs
 
 
 class Records:
@@ -37,6 +40,10 @@ class Records:
         self._run, self._trainer = run, run.trainer
         self._patches = patches.enter_context(contextlib.ExitStack())  # stays in use after `patches.pop_all()`
         self._logs = Logs(run.trainer, self._patches)
+
+    def settle_trackers(self) -> None:
+        """Choose the trackers' runs, once the checkpoint has been accepted."""
+        self._logs.settle_trackers(self._run.history)
 
     def start(self, changes: ChangeCheck) -> None:
         """Begin to stamp checkpoints and to follow `ModelCheckpoint`, once nothing can refuse the run any more."""
@@ -71,6 +78,13 @@ class Records:
                     history.leave_marker(marks)
 
 
+def open_trackers(trainer: Trainer, folder: str) -> None:
+    """Have the trackers of a fit open the folder's runs. It comes before the ranks are set up."""
+    if trainer.state.fn == "fit" and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+        with only_warning(f"read {folder!r}"):
+            open_earlier_runs(trainer, functools.partial(newest_history, folder))
+
+
 def continue_logs_in_evaluation(trainer: Trainer, folder: str) -> None:
     """Have `validate` and `test` add to the run's `metrics.csv`, and leave any other."""
     if trainer.is_global_zero and any(
@@ -78,8 +92,7 @@ def continue_logs_in_evaluation(trainer: Trainer, folder: str) -> None:
     ):
         history = History(folder, None)
         with only_warning(f"read {folder!r}"):
-            newest = next((one.name for one in discovery.list_checkpoints(folder) if one.ours), None)
-            history = History.read(folder, newest and storage.join(folder, newest), None)
+            history = newest_history(folder)
         with contextlib.ExitStack() as patches:
             Logs(trainer, patches).go_on(history, cuts_saved=False)
 

@@ -1,5 +1,6 @@
 """The settings and facts of one fit, which its controller and its state parts share."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -9,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_extras._utils.messages import warn_on_rank_zero
 from lightning_extras.checkpoints.nonfinite import FiniteCheck
+from lightning_extras.optim.inspection import GroupNames
 from lightning_extras.resume.history import History
 from lightning_extras.timing.durations import Duration
 
@@ -60,11 +62,14 @@ class Run:
     notes: list[str] = field(default_factory=list)  # sentences about changes that don't stop the run
 
     built: dict[str, Any] = field(default_factory=dict)  # a description of the optimizers as the program built them
+    built_params: dict[str, Any] = field(default_factory=dict)  # the module's parameters at that time, by name
+    built_groups: GroupNames = field(default_factory=list)  # and the names in each group
     owns_rates: bool = True  # False once a callback has taken the rates over from the schedulers
     rows_may_differ: bool = False  # whether a hook or another layout explains other training rows
     in_closing_epoch: bool = False  # whether this epoch only finishes the run, so that no resume can begin inside it
     wants_save: bool = False  # at the next chance, whatever the interval
     finite: FiniteCheck | None = None
+    changed_attributes: Callable[..., Any] | None = None  # `Tracker.changes`, from the first epoch on
 
     @property
     def batch(self) -> int:

@@ -76,6 +76,13 @@ class ScheduleDriver:
         if self.values is not None:
             self.values.start(budget or UpdateBudget.very_long())
 
+    def refit(self, budget: UpdateBudget) -> None:
+        """Keep the schedules' places in a run whose epochs have other steps from now on."""
+        if self.schedule is not None:
+            self.schedule.refit(budget)
+        if self.values is not None:
+            self.values.start(budget)
+
     def count_update(self) -> None:
         """Move a warm-up and the other values on. Under manual optimization, the module steps the scheduler."""
         if self.values is not None:

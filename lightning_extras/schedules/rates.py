@@ -16,7 +16,7 @@ from lightning_extras.config.descriptions import describe_all, differences, show
 from lightning_extras.config.errors import clipped, shown
 from lightning_extras.schedules.curves import CURVES
 from lightning_extras.schedules.group_values import Group, ScheduledGroups, rates, set_values
-from lightning_extras.schedules.setups import ScheduleSetup, count_lengths
+from lightning_extras.schedules.setups import ScheduleSetup, count_lengths, follow_epochs
 from lightning_extras.schedules.torch_schedulers import (
     Metric,
     advance,
@@ -35,7 +35,8 @@ class Schedule(LRScheduler):
     """Sets one optimizer's rates: first the warm-up, then a curve or one of torch's schedulers from its beginning.
 
     It does nothing until `start` gives it the run's length, which Lightning knows only after it has restored the
-    optimizers. A resumed schedule keeps its warm-up, and stretches if the run has become longer.
+    optimizers. A resumed schedule keeps its warm-up, and stretches if the run has become longer. It keeps its place
+    in the run if an epoch has other steps.
     """
 
     def __init__(self, optimizer: Optimizer, setup: ScheduleSetup) -> None:
@@ -79,8 +80,12 @@ class Schedule(LRScheduler):
             if len({one.unit for one in (*durations, *self.setup.durations.values()) if one and one.amount}) > 1:
                 self.setup = replace(self.setup, total=None)  # only the real run can tell whether the others fit in it
         saved, target, self._saved, self._target = self._saved, self._target, None, None
+        step, earlier = budget.start[0], saved or (target and target[2])
         if saved or target:
             budget = replace(budget, start=tuple(saved["start"]) if saved else (0, 0))
+        if earlier:
+            budget, moved = follow_epochs(self.setup, budget, earlier, step)
+            saved = saved and moved
         self._budget = budget
         self._warmup, self._lengths = count_lengths(self.setup, budget, saved)
         with self._groups.edit() as groups:
@@ -108,6 +113,11 @@ class Schedule(LRScheduler):
             if self._updates < self._warmup:
                 set_values(groups, "lr", self._warmup_rates())
 
+    def refit(self, budget: UpdateBudget) -> None:
+        """Go on in a run whose epochs have other steps from now on."""
+        self._saved = self.state_dict()["position"]
+        self.start(budget)
+
     def start_at(self, step: int, epoch: int, old_state: dict[str, Any] | None) -> None:
         """Have `start` go to where this schedule would be after the Trainer's `step` steps and `epoch` epochs.
 
@@ -118,7 +128,7 @@ class Schedule(LRScheduler):
     def _go_to(
         self, groups: list[Group], budget: UpdateBudget, step: int, epoch: int, old: dict[str, Any] | None
     ) -> None:
-        self._updates = int(budget.updates_between(0, step))
+        self._updates = int(budget.updates_between(0, step + budget.run.shift))
         self.last_epoch = epoch if self.setup.on_epoch else self._updates
         in_warmup = budget.epochs_within(self._warmup) if self.setup.on_epoch else self._warmup
         if old and self.setup.monitor is not None:
@@ -223,7 +233,7 @@ class Schedule(LRScheduler):
         """Warn once if training goes on at the rate 0, or beyond what the run's length seemed to be."""
         length = self._lengths.get(self.setup.length_option or "", math.inf)
         if self.setup.total is None and self._steps_after_warmup > length:
-            fault = "the run is longer than it seemed at its start, as when reloaded loaders grow"
+            fault = "the run is longer than it seemed at its start"
         elif is_still and self._steps_after_warmup > 1:
             fault = "its length is shorter than the run's"
         else:
@@ -255,6 +265,7 @@ class Schedule(LRScheduler):
             return {"lx_format": _FORMAT, "position": self._saved}
         position: dict[str, Any] = {
             "start": list(self._budget.start),
+            "pace": self._budget.run.pace,
             "warmup": self._warmup,
             "lengths": self._lengths,
             "base_rates": self.base_lrs,

@@ -199,7 +199,7 @@ def count_lengths(
             )
         return int(count)
 
-    updates = budget.to_updates(setup.total, budget.updates) if setup.total else budget.updates
+    updates = budget.updates_of(setup.total)
     if saved:
         warmup = saved["warmup"]
     else:
@@ -224,3 +224,24 @@ def count_lengths(
         length = counted(whole, describe(setup.spec)) - counted(warmup_steps, "the warm-up")
         lengths[setup.length_option] = max(1, length)
     return warmup, lengths
+
+
+def follow_epochs(
+    setup: ScheduleSetup, budget: UpdateBudget, saved: dict[str, Any], step: int
+) -> tuple[UpdateBudget, dict[str, Any]]:
+    """Return the budget and the position with which a `saved` one goes on at the Trainer's `step`.
+
+    If the steps of an epoch have changed, a schedule over epochs or over the run goes on from the same share of it.
+    """
+    old, by_steps, by_epochs = budget.resumed(saved.get("pace"), step)
+    if old == by_steps:
+        return by_steps, saved
+    moved = {key: by_epochs.moved(saved[key], old) for key in ("updates", "warmup")}
+    if setup.on_epoch or not setup.length_option:  # only its warm-up counts updates
+        is_counting_steps = setup.warmup.unit == "steps" and saved["updates"] < saved["warmup"]
+        return by_epochs, saved if is_counting_steps or not saved["warmup"] else saved | moved
+    if old.updates_of(setup.total) == by_steps.updates_of(setup.total):  # its length is in steps
+        return by_steps, saved
+    moved |= {"last_epoch": moved["updates"], "inner_steps": max(0, moved["updates"] - moved["warmup"])}
+    lengths = {key: by_epochs.moved(length, old) for key, length in saved["lengths"].items() if key == _OWN_WARMUP}
+    return by_epochs, saved | moved | {"lengths": lengths}

@@ -20,6 +20,7 @@ _FIELDS = ("start", "end", "total")
 _BELOW_ONE = ("momentum", "beta1", "beta2")
 # These are kept in the groups, so that the optimizer's checkpoint has them.
 _POSITION = "lx_position"  # in the first group: the step and the epoch at which the curves began, and the updates since
+_PACE = "lx_pace"  # in the first group: the run's pace, and by how many updates each curve is ahead of that count
 _GIVEN = "lx_given"  # in a group added later: the values that it was given
 
 
@@ -41,7 +42,7 @@ class ValueCurve:
 
     def options_for(self, budget: UpdateBudget) -> dict[str, Any]:
         """Return the curve's options, with its lengths in updates."""
-        total = budget.to_updates(self.total, budget.updates) if self.total else budget.updates
+        total = budget.updates_of(self.total)
         lengths = {"total_steps": total} | {key: budget.to_updates(one, total) for key, one in self.durations.items()}
         if math.inf in lengths.values():
             raise self.spec.error("the length of the run or of an epoch is unknown. Give `total` in steps.")
@@ -94,6 +95,7 @@ class ValueSchedules:
     def __init__(self, optimizer: Optimizer, curves: Sequence[ValueCurve]) -> None:
         self.optimizer, self.curves = optimizer, curves
         self._options: list[dict[str, Any]] | None = None  # for each curve, from `start` on
+        self._ahead: dict[str, int] = {}  # by a curve's key, since the steps of an epoch have changed
         self._built = [numbers_in(group) for group in optimizer.param_groups]
         for curve in curves:
             if curve.key not in self._built[0]:
@@ -116,10 +118,18 @@ class ValueSchedules:
         first = self.optimizer.param_groups[0]
         # A loaded state has no position if its run had no curves. These then stand as if it had had them.
         step, epoch, updates = first.get(_POSITION, (0, 0, int(budget.updates_between(0, budget.start[0]))))
+        now, (pace, ahead) = budget.start[0], first.get(_PACE, (None, ()))
         if step >= 0:
             budget = replace(budget, start=(step, epoch))
-        first[_POSITION] = (*budget.start, updates)
-        self._options = [curve.options_for(budget) for curve in self.curves]
+        old, by_steps, by_epochs = budget.resumed(pace, now)
+        self._ahead, self._options = dict(ahead), []
+        for curve in self.curves:
+            if old.updates_of(curve.total) != by_steps.updates_of(curve.total):
+                self._ahead[curve.key] = by_epochs.moved(updates + self._ahead.get(curve.key, 0), old) - updates
+            shifted = replace(by_epochs, run=replace(budget.run, shift=self._ahead.get(curve.key, 0)))
+            self._options.append(curve.options_for(shifted if curve.key in self._ahead else budget))
+        first[_POSITION] = (*(by_epochs if self._ahead else budget).start, updates)
+        first[_PACE] = budget.run.pace, tuple(self._ahead.items())
         self._write(self._options, updates)
 
     def count_update(self) -> None:
@@ -132,7 +142,7 @@ class ValueSchedules:
 
     def _write(self, all_options: list[dict[str, Any]], updates: int) -> None:
         for curve, options in zip(self.curves, all_options, strict=True):
-            left = curve.spec.target(updates, **options)  # falls from 1 to 0
+            left = curve.spec.target(updates + self._ahead.get(curve.key, 0), **options)  # falls from 1 to 0
             for index, group in enumerate(self.optimizer.param_groups):
                 if given := self._given(index, group, curve.key):
                     start = given if curve.start is None else curve.start

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextvars import ContextVar
 from typing import Any, NamedTuple, cast
 
@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather
 from lightning_extras.config.errors import list_some
-from lightning_extras.losses.tracker import LossTracker
+from lightning_extras.losses.tracker import LossTracker, share_of_sums
 from lightning_extras.metrics.tracker import MetricTracker
 from lightning_extras.outputs.structure import SplitBatch, flatten
-from lightning_extras.outputs.sums import Means
+from lightning_extras.outputs.sums import Means, merge_sums
 from lightning_extras.scoring.settings import ScoredModule, losses_of, metrics_of
 from lightning_extras.scoring.update_weights import UpdateWeights
 
@@ -70,7 +70,8 @@ class StageMetrics:
         trackers.metrics.configure(metrics, losses, losses_of(module, "train"))
         if state := self._restored.pop(f"{path}:losses", None):
             trackers.losses.load_state_dict(state)
-        trackers.metrics.load_state_dict(self._restored.pop(f"{path}:metrics", {}), self.root.device)
+        state = self._restored.pop(f"{path}:metrics", {})
+        trackers.metrics.load_share(state.get("ranks", [state]), state.get("own", range(1)), self.root.device)
         return trackers
 
     def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
@@ -113,6 +114,10 @@ class StageMetrics:
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's sums, under the keys `<module path>:<field of Trackers>`."""
+        for key in [key for key, saved in self._restored.items() if "own" in saved and key.endswith(":metrics")]:
+            if isinstance(module := dict(self.root.named_modules()).get(key.rpartition(":")[0]), ScoredModule):
+                self.trackers(module)  # which merges the states of other ranks
+            self._restored.pop(key, None)
         state = dict(self._restored)
         for path, trackers in self._trackers.items():
             state |= {f"{path}:{kind}": tracker.state_dict() for kind, tracker in trackers._asdict().items()}
@@ -121,6 +126,19 @@ class StageMetrics:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the sums with saved ones. Each module's trackers load them when they are next needed."""
         self._trackers, self._restored = {}, dict(state)
+
+    def load_share(self, states: Sequence[Mapping[str, Any]], own: range) -> None:
+        """Take over the sums of the `own` ranks among all that have saved them."""
+        shares: dict[str, Any] = {}
+        for key in {key: None for state in states for key in state}:
+            saved = [state.get(key, {}) for state in states]
+            if key.endswith(":means"):
+                shares[key] = merge_sums(saved[rank] for rank in own)
+            elif key.endswith(":losses"):
+                shares[key] = share_of_sums(saved, own)
+            else:  # only the metrics themselves can merge theirs
+                shares[key] = {"ranks": saved, "own": own}
+        self.load_state_dict(shares)
 
 
 def run_step(stage: StageMetrics | None, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

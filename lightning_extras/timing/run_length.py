@@ -7,7 +7,8 @@ import math
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -19,7 +20,9 @@ from lightning_extras.timing.durations import Duration
 class RunLength:
     """The limits of a run. Whatever is unknown or unlimited is `math.inf`.
 
-    `accumulation` maps each epoch at which the number of batches in a step changes to that number.
+    `accumulation` maps each epoch at which the number of batches in a step changes to that number. If the
+    steps of an epoch have changed on the way, the run counts as if it had always had today's. It is then `shift` steps
+    ahead of the Trainer.
 
     >>> run = RunLength(batches=7, max_epochs=3, accumulation={0: 1, 1: 4})
     >>> run.steps, run.epochs, run.steps_in(2)
@@ -30,6 +33,7 @@ class RunLength:
     max_epochs: float = math.inf
     max_steps: float = math.inf
     accumulation: Mapping[int, int] = field(default_factory=lambda: {0: 1})
+    shift: int = 0
 
     @classmethod
     def of(cls, trainer: Trainer) -> RunLength:
@@ -49,6 +53,15 @@ class RunLength:
             accumulation=accumulation,
         )
 
+    @property
+    def pace(self) -> tuple[Any, ...]:
+        """What a checkpoint needs in order to tell how far its steps had taken the run."""
+        return self.batches, tuple(sorted(self.accumulation.items())), self.shift
+
+    def at_pace(self, pace: tuple[Any, ...] | None) -> RunLength:
+        """Return a run with these limits and that `pace`. None is today's."""
+        return self if pace is None else replace(self, batches=pace[0], accumulation=dict(pace[1]), shift=pace[2])
+
     def steps_in(self, epochs: float) -> float:
         """Return the steps in the first `epochs` epochs."""
         if epochs == 0:
@@ -62,12 +75,12 @@ class RunLength:
     @property
     def steps(self) -> float:
         """The steps of the whole run."""
-        return min(self.max_steps, self.steps_in(self.max_epochs))
+        return min(self.max_steps + self.shift, self.steps_in(self.max_epochs))
 
     @property
     def epochs(self) -> float:
         """The epochs that the run starts."""
-        return min(self.max_epochs, UpdateBudget(self).epochs_started(self.max_steps))
+        return min(self.max_epochs, UpdateBudget(self).epochs_started(self.max_steps + self.shift))
 
     def settle(self, every: Duration, config_path: str) -> Duration:
         """Convert an interval to steps. Wall time and whole epochs need no conversion, and are returned as they are."""
@@ -138,6 +151,36 @@ class UpdateBudget:
         """Return how many epochs have begun after `updates` updates."""
         return 1 + self.epochs_within(updates - 1) if updates else 0
 
+    def moved(self, updates: int, old: UpdateBudget) -> int:
+        """Return the updates that go as far into the epochs as `updates` did in the `old` budget.
+
+        >>> UpdateBudget(RunLength(batches=4)).moved(20, UpdateBudget(RunLength(batches=8)))
+        10
+        """
+        epochs = old.epochs_within(updates)
+        (first, last), (old_first, old_last) = (
+            (one.updates_in(epochs), one.updates_in(epochs + 1)) for one in (self, old)
+        )
+        return int(first + (updates - old_first) * (last - first) // max(1, old_last - old_first))
+
+    def resumed(self, pace: tuple[Any, ...] | None, step: int) -> tuple[UpdateBudget, UpdateBudget, UpdateBudget]:
+        """Return three budgets for a run that had `pace` up to the Trainer's `step`.
+
+        They are the old one, today's for whatever goes on counting steps, and today's for whatever follows the epochs.
+        """
+        old = replace(self, run=self.run.at_pace(pace))
+        by_steps = replace(self, run=replace(self.run, shift=old.run.shift))
+        if by_steps == old or not all(0 < one.run.batches < math.inf for one in (self, old)):
+            return by_steps, by_steps, by_steps
+        first, now = (
+            UpdateBudget(self.run).moved(at, UpdateBudget(old.run)) for at in (self.start[0], step + old.run.shift)
+        )
+        return old, by_steps, replace(self, run=replace(self.run, shift=now - step), start=(first, self.start[1]))
+
+    def updates_of(self, total: Duration | None) -> float:
+        """Return the updates of a schedule with this `total`. None is the rest of the run."""
+        return self.to_updates(total, self.updates) if total else self.updates
+
     def to_updates(self, duration: Duration, whole: float) -> float:
         """Return `duration` in updates, at least one unless it is zero. A percentage is of `whole`."""
         if duration.unit == "steps" or duration.amount == 0:
@@ -153,6 +196,13 @@ class UpdateBudget:
         if duration.unit == "epochs":
             return math.ceil(duration.amount)
         return _percent_of(whole, duration.amount)
+
+
+def pace_of(layout: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    """Return the pace of the data's layout that `AutoResume` has saved, or None if its accumulation had a schedule."""
+    return (
+        None if layout["accumulation"] is None else (layout["batches in an epoch"], ((0, layout["accumulation"]),), 0)
+    )
 
 
 def _percent_of(whole: float, percent: float) -> float:

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from tests.support import make_trainer
+from tests.support import Observer, make_trainer
 from tests.support.ranks import Sharded, fsdp, own_batches
 from tests.support.regression import loader
 from tests.support.resuming import (
@@ -88,8 +88,10 @@ def test_a_change_inside_a_factory_raises(name):
     assert fit("run", model=model(0.1), crash=1).ckpt_path
 
 
-class Values(L.Callback):
+class Values(Observer, L.Callback):
     """Notes each group's values at each update."""
+
+    notes = ("rows",)
 
     def __init__(self):
         self.rows = {}

@@ -385,17 +385,6 @@ def test_where_exactness_is_impossible_it_says_so_once_and_goes_on(change, reaso
     assert (trainer.global_step, trainer.current_epoch) == (steps, 2)
 
 
-def test_a_datasets_own_generator_is_named_as_inexact():
-    def loader():
-        made = shuffled()
-        made.dataset.rng = np.random.default_rng(0)
-        return made
-
-    fit("run", crash=5, train=loader)
-    with pytest.warns(UserWarning, match="holds a random generator of its own"):
-        fit("run", train=loader)
-
-
 @pytest.mark.gpu
 def test_cuda_random_state_and_background_saves():
     assert_exact(accelerator="cuda", devices=1)

@@ -16,7 +16,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from tests.support import make_trainer
+from tests.support import Observer, make_trainer
 from tests.support.children import on_ranks
 from tests.support.resuming import Crash, caught, expect_crash, seed_generators, steps
 
@@ -26,8 +26,10 @@ pytestmark = [
 ]
 
 
-class Seeing(L.LightningModule):
+class Seeing(Observer, L.LightningModule):
     """Notes the samples of each epoch, and crashes before its batch number `crash` of this process."""
+
+    notes = ("left", "seen", "ends")
 
     def __init__(self, crash):
         super().__init__()
@@ -202,24 +204,28 @@ def test_each_ranks_stream_goes_on_with_another_batch_size():
     assert run(8, 2) + run(13) == run(8, folder="straight")
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        (partial(LOADERS["shuffled"], 4), lambda: DataLoader(range(45), 4, shuffle=True)),
-        (partial(LOADERS["stream"], 4), partial(LOADERS["stream with workers"], 4)),
-    ],
-    ids=["dataset length", "stream workers"],
-)
-def test_where_the_order_is_lost_the_warning_bounds_the_samples(old, new):
-    first, _, _ = leg(old, 3)
-    second, (warning,), _ = leg(new, on_change="apply")
+@pytest.mark.parametrize("kinds", [("stream", "stream with workers"), ("stream with workers", "stream")])
+def test_a_stream_finishes_its_epoch_with_the_workers_that_began_it(kinds):
+    old, new = (partial(LOADERS[kind], 4) for kind in kinds)
+    run = partial(leg, max_epochs=2)
+    first, (second, (warning,), _), third = run(old, 3)[0], run(new, 2), run(new)[0]
+    assert "The streams finish this epoch with the workers that they had." in warning
+    before, after = run(old, folder="old")[0], run(new, folder="new")[0]
+    assert first + second + third == before[:41] + after[41:]
+
+
+def test_where_the_order_is_lost_the_warning_bounds_the_samples():
+    first, _, _ = leg(partial(LOADERS["shuffled"], 4), 3)
+    second, (warning,), _ = leg(lambda: DataLoader(range(45), 4, shuffle=True), on_change="apply")
     counts = Counter(sample for _, sample in first + second)
     (bound,) = re.findall(r"up to (\d+) samples may be skipped or seen twice", warning)
     assert 0 < max(len(set(range(41)) - set(counts)), sum(count > 1 for count in counts.values())) <= int(bound) == 12
 
 
-class Forgetful(data.Sampler):
-    """Turns its order a little further in each epoch, by a count that it doesn't save."""
+class Forgetful(Observer, data.Sampler):
+    """Turns its order a little further in each epoch, by a count that no checkpoint gets."""
+
+    notes = ("_epochs",)
 
     def __init__(self):
         self._epochs = 0

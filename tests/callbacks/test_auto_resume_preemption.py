@@ -21,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_extras as lx
 from lightning_extras.checkpoints import storage
-from tests.support import make_trainer
+from tests.support import Observer, make_trainer
 from tests.support.disk_faults import FullDisk
 from tests.support.ranks import rank
 from tests.support.resuming import (
@@ -53,8 +53,10 @@ def sigterm():
     signal.raise_signal(signal.SIGTERM)
 
 
-class Preempt(L.Callback):
+class Preempt(Observer, L.Callback):
     """Calls `action` in the second batch of this process's validation number `count`."""
+
+    notes = ("left", "trainer", "batches")
 
     def __init__(self, count, action=sigterm):
         self.left, self.action, self.trainer, self.batches = count, action, None, 0

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from tests.support import make_trainer
+from tests.support import Observer, make_trainer
 from tests.support.resuming import (
     Augmented,
     Plain,
@@ -117,6 +117,7 @@ EXACT = {
     "EMAWeightAveraging": lambda: stock.EMAWeightAveraging(decay=0.8),
     "GradientAccumulationScheduler": lambda: stock.GradientAccumulationScheduler({0: 1, 2: 2}),
     "LearningRateFinder": lambda: stock.LearningRateFinder(num_training_steps=14, early_stop_threshold=None),
+    "ModelPruning": lambda: stock.ModelPruning("l1_unstructured", amount=0.2),
     "OnExceptionCheckpoint": lambda: stock.OnExceptionCheckpoint("."),
     "RichProgressBar": stock.RichProgressBar,
     "SpikeDetection": lambda: stock.SpikeDetection(window=3, rtol=0.9),
@@ -140,12 +141,11 @@ WATCHING = {
     "ThroughputMonitor": lambda: stock.ThroughputMonitor(lambda batch: len(batch[1])),
     "Timer": lambda: stock.Timer(timedelta(hours=1)),
 }
-INEXACT = {"ModelPruning": lambda: stock.ModelPruning("l1_unstructured", amount=0.2)}
 
 
 def test_every_callback_that_lightning_ships_is_listed():
     shipped = {name for name, one in vars(stock).items() if inspect.isclass(one) and issubclass(one, stock.Callback)}
-    assert shipped == {*EXACT, *WATCHING, *INEXACT}
+    assert shipped == {*EXACT, *WATCHING}
 
 
 @pytest.mark.filterwarnings("ignore:.*ckpt_path=.*")  # from OnExceptionCheckpoint, at every start
@@ -157,18 +157,6 @@ def test_a_callback_resumes_exactly(name):
 
 def test_the_callbacks_that_only_watch_resume_exactly():
     assert_resumes(callbacks=lambda: [make() for make in WATCHING.values()])
-
-
-@pytest.mark.parametrize("name", INEXACT)
-def test_a_callback_that_cannot_is_named_before_the_first_step(name):
-    def run(callbacks):
-        return train(callbacks, callbacks=lambda: [INEXACT[name]()])
-
-    with pytest.raises(UserWarning, match=f"a resume will not be exact, since {name}"):  # as an error, it ends the run
-        run([lx.AutoResume("run", every=1)])
-    assert lx.latest_checkpoint("run") is None
-    with caught(), pytest.raises(AssertionError, match="After a resume from step 4"):
-        lx.check_resume(run, steps=4)
 
 
 PRECISIONS = {
@@ -265,17 +253,6 @@ def test_a_dataset_that_a_hook_grows_is_no_change():
     assert_resumes(model=Growing)
 
 
-def test_a_loss_that_a_hook_had_replaced_is_named():
-    class Switching(Supervised):
-        def on_train_epoch_start(self):
-            if self.current_epoch == 1:
-                self.set_loss({"name": "cross_entropy", "label_smoothing": 0.2})
-
-    fit("run", model=Switching, crash=9)
-    with pytest.warns(UserWarning, match="a hook had set another loss .*label_smoothing was 0.2"):
-        fit("run", model=Switching, crash=2)
-
-
 @pytest.mark.parametrize("scheduler", [{"name": "cosine", "warmup": 3, "total": 24}, None])
 def test_swa_takes_over_from_a_schedule_at_any_step(scheduler):
     def run(callbacks):
@@ -311,7 +288,9 @@ class Ending(Plain):
         self.net[4].weight.data.round_()
 
 
-class Stopwatch(stock.Timer):
+class Stopwatch(Observer, stock.Timer):
+    notes = ("batches",)
+
     def time_elapsed(self, stage="train"):
         return self._offset + self.batches
 

@@ -1,6 +1,8 @@
 """`check_resume` passes a run that resumes exactly, and names the first thing that differs in one that doesn't."""
 
 import os
+import threading
+import time
 from pathlib import Path
 
 import lightning as L
@@ -9,8 +11,9 @@ from lightning.pytorch.demos import BoringModel
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
-from tests.support import make_trainer
+from tests.support import Observer, make_trainer
 from tests.support.resuming import Augmented, Plain, shuffled
+from tests.support.stateful import Ema
 
 
 def program(model=Plain, data=lambda: shuffled(16), seeded=True, **options):
@@ -22,8 +25,10 @@ def program(model=Plain, data=lambda: shuffled(16), seeded=True, **options):
     return fit
 
 
-class Counting(Plain):
+class Counting(Observer, Plain):
     """Keeps a count that no checkpoint has, and lets it change something."""
+
+    notes = ("_count",)
 
     def __init__(self, change):
         super().__init__()
@@ -69,7 +74,7 @@ class Drifting(Augmented):
         (program(lambda: Counting(set_rate)), r"step 4 .*: the rate \(lr\) of group 0 is 0.1, not 0.033"),
         (
             program(lambda: Counting(lambda module, count: module.net[3].train(count < 3))),
-            "step 4 .*: the flag 'net.3.training' is True, not False",
+            "step 4 .*: the attribute 'net.3.training' is True, not False",
         ),
         (
             program(lambda: Counting(lambda module, count: module.net[1].running_var.add_(count))),
@@ -133,3 +138,48 @@ def test_data_that_the_loader_hook_draws_is_the_same_after_a_resume(sanity_steps
         trainer.fit(BoringModel())  # its `train_dataloader` calls torch.randn
 
     lx.check_resume(fit, steps=[2, 3])
+
+
+class Hidden(Plain):
+    """Has state that no step reads, in a form that can't be stored."""
+
+    def __init__(self, make, change):
+        super().__init__()
+        self.kept, self.change = make(self), change
+
+    def on_train_batch_end(self, *_):
+        self.kept = self.change(self.kept, self)
+
+
+def counting():
+    for number in range(99):
+        yield 2 * number
+
+
+class LockedEma(Ema):
+    def __init__(self, model):
+        super().__init__(model)
+        self.lock = threading.Lock()
+
+
+LOST = {
+    "a helper with a lock": (lambda _: None, lambda ema, self: (ema := ema or LockedEma(self.net), ema.update())[0]),
+    "an iterator": (lambda _: iter(range(99)), lambda numbers, _: (next(numbers), numbers)[1]),
+    "a generator": (lambda _: counting(), lambda numbers, _: (next(numbers), numbers)[1]),
+    "a closure": (lambda _: lambda: 0, lambda old, _: (lambda count: lambda: count)(old() + 1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:AutoResume.* be stored")
+@pytest.mark.parametrize("name", LOST)
+def test_it_compares_attributes_that_cannot_be_stored(name):
+    with pytest.raises(AssertionError, match=r"from step 2, the run differs at step 3 .*: the attribute 'kept"):
+        lx.check_resume(program(lambda: Hidden(*LOST[name]), limit_train_batches=3), steps=2)
+
+
+def test_it_passes_an_average_and_leaves_out_the_time():
+    def change(kept, _):
+        kept["ema"].update()
+        return kept | {"time": time.time(), "folder": Path.cwd()}
+
+    lx.check_resume(program(lambda: Hidden(lambda self: {"ema": Ema(self.net)}, change)), steps=2)

@@ -29,7 +29,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Sampler
 
 import lightning_extras as lx
-from tests.support import ROOT, make_trainer, pickled, ranks, resuming
+from tests.support import ROOT, Observer, make_trainer, pickled, ranks, resuming
 
 STORED = ROOT / "tests/stored"
 BATCHES = 7
@@ -337,8 +337,10 @@ class StatefulBatches:
         self.done = state["done"]
 
 
-class Results(L.Callback):
+class Results(Observer, L.Callback):
     """Notes the rate and momentum of each parameter at each batch that updates it, and each epoch's logged values."""
+
+    notes = ("rates", "momenta", "epochs", "batch")
 
     def __init__(self):
         self.rates, self.momenta, self.epochs = {}, {}, {}
@@ -512,7 +514,7 @@ def test_format_1_has_no_flags_but_what_was_unfrozen_trains_on():
 
     run("run", 9)
     checkpoint = torch.load(path := lx.latest_checkpoint("run"))
-    checkpoint["lightning_extras"]["ranks"][0]["attributes"] = None  # as the migration leaves it
+    checkpoint["lightning_extras"].pop("attributes")  # as the migration leaves it
     torch.save(checkpoint, path)
     resuming.assert_same(resuming.weights(run("run", None)), resuming.weights(run("straight", None)))
 

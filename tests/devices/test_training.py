@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
+from lightning_extras._utils.nests import tensors_in
 from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.nonfinite import FiniteCheck
 from tests.support import ROOT, make_trainer
@@ -30,6 +31,7 @@ from tests.support.recipes import RECIPE, Blocks, unfused
 from tests.support.regression import CONFIG, Configured
 from tests.support.regression import loader as regression_loader
 from tests.support.resuming import TWO, At, Supervised, assert_same, caught, expect_crash, shuffled
+from tests.support.stateful import Ema
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 everywhere = pytest.mark.parametrize(
@@ -322,3 +324,68 @@ def test_the_helpers_and_every_initializer_work_on_mps():
         seeded = lx.initialize(nn.Linear(4, 4), name, seed=0).weight
         assert lx.initialize(net, name, seed=0).weight.cpu().equal(seeded), name
         assert lx.initialize(net, name).weight.isfinite().all() and net.weight.device == device
+
+
+@everywhere
+def test_attributes_on_the_device_resume_there(like, ranks):
+    class OnDevice(Supervised):
+        def __init__(self):
+            super().__init__({"name": "sgd", "lr": 0.1})
+            self.net, self.outputs = nn.Sequential(nn.Linear(4, 3)), []
+            self.register_buffer("table", torch.ones(9000), persistent=False)
+
+        def on_train_start(self):
+            self.ema = Ema(self.net)
+
+        def on_train_batch_end(self, outputs, *_):
+            self.ema.update()
+            self.outputs.append(outputs["loss"])
+            self.queue = torch.cat([getattr(self, "queue", self.table[:40]), outputs["loss"][None]])
+            self.table.data[1:].mul_(outputs["loss"])
+
+    def run(folder, crash=None):
+        L.seed_everything(0, verbose=False)
+        model, callbacks = OnDevice(), [lx.AutoResume(folder, 2), *([At(crash)] if crash else [])]
+        with expect_crash(bool(crash)):
+            make_device_trainer(ranks=ranks, max_steps=3, busy=[1, 2], callbacks=callbacks).fit(model, shuffled(32))
+        kept = [model.ema.shadow, model.outputs, model.queue]
+        assert {tensor.device for tensor in tensors_in(kept)} == {device}
+        return on_cpu([kept, model.table])
+
+    device = install(like)
+    run("run", 3)
+    assert_same(run("run"), run("straight"))
+
+
+@pytest.mark.in_child
+def test_a_recurrent_layers_dropout_is_seeded_for_each_update():
+    """cuDNN draws a new dropout state whenever the generator has been set, as the simulated device does here."""
+
+    class Dropping(nn.RNNBase):
+        """torch's own can't be loaded on the simulated device."""
+
+        dropout, num_layers, __init__, _apply = 0.5, 2, nn.Module.__init__, nn.Module._apply
+
+    class Recurrent(Supervised):
+        def __init__(self):
+            super().__init__({"name": "sgd", "lr": 0.1})
+            self.net, self.rnn = nn.Linear(4, 3), Dropping()
+
+        def forward(self, x):
+            if not cudnn:
+                cudnn.append(torch.Generator().manual_seed(int(torch.randint(99, (), generator=DEVICE.generator))))
+            return self.net(x) * float(torch.rand((), generator=cudnn[0]))
+
+    def run(folder, crash=None):
+        L.seed_everything(0, verbose=False)
+        cudnn.clear()
+        model, callbacks = Recurrent(), [lx.AutoResume(folder, 2), *([At(crash)] if crash else [])]
+        with expect_crash(bool(crash)):
+            make_device_trainer(max_steps=4, busy=range(4), callbacks=callbacks).fit(model, shuffled(32))
+        return on_cpu(model.net.state_dict())
+
+    install()
+    cudnn, set_state = [], DEVICE.set_rng_state
+    DEVICE.set_rng_state = lambda *arguments: (cudnn.clear(), set_state(*arguments))
+    run("run", 3)
+    assert_same(run("run"), run("straight"))

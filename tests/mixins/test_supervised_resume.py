@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_extras as lx
 from lightning_extras.callbacks.scoring import ScoringCallback
 from lightning_extras.checkpoints.reading import SUMS_KEY
-from tests.support import make_trainer, regression
+from tests.support import Observer, make_trainer, regression
 from tests.support.children import on_ranks
 from tests.support.classification import Net, data, expected, loader, logged
 from tests.support.ranks import ddp, rank
@@ -52,8 +52,10 @@ class Rest:
         yield from self.batches[skip:]
 
 
-class Watch(L.Callback):
+class Watch(Observer, L.Callback):
     """Keeps each epoch's values, and saves at the start of one batch."""
+
+    notes = ("epochs",)
 
     def __init__(self, save_at=None):
         self.save_at, self.epochs = save_at, {}
@@ -202,7 +204,7 @@ def save_and_resume():
 
 
 @pytest.mark.slow
-def test_two_ranks_resume_their_values_and_one_rank_warns():
+def test_two_ranks_resume_their_values_and_one_rank_takes_over_both():
     first, second = on_ranks(save_and_resume)
     assert first == second
     assert first["saving"] == first["straight"]
@@ -210,9 +212,8 @@ def test_two_ranks_resume_their_values_and_one_rank_warns():
     inputs = torch.cat([data(37, seed=seed)[0] for seed in range(2)])
     assert first["resumed"][1]["train_input"] == pytest.approx(inputs.mean().item(), rel=1e-5)
 
-    with pytest.warns(UserWarning, match="cover only the batches that remain"):
-        alone = run(resume_at=3)[0]
-    assert alone[1]["train_input"] == pytest.approx(data(37)[0][24:].mean().item(), rel=1e-5)
+    seen = torch.cat([data(37)[0], data(37, seed=1)[0][:24]])
+    assert run(resume_at=3)[0][1]["train_input"] == pytest.approx(seen.mean().item(), rel=1e-5)
 
 
 @pytest.mark.two_ranks

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import lightning_extras as lx
 from tests.support import ROOT, make_trainer, ranks, resuming
-from tests.support.regression import Configured, loader, make_batches
+from tests.support.regression import loader, make_batches
 from tests.support.schedules import model_with, torch_rates
 
 
@@ -114,23 +114,6 @@ def test_those_equivalents_give_timms_rates(timm_schedulers, kind, theirs, ours)
         scheduler.step(epoch)
         expected.append(optimizer.param_groups[0]["lr"])
     assert rates_of(ours | {"interval": "epoch"})[::7] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("scheduler", ["cosine", {"name": "linear", "final": 0.5}, "one_cycle"])
-def test_growing_loaders_warn_once_unless_the_total_is_given(scheduler):
-    class Growing(Configured):
-        def train_dataloader(self):
-            return loader(make_batches(2 * (self.current_epoch + 1)))
-
-    def fit(scheduler):
-        model = Growing({"name": "sgd", "lr": 0.1, "scheduler": scheduler})
-        with resuming.caught() as said:
-            make_trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model)
-        return said
-
-    (warning,) = fit(scheduler)
-    assert "as when reloaded loaders grow" in warning
-    assert fit(({"name": scheduler} if isinstance(scheduler, str) else scheduler) | {"total": 12}) == []
 
 
 def test_torchs_scheduler_that_ends_at_zero_warns_and_one_that_passes_zero_does_not():

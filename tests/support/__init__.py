@@ -36,6 +36,21 @@ def make_trainer(module=L, **options):
     return module.Trainer(**{**quiet, **options})
 
 
+class Observer:
+    """A mixin for a module or a callback whose `notes` are those of one process, which no resume restores."""
+
+    notes = ()
+
+    def __getstate__(self):
+        state = getattr(super(), "__getstate__", lambda: vars(self))()
+        return {name: value for name, value in state.items() if name not in self.notes}
+
+    def __reduce_ex__(self, protocol):
+        """A copy, as for a spawned rank, has them all the same."""
+        make, arguments, state, *rest = super().__reduce_ex__(2)
+        return make, arguments, state | {name: vars(self)[name] for name in self.notes if name in vars(self)}, *rest
+
+
 def require_current_keras():
     """Python 3.10 gets only Keras 3.12, which lacks some options and computes Tversky and sparsemax otherwise."""
     if Version(metadata.version("keras")) < Version("3.16"):

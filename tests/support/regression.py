@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
+from tests.support import Observer
 
 
 def make_net():
@@ -31,8 +32,10 @@ def loss_of(net, batch):
     return (net(batch[0]).float() - batch[1]).square().mean()
 
 
-class Recording(L.LightningModule):
+class Recording(Observer, L.LightningModule):
     """Notes the rates of every update."""
+
+    notes = ("rates",)
 
     def __init__(self, net=None):
         super().__init__()

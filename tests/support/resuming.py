@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import warnings
+import weakref
 from pathlib import Path
 
 import lightning as L
@@ -138,14 +139,21 @@ class Crash(Exception):
     pass
 
 
+_DONE = weakref.WeakKeyDictionary()  # outside of the callbacks, whose attributes a resume restores
+
+
 class At(L.Callback):
     """Calls `action` (by default a crash) at the end of this process's `batches`-th batch."""
 
     def __init__(self, batches, action=None):
-        self.left, self.action = batches, action
+        self.batches, self.action = batches, action
+
+    @property
+    def left(self):
+        return self.batches - _DONE.get(self, 0)
 
     def on_train_batch_end(self, *_):
-        self.left -= 1
+        _DONE[self] = _DONE.get(self, 0) + 1
         if self.left == 0:
             if self.action is None:
                 raise Crash

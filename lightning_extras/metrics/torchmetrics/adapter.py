@@ -349,9 +349,9 @@ class TorchmetricsAdapter(OutputMetric):
 
     def running_state(self) -> dict[str, Any]:
         self._flush()
-        states = {path: part.metric_state for path, part in self._parts().items()} if self.has_data else None
+        states = {path: metric_states.compact_state(part) for path, part in self._parts().items()}
         found = {**self.inferred, "keeps_order": self.keeps_order}
-        return {**super().running_state(), "found": found, "states": map_leaves(_copy_to_cpu, states)}
+        return {**super().running_state(), "found": found, "states": states if self.has_data else None}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
         super().load_running_state(state, device)
@@ -367,6 +367,17 @@ class TorchmetricsAdapter(OutputMetric):
                     saved = {name: saved[name] for name in part.metric_state}
                 metric_states.set_states(part, saved)
             self._place(self._working_device(device))
+
+    def share_of(self, states: Sequence[Mapping[str, Any]], own: range) -> dict[str, Any]:
+        first = next((state for state in states if state["states"] is not None), None)
+        if first is None:
+            return dict(states[0])
+        self._build_once({key: value for key, value in first["found"].items() if key != "keeps_order"})
+        shares = {
+            path: metric_states.share_of_states(part, [(one["states"] or {}).get(path, {}) for one in states], own)
+            for path, part in self._parts().items()
+        }
+        return {**first, "states": shares}
 
     def local_state(self) -> Any:
         return {"has_data": self.has_data, **self.inferred}
@@ -389,5 +400,5 @@ def _as_result(value: Any) -> Any:
 
 
 def _copy_to_cpu(value: Any) -> Any:
-    """Copy a tensor, since the metric goes on changing its own in place, perhaps during a background save."""
+    """Copy a tensor, since the metric goes on changing its own in place."""
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -9,11 +9,13 @@ from lightning_extras._migrate.checkpoints import upgrade_optimizers
 from lightning_extras.checkpoints.reading import CONFIG_KEY, VERSION
 from lightning_extras.config import descriptions
 from lightning_extras.config.descriptions import Changes, RunConfig
+from lightning_extras.optim.inspection import group_names, named_parameters
 from lightning_extras.resume.changes import optimizers
 from lightning_extras.resume.changes.optimizers import OptimizerRecord, Reconfiguration
 from lightning_extras.resume.changes.run_config import Identity, joined
 from lightning_extras.resume.data.layout import DATASET_LENGTH, describe_rows, reloads_loaders
 from lightning_extras.resume.run import Run
+from lightning_extras.timing.run_length import pace_of
 
 
 class ChangeCheck:
@@ -54,6 +56,8 @@ class ChangeCheck:
         set_up(*arguments)
         if not self._run.built:
             self._run.built = optimizers.describe_built(self._trainer)
+            self._run.built_params = named_parameters(self._trainer.lightning_module)
+            self._run.built_groups = group_names(self._trainer, {})
             self._optimizers = self._describe_optimizers()
             self._reconfiguration = Reconfiguration(self._trainer)
 
@@ -141,5 +145,6 @@ class ChangeCheck:
     def apply(self) -> None:
         """Set the changed optimizer values, if there are any to apply."""
         if self._reconfiguration is not None:
-            self._reconfiguration.apply()
+            saved = self._run.saved
+            self._reconfiguration.apply(pace_of(saved["ranks"][0]["data"]["layout"]) if saved else None)
             self._reconfiguration = None

@@ -16,12 +16,13 @@ from lightning_extras.config.specs import arguments_of
 from lightning_extras.optim.combined import CombinedOptimizer
 from lightning_extras.optim.inspection import children_of
 from lightning_extras.optim.to_lightning import drivers_of, schedulers_of
-from lightning_extras.resume.parts.base import offered_settings
+from lightning_extras.resume.offered import offered_settings
 from lightning_extras.schedules.curves import CURVES
 from lightning_extras.schedules.driver import ScheduleDriver, SchedulerProgress, needs_metric
 from lightning_extras.schedules.group_values import stored_key
 from lightning_extras.schedules.rates import Schedule
 from lightning_extras.schedules.torch_schedulers import options_in, options_of
+from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 # These choose a kernel, often by the device, and don't change what is computed.
 _KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
@@ -164,6 +165,7 @@ class Reconfiguration:
             driver.note_settings()
         self._changes: Changes = {}
         self._old: dict[str, Any] = {}
+        self._pace: tuple[Any, ...] | None = None
         self._states: list[dict[str, Any] | None] | None = None  # one for each scheduler, if the rates change
 
     def prepare(
@@ -208,8 +210,12 @@ class Reconfiguration:
             return None
         return [plateaus.pop(0) if needs_metric(one) else None for one in schedulers]
 
-    def apply(self) -> None:
-        """Set the new values. It comes after the loading of the optimizers' states, and before schedules start."""
+    def apply(self, pace: tuple[Any, ...] | None) -> None:
+        """Set the new values. It comes after the loading of the optimizers' states, and before schedules start.
+
+        `pace` is that of the saved run's epochs, if it is known.
+        """
+        self._pace = pace
         for driver, paths in self._paths.items():
             changed = {}
             for key in self._changes:
@@ -238,8 +244,18 @@ class Reconfiguration:
                 position = saved.get("position", saved)
                 updates, epochs = position.get("updates", position["last_epoch"]), position["last_epoch"]
             steps = (epochs if config.interval == "epoch" else updates) // config.frequency
+            if config.interval == "step" and saved and "last_epoch" in saved and "schedulers" not in self._changes:
+                steps = self._follow_epochs(saved["last_epoch"] * config.frequency) // config.frequency
             found.append(SchedulerProgress(scheduler, updates, epochs, steps, saved))
         return found
+
+    def _follow_epochs(self, updates: int) -> int:
+        """Return how far the user's own scheduler is, whose length may have changed with the steps of an epoch."""
+        old, by_steps, by_epochs = UpdateBudget(RunLength.of(self._trainer)).resumed(self._pace, updates)
+        has_new_length = any(
+            kind_of(key) == "own scheduler" and type(new) is int for key, (_, new) in self._changes.items()
+        )
+        return by_epochs.moved(updates, old) if has_new_length and old.updates != by_steps.updates else updates
 
 
 def _kind_of_state(state: dict[str, Any]) -> tuple[bool, bool]:

@@ -28,7 +28,7 @@ from lightning_extras.config.descriptions import (
 )
 from lightning_extras.config.errors import list_some, shown
 from lightning_extras.config.values import read_numbers
-from lightning_extras.resume.parts.base import offered_settings
+from lightning_extras.resume.offered import offered_settings
 
 
 def describe_program(trainer: Trainer) -> RunConfig:

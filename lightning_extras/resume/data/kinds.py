@@ -1,14 +1,10 @@
 """Questions about a train loader, which decide how it gets back to a position."""
 
 import inspect
-import random
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def is_stateful(holder: object) -> bool:
@@ -73,28 +69,17 @@ def parts_of(holder: object) -> list[Any]:
     return named + [value for value in values if isinstance(value, Sampler | Dataset)]
 
 
-def _generators_in(roots: list[Any], *, unsaved_only: bool = False) -> list[Any]:
-    """Return the generators that these objects hold, themselves or through their samplers and datasets."""
-    found, seen, queue = [], set(), list(roots)
-    while queue:
-        holder = queue.pop()
-        if id(holder) in seen or (unsaved_only and has_plain_state(holder)):
-            continue
-        seen.add(id(holder))
-        values = getattr(holder, "__dict__", {}).values()
-        found += [value for value in values if isinstance(value, _GENERATORS)]
-        queue += [value for value in values if isinstance(value, Sampler | Dataset)]
-    return found
-
-
-def _with_samplers(loader: object) -> list[Any]:
-    return [loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
-
-
 def torch_generators(loader: object) -> list[torch.Generator]:
     """Return the generators of a loader and its samplers that are seeded for each epoch."""
-    found = _generators_in(_with_samplers(loader))
-    return [one for one in found if isinstance(one, torch.Generator) and one is not torch.default_generator]
+    found, seen = [], set()
+    queue = [loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
+    while queue:
+        if id(holder := queue.pop()) not in seen:
+            seen.add(id(holder))
+            values = getattr(holder, "__dict__", {}).values()
+            found += [one for one in values if isinstance(one, torch.Generator) and one is not torch.default_generator]
+            queue += [value for value in values if isinstance(value, Sampler | Dataset)]
+    return found
 
 
 def why_inexact(loader: Any) -> str | None:
@@ -109,8 +94,4 @@ def why_inexact(loader: Any) -> str | None:
         is_plain(loader) and (not is_stream(loader) or starts_lazily(loader.dataset))
     ):
         return "this loader's persistent workers start from new random states"
-    in_dataset = _generators_in([loader.dataset], unsaved_only=not loader.num_workers)  # workers use their own copies
-    in_samplers = _generators_in(_with_samplers(loader), unsaved_only=True)
-    if in_dataset or not all(isinstance(one, torch.Generator) for one in in_samplers):
-        return "the dataset or sampler holds a random generator of its own"
     return None

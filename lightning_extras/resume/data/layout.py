@@ -26,8 +26,8 @@ from lightning_extras.resume.data.position import (
 )
 
 Layout = dict[str, Any]
-DATASET_LENGTH = "dataset length"
-_PER_LOADER = ("batch size", "stream workers", DATASET_LENGTH)
+DATASET_LENGTH, STREAM_WORKERS = "dataset length", "stream workers"
+_PER_LOADER = ("batch size", STREAM_WORKERS, DATASET_LENGTH)
 
 
 def data_layout(trainer: Trainer) -> Layout:
@@ -40,7 +40,7 @@ def data_layout(trainer: Trainer) -> Layout:
         "batch size": [size if type(size) is int else None for size in sizes],
         "batches in an epoch": trainer.num_training_batches,
         "accumulation": None if is_scheduled else trainer.accumulate_grad_batches,
-        "stream workers": [loader.num_workers if kinds.is_stream(loader) else None for loader in loaders],
+        STREAM_WORKERS: [loader.num_workers if kinds.is_stream(loader) else None for loader in loaders],
         DATASET_LENGTH: [kinds.length_of(getattr(loader, "dataset", None)) for loader in loaders],
     }
 
@@ -153,7 +153,7 @@ def describe_rows(trainer: Trainer) -> dict[str, Any]:
 def rows_depend_on_layout(trainer: Trainer, old: dict[str, Any], new: dict[str, Any]) -> bool:
     """Return whether another layout explains other rows: each rank picks its own, or a stream counts its batches."""
     loaders = [loader for loader in loop.train_loaders(trainer) if isinstance(loader, DataLoader)]
-    changed = {key for key in ("world size", "batch size", "stream workers") if old.get(key, new[key]) != new[key]}
+    changed = {key for key in ("world size", "batch size", STREAM_WORKERS) if old.get(key, new[key]) != new[key]}
     if any(map(kinds.is_stream, loaders)):
         return bool(changed) or any(loader.batch_size is None for loader in loaders)
     return "world size" in changed and not loop.adds_distributed_sampler(trainer)

@@ -13,8 +13,10 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_extras._compat.processes import copy_loader
+from lightning_extras._utils.arrays import pack, unpack
 from lightning_extras._utils.random_state import IsolatedRNG, derive_seed, seed_all
 from lightning_extras.resume.data import kinds, seeding
+from lightning_extras.resume.data.holders import Generators
 from lightning_extras.resume.data.position import (
     Position,
     RebatchPoint,
@@ -25,12 +27,13 @@ from lightning_extras.resume.data.position import (
     rebuild,
     samples_done,
 )
-from lightning_extras.resume.data.sampler_states import SamplerStates, can_be_stored, pack, unpack
+from lightning_extras.resume.data.sampler_states import SamplerStates, can_be_stored
 from lightning_extras.resume.data.seeding import PassKey
 from lightning_extras.resume.data.workers import protected_from_sigterm
 
 _END = object()
 _FIRST_INDICES = 8
+_GENERATORS = "lx_generators"
 
 
 @dataclass
@@ -62,21 +65,30 @@ class ResumableLoader:
     """
 
     def __init__(self, loader: Any, seed: int, context: Context) -> None:
-        self.loader, self._seed, self._context = loader, seed, context
+        self._seed, self._context = seed, context
         self._isolated_rng = IsolatedRNG()
-        self._samplers = SamplerStates(loader)
+        self._iterated: Any = None
+        self.read_from(loader)
+
+    def read_from(self, loader: Any) -> None:
+        """Take the batches from this loader, from the next `start_epoch` on."""
+        self.close()
+        self.loader = loader
         source = kinds.stateful_source(loader)
         self._stateful_source: Any = source if source is None or source is loader or can_be_stored(source) else None
+        self._samplers = SamplerStates(loader, stateful=self._stateful_source is not None)
+        self._source_generators = Generators()  # which the state of the source may leave out
         plain = kinds.is_plain(loader)
         self._indexed = plain and not kinds.is_stream(loader)
         self._sampler, self._iterated = _PreparedSampler(), loader
         if self._indexed or (plain and loader.persistent_workers and kinds.starts_lazily(loader.dataset)):
             self._sampler_field = "sampler" if loader.batch_sampler is None else "batch_sampler"
             self._iterated = copy_loader(loader, **{self._sampler_field: self._sampler}, generator=torch.Generator())
+            if loader.num_workers and Generators(loader.collate_fn):
+                self._iterated = copy_loader(self._iterated, collate_fn=seeding.SeededCollate(loader.collate_fn))
         # The last two batches: the epoch's count, the pass, the pass's count, and the source's state. Lightning may
         # have fetched one batch ahead.
         self._recent: deque[tuple[int, Position, int, Any]] = deque(maxlen=2)
-        self.pause()
 
     def restore_samplers(self, position: Position) -> None:
         """Give the samplers and datasets their saved states. It comes ahead of any hook that may change them."""
@@ -92,7 +104,7 @@ class ResumableLoader:
         """Have a stateful loader stand at a position. Asked for its state, it would otherwise start a pass to tell."""
         if self._stateful_source is self.loader and position["state"] is not None:
             with self._isolated_rng:
-                self.loader.load_state_dict(unpack(position["state"]))
+                self._load_source_state(position["state"])
                 iter(self.loader)
 
     def start_epoch(self, epoch: int, consumed: int, position: Position | None, *, fetches_ahead: bool) -> None:
@@ -100,6 +112,7 @@ class ResumableLoader:
         position = position or new_position(consumed)
         self._count, self._keeps_states = consumed, self._stateful_source is not None and fetches_ahead
         self._recent.clear()
+        self._find_source_generators()
         self._recent.append((consumed, position, position["batch"], position["state"]))
         self._passes = self._all_passes(epoch, position)
 
@@ -144,7 +157,19 @@ class ResumableLoader:
         return list, ()  # a spawned worker may be sent the Trainer, but never iterates it
 
     def _source_state(self) -> Any:
-        return pack(self._stateful_source.state_dict())
+        state, generators = pack(self._stateful_source.state_dict()), self._source_generators.state_dict()
+        return {_GENERATORS: generators, "state": state} if generators else state
+
+    def _load_source_state(self, state: Any) -> None:
+        has_generators = isinstance(state, dict) and _GENERATORS in state
+        self._stateful_source.load_state_dict(unpack(state["state"] if has_generators else state))
+        if has_generators:
+            self._find_source_generators()
+            self._source_generators.load_state_dict(state[_GENERATORS])
+
+    def _find_source_generators(self) -> None:
+        if self._stateful_source is not None and isinstance(self.loader, DataLoader):
+            self._source_generators = Generators(self.loader.dataset, self.loader.collate_fn)
 
     def _distributed_sampler(self) -> DistributedSampler[Any] | None:
         for holder in (self.loader, getattr(self.loader, "batch_sampler", None)):
@@ -165,7 +190,7 @@ class ResumableLoader:
         new_epoch = has_state and self._count == 0 and position["rebatch_point"] is None
         if has_state:
             with self._isolated_rng:
-                self._stateful_source.load_state_dict(unpack(position["state"]))
+                self._load_source_state(position["state"])
                 if new_epoch:
                     iter(self.loader)  # use up the pass that the state is from, as the saved run did
         if pass_number:
@@ -236,7 +261,7 @@ class ResumableLoader:
         for index, indices in enumerate(itertools.chain(ahead, batches), saved["batch"]):
             seed = derive_seed(*key, "batch", index, self._context.rank)
             if self.loader.num_workers:
-                yield seeding.SeededIndices(seeding.seed_batch, seed, indices)
+                yield seeding.SeededIndices(seeding.seed_batch_in_worker, seed, indices)
             else:
                 yield seeding.seed_batch(seed, indices)
 

@@ -6,34 +6,40 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_extras._utils.ranks import gather_from
-from lightning_extras.resume.parts.attributes import ModuleAttributes
-from lightning_extras.resume.parts.base import Phase, SavePoint, StatePart, offered_parts
+from lightning_extras.resume.parts.attributes import Attributes
+from lightning_extras.resume.parts.base import Phase, SavePoint, StatePart
 from lightning_extras.resume.parts.callbacks import (
     AveragedWeights,
     ModelCheckpointProgress,
     SpikeWindows,
     StockCallbacks,
 )
-from lightning_extras.resume.parts.data import TrainData
+from lightning_extras.resume.parts.data import TrainData, ValidationGenerators
 from lightning_extras.resume.parts.loop import CallbackMetrics, LoggedSums, LoopPosition, ModuleMetrics, RandomState
-from lightning_extras.resume.parts.weights import ExpectedNonFinite, FrozenWeights, Gradients, OptimizerStateTypes
+from lightning_extras.resume.parts.optimizers import OptimizerStates
+from lightning_extras.resume.parts.pruning import Pruning
+from lightning_extras.resume.parts.reloads import LoaderBuilds
+from lightning_extras.resume.parts.weights import ExpectedNonFinite, FrozenWeights, Gradients
 from lightning_extras.resume.run import Run
 
 # They load, and get their hooks, in this order.
 PARTS: list[type[StatePart]] = [
     TrainData,  # first, since it builds the loaders
+    LoaderBuilds,
     LoopPosition,
     CallbackMetrics,
     LoggedSums,
     ModuleMetrics,
     Gradients,
-    OptimizerStateTypes,
     ModelCheckpointProgress,
     SpikeWindows,
     AveragedWeights,
     StockCallbacks,
-    ModuleAttributes,  # after those, whose changes to samplers and layers are no hook's
+    Pruning,
+    Attributes,  # after those, whose changes to samplers and layers are no hook's
+    ValidationGenerators,
     FrozenWeights,
+    OptimizerStates,  # after the attributes, which may add parameters
     ExpectedNonFinite,
     RandomState,
 ]
@@ -44,7 +50,7 @@ class StateParts(list[StatePart]):
 
     def create(self, run: Run) -> None:
         """Make the parts, once the module's `setup` and `configure_model` have built its submodules."""
-        self[:] = [kind(run) for kind in (*PARTS, *offered_parts(run.trainer.lightning_module))]
+        self[:] = [kind(run) for kind in PARTS]
 
     def state_dict(self, trainer: Trainer, save: SavePoint) -> dict[str, Any]:
         """Return each part's state under its key, and those of each rank under "ranks". Every rank must call it."""

@@ -3,8 +3,6 @@
 import enum
 from typing import Any, ClassVar, NamedTuple
 
-from torch import nn
-
 from lightning_extras.resume.run import PendingValidation, Run
 
 
@@ -51,6 +49,11 @@ class StatePart:
             saved = saved["ranks"][self.trainer.global_rank if self.run.has_own_rank else 0]
         return saved.get(self.key)
 
+    @property
+    def saved_by_ranks(self) -> list[Any]:
+        """Each saved rank's state of this part."""
+        return [rank.get(self.key) for rank in self.run.saved["ranks"]]
+
     def on_checkpoint_read(self, checkpoint: dict[str, Any]) -> None:
         """Called before Lightning loads anything, also from a checkpoint without our state."""
 
@@ -77,25 +80,3 @@ class StatePart:
 
     def on_epoch_end(self) -> None:
         """Called before the `on_train_epoch_end` hooks."""
-
-
-class ResumableModule:
-    """The base of the mixins, through which they offer `AutoResume` their settings and their own parts."""
-
-    def _lx_describe(self, section: str) -> dict[str, Any]:
-        """Return the module's "losses", "metrics", "optimizer" or "optimizer_arguments", for a rerun to compare."""
-        return {}
-
-    def _lx_state_parts(self) -> list[type[StatePart]]:
-        return []
-
-
-def offered_settings(module: nn.Module, section: str) -> dict[str, Any]:
-    """Return what a module's mixins were given, in one spelling."""
-    return module._lx_describe(section) if isinstance(module, ResumableModule) else {}  # noqa: SLF001
-
-
-def offered_parts(root: nn.Module) -> list[type[StatePart]]:
-    """Return each kind of part that the mixins of a module and its submodules have, once."""
-    modules = [module for module in root.modules() if isinstance(module, ResumableModule)]
-    return list(dict.fromkeys(kind for module in modules for kind in module._lx_state_parts()))  # noqa: SLF001

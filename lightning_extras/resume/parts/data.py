@@ -1,4 +1,4 @@
-"""The position of the train loaders, and the layout of ranks and batches that it was reached in."""
+"""The position of the train loaders, the layout that it was reached in, and the validation loaders' generators."""
 
 import math
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import torch
 
 from lightning_extras._compat import loop
+from lightning_extras._compat.processes import with_workers
 from lightning_extras._utils.random_state import derive_seed
-from lightning_extras.resume.data.kinds import why_inexact
+from lightning_extras.resume.data.holders import Generators
+from lightning_extras.resume.data.kinds import is_stateful, why_inexact
 from lightning_extras.resume.data.layout import (
     DATASET_LENGTH,
+    STREAM_WORKERS,
     Layout,
     data_layout,
     move_to_next_sample,
@@ -18,7 +21,8 @@ from lightning_extras.resume.data.layout import (
 )
 from lightning_extras.resume.data.loader import Context, ResumableLoader
 from lightning_extras.resume.data.position import Position
-from lightning_extras.resume.parts.base import SavePoint, StatePart
+from lightning_extras.resume.data.sampler_states import ATTRIBUTES, GENERATORS
+from lightning_extras.resume.parts.base import Phase, SavePoint, StatePart
 from lightning_extras.resume.run import Run
 
 
@@ -37,6 +41,7 @@ class TrainData(StatePart):
         self._loaders: list[ResumableLoader] = []
         self._restored: list[Position] = []  # until an epoch starts from them
         self._is_fetching = self._is_validation_next = False
+        self._old_workers: list[int | None] = []  # of each stream, if they finish the resumed epoch in place of the new
         self._first_lengths: list[int | None] | None = None  # which a resume compares, since a hook may grow a dataset
         # This is not the global rank, since the ranks of one tensor-parallel group must be given the same batches.
         shares = self.trainer.distributed_sampler_kwargs or {}
@@ -44,6 +49,8 @@ class TrainData(StatePart):
 
     def state_dict(self, save: SavePoint) -> dict[str, Any]:
         layout = data_layout(self.trainer)
+        if self._old_workers and save.batch:
+            layout[STREAM_WORKERS] = self._old_workers
         consumed = 0 if save.validation and save.validation["ends_epoch"] else save.batch
         return {
             "seed": self._seed,
@@ -86,10 +93,19 @@ class TrainData(StatePart):
         if reloads_loaders(trainer) and not run.batch:
             old = {**new, "world size": old["world size"], "accumulation": old["accumulation"]}
         reasons = [f"the {key} was {old[key]} and is {new[key]}" for key in old if old[key] != new[key]]
+        # A sampler's indices are those of the saved layout, and no new rank may draw what the first one draws.
+        left_out = {ATTRIBUTES} if reasons else set()
+        left_out |= set() if run.has_own_rank else {GENERATORS}
+        for position in self._restored:
+            for states in (position["sampler_states"], position["sampler_states_at_start"]):
+                for key in left_out & states.keys():
+                    del states[key]
         has_batches_left = run.batch and not (run.validation and run.validation["ends_epoch"])
+        if has_batches_left and self._restored and self._keep_workers(old[STREAM_WORKERS], new[STREAM_WORKERS]):
+            new = {**new, STREAM_WORKERS: old[STREAM_WORKERS]}
         if run.batch and not has_batches_left and math.isfinite(trainer.num_training_batches):
             loop.set_batches_done(trainer, int(trainer.num_training_batches))
-        if has_batches_left and (reasons or not self._restored):
+        if has_batches_left and (any(old[key] != new[key] for key in old) or not self._restored):
             batch, self._restored, note = move_to_next_sample(trainer, old, new, run.batch, self._restored)
             loop.set_batches_done(trainer, batch)
             run.notes.insert(0, note)
@@ -101,6 +117,27 @@ class TrainData(StatePart):
         elif has_batches_left:
             reasons.append("with exact=False the epoch's loader starts again")
         run.inexact += reasons
+
+    def _keep_workers(self, old: list[int | None], new: list[int | None]) -> bool:
+        """Return whether the streams finish this epoch with the workers that began it, which have shaped its order."""
+        loaders = loop.train_loaders(self.trainer)
+        if old == new or [count is None for count in old] != [count is None for count in new]:
+            return False
+        if any(is_stateful(loader) for loader, one, other in zip(loaders, old, new, strict=True) if one != other):
+            return False
+        self._old_workers = old
+        self._use_workers(old)
+        self.run.notes.append("The streams finish this epoch with the workers that they had.")
+        return True
+
+    def _use_workers(self, counts: list[int | None]) -> None:
+        for resumable, loader, count in zip(self._loaders, loop.train_loaders(self.trainer), counts, strict=True):
+            resumable.read_from(loader if count is None else with_workers(loader, count))
+
+    def on_epoch_end(self) -> None:
+        if self._old_workers and loop.epoch_is_complete(self.trainer):
+            self._old_workers = []
+            self._use_workers([None] * len(self._loaders))
 
     def on_first_epoch(self) -> None:
         for loader, position in zip(self._loaders, self._restored, strict=False):
@@ -154,3 +191,19 @@ class TrainData(StatePart):
     def _restore_generators(self) -> None:
         for generator, (_, state) in self._context.generators.items():
             generator.set_state(state)
+
+
+class ValidationGenerators(StatePart):
+    """The generators in the validation loaders, their datasets and their transforms."""
+
+    key = "validation_generators"
+    per_rank = True
+    phase = Phase.FIRST_EPOCH
+
+    def state_dict(self, save: SavePoint) -> dict[str, Any]:
+        return Generators(*loop.built_loaders(self.trainer, "val")).state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and self.run.has_own_rank and not self.run.is_over:
+            loop.build_val_loaders(self.trainer)
+            Generators(*loop.built_loaders(self.trainer, "val")).load_state_dict(state)

@@ -4,12 +4,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_extras._compat import logged_values, loop
-from lightning_extras._compat.metric_states import load_metric_state
+from lightning_extras._compat.metric_states import compact_state, load_metric_state, share_of_states
 from lightning_extras._utils import random_state
+from lightning_extras._utils.ranks import ranks_taken_over
 from lightning_extras.resume.data.layout import reloads_loaders
 from lightning_extras.resume.parts.base import Phase, SavePoint, StatePart
 from lightning_extras.resume.run import Run
@@ -87,8 +88,11 @@ class LoggedSums(StatePart):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.run.batch and not self.run.is_over:
-            self._resumed, sums = state, dict(state["sums"]) if self.run.has_own_rank else {}
-            self._in_resumed_epoch.enter_context(logged_values.logged_sums_continued(self.trainer, sums))
+            ranks = self.saved_by_ranks
+            own = [ranks[rank]["sums"] for rank in ranks_taken_over(self.trainer, len(ranks))]
+            sums = logged_values.merged_sums(state, own)
+            self._resumed = {**state, "sums": sums}
+            self._in_resumed_epoch.enter_context(logged_values.logged_sums_continued(self.trainer, dict(sums)))
 
     def on_epoch_end(self) -> None:
         """Also log the values that no batch has logged since the resume."""
@@ -110,12 +114,18 @@ class ModuleMetrics(StatePart):
     per_rank = True
 
     def state_dict(self, save: SavePoint) -> dict[str, dict[str, Any]]:
-        return {name: metric.metric_state for name, metric in self._metrics().items() if metric.update_called}
+        return {name: compact_state(metric) for name, metric in self._metrics().items() if metric.update_called}
 
     def load_state_dict(self, state: dict[str, dict[str, Any]]) -> None:
+        ranks = self.saved_by_ranks
+        own = ranks_taken_over(self.trainer, len(ranks))
         for name, metric in self._metrics().items():
-            if name in state and self.run.has_own_rank:
-                load_metric_state(metric, move_data_to_device(state[name], metric.device))
+            saved = [rank.get(name, {}) for rank in ranks]
+            if any(saved) and (len(ranks) != self.trainer.world_size or name in state):
+                try:
+                    load_metric_state(metric, move_data_to_device(share_of_states(metric, saved, own), metric.device))
+                except NotImplementedError:
+                    self.run.inexact.append(f"the states of the metric {name!r} can't be merged for other ranks")
 
     def _metrics(self) -> dict[str, Metric]:
         return {name: module for name, module in self.module.named_modules() if isinstance(module, Metric)}
@@ -127,6 +137,19 @@ class RandomState(StatePart):
     key = "random"
     per_rank = True
     phase = Phase.SAVE_POINT
+    _reseeds_cudnn = False
+
+    def on_first_epoch(self) -> None:
+        layers = [layer for layer in self.module.modules() if isinstance(layer, nn.RNNBase)]
+        has_dropout = any(layer.dropout and layer.num_layers > 1 for layer in layers)
+        is_on_cpu = self.trainer.strategy.root_device.type == "cpu"
+        self._reseeds_cudnn = has_dropout and self.run.settings.exact and not is_on_cpu
+
+    def on_batch_start(self) -> None:
+        """cuDNN keeps a dropout state for recurrent layers, which it draws anew whenever the generator has been set."""
+        if self._reseeds_cudnn and loop.batches_done(self.trainer) % self.trainer.accumulate_grad_batches == 0:
+            device = self.trainer.strategy.root_device
+            random_state.restore(random_state.capture(device, torch_only=True), device)
 
     def state_dict(self, save: SavePoint) -> dict[str, Any]:
         return random_state.capture(self.trainer.strategy.root_device)

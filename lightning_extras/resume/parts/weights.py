@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_extras._compat.torch_internals import is_made_of_others
+from lightning_extras._utils.arrays import checksum
 from lightning_extras._utils.ranks import is_sharded, run_on_rank_zero
 from lightning_extras.checkpoints.nonfinite import WEIGHTS, FiniteCheck, NonFinite
 from lightning_extras.config.descriptions import tensor_digest
 from lightning_extras.config.errors import list_some
-from lightning_extras.optim.inspection import parameters_of
 from lightning_extras.resume.parts.base import Phase, SavePoint, StatePart
 from lightning_extras.resume.run import Run
 
@@ -23,23 +24,12 @@ def _frozen_params(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _is_plain(param: Tensor) -> bool:
-    is_made_of_others = hasattr(param, "__tensor_flatten__")  # as torchao's quantized weights are
-    return param.layout == torch.strided and not is_made_of_others and not nn.parameter.is_lazy(param)
+    return param.layout == torch.strided and not is_made_of_others(param) and not nn.parameter.is_lazy(param)
 
 
 def _is_itself(saved: Tensor, param: Tensor) -> bool:
     """Return whether a checkpoint holds the parameter itself, and not what a hook has put in its place."""
     return saved.device == param.device and saved.is_set_to(param)
-
-
-def _checksums(params: list[Tensor]) -> list[int]:
-    """Return the sum of each tensor's bits. That shows a change at the speed of one read, on the tensor's device."""
-    sums = []
-    for param in params:
-        data = param.detach().contiguous().reshape(-1).view(torch.uint8)
-        is_aligned = data.numel() % 8 == 0 and data.storage_offset() % 8 == 0
-        sums.append((data.view(torch.int64) if is_aligned else data).sum())
-    return [int(one) for one in sums]
 
 
 class FrozenWeights(StatePart):
@@ -55,7 +45,7 @@ class FrozenWeights(StatePart):
         super().__init__(run)
         self._as_built: set[str] | None = None  # the weights that the checkpoint leaves as the program builds them
         self._digests: Digests = {}
-        self._checksums: dict[str, int] = {}  # of those that are still left out
+        self._checksums: dict[str, bytes] = {}  # of those that are still left out
 
     def on_checkpoint_read(self, checkpoint: dict[str, Any]) -> None:
         fill_in(checkpoint, self.saved or {}, self.module)
@@ -72,14 +62,14 @@ class FrozenWeights(StatePart):
         known, only = self.saved or {}, self._as_built
         params = {name: param for name, param in _frozen_params(self.module).items() if only is None or name in only}
         self._digests = {name: known.get(name) or (str(one.dtype), tensor_digest(one)) for name, one in params.items()}
-        self._checksums = dict(zip(params, _checksums(list(params.values())), strict=True))
+        self._checksums = {name: checksum(param) for name, param in params.items()}
 
     def state_dict(self, save: SavePoint) -> Digests:
         if not self._checksums:
             return {}
         params = {name: param for name, param in _frozen_params(self.module).items() if name in self._checksums}
-        now = zip(params, _checksums(list(params.values())), strict=True)
-        self._checksums = {name: checksum for name, checksum in now if checksum == self._checksums[name]}
+        self._checksums = {name: old for name, old in self._checksums.items() if name in params}
+        self._checksums = {name: old for name, old in self._checksums.items() if checksum(params[name]) == old}
         for weights in (save.checkpoint[key] for key in WEIGHTS if key in save.checkpoint):
             for name in self._checksums:
                 if name in weights and _is_itself(weights[name], params[name]):
@@ -149,19 +139,3 @@ class Gradients(StatePart):
         for name, param in self.module.named_parameters():
             if name in state:
                 param.grad = state[name].to(param)
-
-
-class OptimizerStateTypes(StatePart):
-    """Undoes torch's cast of each number in an optimizer's state to its parameter's type. NAdam's is float32, say."""
-
-    def on_train_start(self) -> None:
-        if not self.run.saved or self.trainer.strategy.restore_checkpoint_after_setup:
-            return
-        states = self.run.checkpoint.get("optimizer_states", [])
-        for optimizer, saved in zip(self.trainer.optimizers, states, strict=False):
-            keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
-            for param, key in zip(parameters_of(optimizer), keys, strict=False):
-                for name, value in (saved.get("state", {}).get(key) or {}).items():  # ZeRO leaves None for other ranks
-                    loaded = optimizer.state[param].get(name) if isinstance(value, Tensor) and name != "step" else None
-                    if isinstance(loaded, Tensor) and value.ndim == 0 < param.ndim and loaded.dtype != value.dtype:
-                        optimizer.state[param][name] = value.to(loaded.device)
