@@ -305,9 +305,7 @@ def curves(rounds, count):
     measure_curves(20, 10)  # pays for lazy imports
     results = take_turns({size: partial(measure_curves, size, 20) for size in (count, 10 * count)}, rounds)
     short, long = map(statistics.median, results.values())
-    print(
-        f"\nWith a training auc and a save every 20 steps, {10 * count} steps take {long / short:.1f}x as long as {count}."
-    )
+    print(f"\nWith a training auc and a save every 20 steps, ten times the steps take {long / short:.1f}x as long.")
 
 
 def discovery(rounds):

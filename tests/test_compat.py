@@ -12,14 +12,15 @@ import pytest
 import torch
 from lightning.fabric.strategies.launchers import subprocess_script
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch.callbacks import SpikeDetection
+from lightning.pytorch.callbacks import ModelPruning, SpikeDetection
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
-from torchmetrics import SumMetric
+from torchmetrics import MeanSquaredError, PearsonCorrCoef, SpearmanCorrCoef, SumMetric
 
 from lightning_extras._compat import callbacks, logged_values, loop, metric_states, patching, processes, torch_internals
 from lightning_extras._compat.loop import Point
@@ -363,3 +364,69 @@ def test_is_logging_step_and_log_now_follow_self_log(accumulate):
         [(step, row[name], row["epoch"]) for step, row in rows if name in row] for name in ("ours", "theirs")
     )
     assert ours == theirs and len(ours) >= 3
+
+
+def test_the_members_hooks_and_pruned_names_of_a_layer():
+    layer = nn.Linear(2, 1, bias=False)
+    layer.register_buffer("kept", torch.ones(1))
+    layer.register_buffer("cache", None, persistent=False)
+    layer.child = nn.Tanh()
+    layer.register_forward_hook(print)
+    layer.register_full_backward_pre_hook(print)
+    prune.identity(layer, "weight")
+    *members, persistent = torch_internals.members_of(layer)
+    assert list(map(set, members)) == [{"weight_orig", "bias"}, {"kept", "cache", "weight_mask"}, {"child"}]
+    assert persistent == [True, False, True] and set(torch_internals.LAYER_NAMES) <= set(vars(layer))
+    assert torch_internals.hooks_of(layer) == ("_forward_hooks", "_backward_pre_hooks")
+    assert torch_internals.pruned_names(layer) == ["weight"]
+
+
+def test_a_fit_leaves_only_the_frameworks_attributes_on_a_module():
+    module = fit(make_trainer(max_epochs=1), Plain()).lightning_module
+    assert set(vars(module)) - callbacks.frameworks_attributes(Plain) == {"training", "_hparams", "configure", "lr"}
+
+
+def test_lottery_tickets():
+    pruning, module = ModelPruning("l1_unstructured", parameter_names=["weight"], make_pruning_permanent=False), Plain()
+    first = module.net[0].weight.detach().clone()
+    fit(make_trainer(max_epochs=1, callbacks=[pruning]), module)
+    live, ticket = callbacks.lottery_tickets(pruning)[0]
+    assert live is module.net[0].weight_orig and ticket.equal(first)
+
+
+def test_building_the_loaders_as_in_another_epoch():
+    built = []
+
+    class Loading(Plain):
+        def val_dataloader(self):
+            built.append(self.current_epoch)
+            return validation()
+
+    def build_again(trainer):
+        assert len(loop.built_loaders(trainer, "val")) == 1 and not loop.is_reload_due(trainer, "val")
+        loop.forget_loaders(trainer, "val")
+        with loop.in_epoch(trainer, 7):
+            loop.build_val_loaders(trainer)
+        built.append(trainer.current_epoch)
+
+    make_trainer(max_epochs=1, callbacks=[On(on_train_start=build_again)]).fit(Loading(), shuffled())
+    assert built == [0, 7, 0]
+
+
+def test_without_optimizers():
+    trainer = fit(make_trainer(max_epochs=1))
+    assert loop.lightning_optimizers(trainer) == [trainer.lightning_module.optimizers()]
+    with loop.without_optimizers(trainer):
+        assert trainer.optimizers == []
+    assert len(trainer.optimizers) == 1
+
+
+@pytest.mark.parametrize("kind", [PearsonCorrCoef, SpearmanCorrCoef, MeanSquaredError])
+@pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef` will save all")
+def test_share_of_states(kind):
+    pairs, states = torch.arange(40.0).square().sin().view(2, 2, 10), []
+    for pair in pairs:
+        (metric := kind()).update(*pair)
+        states.append(metric_states.compact_state(metric))
+    metric_states.load_metric_state(merged := kind(), metric_states.share_of_states(merged, states, range(2)))
+    torch.testing.assert_close(merged.compute(), kind()(pairs[:, 0].flatten(), pairs[:, 1].flatten()))

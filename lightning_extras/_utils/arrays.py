@@ -12,6 +12,7 @@ from lightning_extras._utils.nests import copy_nest, map_leaves
 
 _NUMPY = "lx_numpy"
 _ROW = 4093  # words. It is odd, so that flipping the top bit of every word changes each row's sum.
+_CACHED_ROWS = 16
 
 
 def pack(state: Any) -> Any:
@@ -66,7 +67,12 @@ def checksum(values: Any) -> bytes:
     parts = [data[end:]]
     if end:
         rows = data[:end].view(torch.int64 if isinstance(data, Tensor) else np.int64).reshape(-1, _ROW)
-        parts += [rows.sum(0), rows.sum(1)]
+        step = len(rows) if isinstance(rows, Tensor) else _CACHED_ROWS  # the second sum then reads from the cache
+        columns = 0
+        for start in range(0, len(rows), step):
+            columns = columns + rows[start : start + step].sum(0)
+            parts.append(rows[start : start + step].sum(1))
+        parts.append(columns)
     digest = hashlib.blake2b(digest_size=16)
     for part in parts:
         digest.update((part.cpu().numpy() if isinstance(part, Tensor) else part).data)

@@ -6,10 +6,12 @@ file may be written again, so the runs below must not change either. They use on
 random numbers, since another torch may draw others.
 """
 
+import collections
 import dataclasses
 import hashlib
 import io
 import pickle
+import random
 import shutil
 import warnings
 from collections.abc import Callable
@@ -18,10 +20,11 @@ from pathlib import Path
 
 import fsspec
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, ModelCheckpoint, ModelPruning
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
@@ -29,7 +32,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Sampler
 
 import lightning_extras as lx
-from tests.support import ROOT, Observer, make_trainer, pickled, ranks, resuming
+from tests.support import ROOT, Observer, make_trainer, pickled, ranks, resuming, stateful
 
 STORED = ROOT / "tests/stored"
 BATCHES = 7
@@ -190,6 +193,32 @@ class Freezing(Plain):
             self.net[2].requires_grad_(False)
 
 
+class Stateful(Supervised):
+    """Its loss depends on attributes of many kinds, and a hook replaces that loss. Python's generator never changes."""
+
+    def __init__(self):
+        super().__init__(COSINE)
+        self.count, self.table, self.noise = 0, np.zeros(3, np.uint32), random.Random(0)
+        self.queue, self.mean = collections.deque(maxlen=3), stateful.Slotted()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.teacher, self.mode = stateful.Ema(self.net), stateful.Mode.HIGH
+            self.set_loss({"name": "huber", "delta": 0.2})
+
+    def extra_losses(self, outputs, batch):
+        if not self.training:
+            return {}
+        self.count += 1
+        self.table[self.count % 3] += self.count
+        self.queue.append(outputs.detach().mean())
+        factor = self.mean.add(self.noise.random()) + sum(self.queue).abs() + int(self.table[0]) / 100
+        if self.current_epoch:
+            self.teacher.update()
+            factor = factor + self.mode.value * self.teacher.shadow["0.bias"].abs().sum()
+        return {"penalty": factor * outputs.square().mean() / 10}
+
+
 class Turning(Sampler):
     """Starts one batch later in each epoch."""
 
@@ -311,6 +340,13 @@ RUNS = {
     # Saved at the end of a run with `max_epochs=2`.
     "format_2_average": Run(
         partial(Supervised, adamw(None)), saved_after=14, callbacks=lambda: [EMAWeightAveraging(decay=0.8)]
+    ),
+    "format_3_attributes": Run(Stateful, callbacks=lambda: [Unfreeze()], sampler=Turning),
+    "format_3_metrics": Run(
+        Classifier, batch=classification, callbacks=lambda: [ModelPruning("l1_unstructured", amount=0.1)]
+    ),
+    "format_3_recipe": Run(
+        partial(Supervised, RECIPE, "cross_entropy", "iou", 3), 11, batch=classification, accumulate=2
     ),
 }
 
@@ -558,14 +594,14 @@ def test_built_losses_and_metrics_pickle_through_one_function():
 
 
 def fit_finished_in_epoch(max_steps):
-    """`finished_in_epoch.pt` and `format_2_finished_in_epoch.pt` are from the end of a run with `max_steps=10`."""
+    """The files `*finished_in_epoch.pt` are from the end of a run with `max_steps=10`."""
     model, results = Supervised(EXPONENTIAL), Results()
     trainer = make_trainer(max_steps=max_steps, callbacks=[lx.AutoResume("run", every=1000), results])
     trainer.fit(model, DataLoader([regression(rows) for rows in ROWS], None))
     return {"rates": results.rates, "momenta": results.momenta, "epochs": results.epochs, "weights": model.state_dict()}
 
 
-@pytest.mark.parametrize("name", ["finished_in_epoch", "format_2_finished_in_epoch"])
+@pytest.mark.parametrize("name", [f"{prefix}finished_in_epoch" for prefix in ("", "format_2_", "format_3_")])
 def test_a_stored_run_that_finished_inside_an_epoch_stays_finished_or_trains_on(name):
     Path("run").mkdir()
     shutil.copy(STORED / f"{name}.pt", "run/step_10_epoch_2.pt")
@@ -581,7 +617,7 @@ class Sharded(Supervised):
 
 
 def fit_sharded(folder, *callbacks):
-    """`format_2_shards` is what two ranks of this run saved after 10 steps."""
+    """The folders `*_shards` are what two ranks of this run saved after 10 steps."""
     model, results = Sharded(COSINE), Results()
     trainer = ranks.fsdp(max_epochs=3, callbacks=[lx.AutoResume(folder, every=10), results, *callbacks])
     trainer.fit(model, DataLoader([regression(rows) for rows in ROWS[:, ranks.rank() :: 2]], None))
@@ -590,10 +626,20 @@ def fit_sharded(folder, *callbacks):
 
 
 @pytest.mark.two_ranks
-def test_a_stored_folder_of_shards_resumes():
+@pytest.mark.parametrize("name", ["format_2_shards", "format_3_shards"])
+def test_a_stored_folder_of_shards_resumes(name):
     if ranks.rank() == 0:
-        shutil.copytree(STORED / "format_2_shards", "run/step_10_epoch_1.pt")
-    assert_continues(fit_sharded("run"), torch.load(STORED / "format_2_shards.expected.pt"), 10)
+        shutil.copytree(STORED / name, "run/step_10_epoch_1.pt")
+    assert_continues(fit_sharded("run"), torch.load(STORED / f"{name}.expected.pt"), 10)
+
+
+def test_a_run_of_format_2_keeps_its_share_of_the_schedule_under_another_accumulation():
+    run = dataclasses.replace(RUNS["format_2_recipe"], accumulate=2)
+    rates = torch.load(STORED / "format_2_recipe.expected.pt")["rates"]
+    with pytest.warns(UserWarning, match="accumulation was 1 and is 2"):
+        resumed = resume(run, STORED / "format_2_recipe.pt")["rates"]
+    for batch in (15, 17, 19):  # each ends an update of two batches
+        assert rates[batch + 1]["net.2.weight"] < resumed[batch]["net.2.weight"] < rates[batch - 2]["net.2.weight"]
 
 
 def test_no_stored_file_has_changed():
@@ -675,4 +721,18 @@ SHA256 = {
     "format_2_finished_in_epoch.pt": "94ded949ea25bd471527a4f4983fb93a1a6068e7f90c412c379ddcb9ad030fa6",
     "format_2_used.expected.pt": "7f374fb0ec29508789411fd5dd8c4ab31037fc4fbe26b4c05580b89fcd72d98b",
     "format_2_used.pt": "a37ffa450f91ae4bbeaa42f1e54799a7fb1d4ea9a75de4f56679c69dca51a68c",
+    "format_3_attributes.expected.pt": "8a86e330093820061cb705e0b4f925c3962189400879e257688ca06075910364",
+    "format_3_attributes.pt": "a26e905baa1acd98fbd3fa2b4bcaddcb488663ed91f1a54b86d60b1625b011f4",
+    "format_3_finished_in_epoch.expected.pt": "02207d524cc69e1317ec05d4e99fe7ea4a7ccecddfe2eb41088a015438cb4a19",
+    "format_3_finished_in_epoch.pt": "972571bec0c9d4a8d23af6d5d7a8f5057973398779e0cf862a6b77367e2aa6e0",
+    "format_3_metrics.expected.pt": "e2050e8448b8d310fcf65ccdef076150de9d9632ac714f8c2fe99a015b9e0d8a",
+    "format_3_metrics.pt": "3bc754ee55d3617711c65ef176fe89b07457d417ee788688e129edd09b94d514",
+    "format_3_recipe.expected.pt": "173f209d1189c4a6ba786e0f1a64ceeb1745548cf7f388b771f767649d49cc33",
+    "format_3_recipe.pt": "d09d9e506d939a2112327a441b484a06771474ae0ed3e6861c8b47bb833dc8a7",
+    "format_3_shards/.metadata": "c44a0653b2eeeddd1e971a2c44c7d84c65cb5eb5f3bd30dd2ccf633b17097705",
+    "format_3_shards/SHA256SUMS": "0d35b700e667c7e8ee26acbc0edcf9a3813a7434899053e9262fd096f4cccb73",
+    "format_3_shards/__0_0.distcp": "949784d23857ed7672d47ae309e09a97cc20a386da60a976df1dcf2283de17c0",
+    "format_3_shards/__1_0.distcp": "a9b8ea1a0111589fb0c10e787862059f3099d854dad4acd5cf8aaef9112d0355",
+    "format_3_shards/meta.pt": "f1fb0cc6da78f1697498c9054b4120bac0d5456e559ec8178004f5095d5bc8ee",
+    "format_3_shards.expected.pt": "2ff461373f1e303c90eaaef66e06563e0159f517e2c94a9b486defd94e11ec83",
 }
