@@ -1,7 +1,7 @@
 """The private names behind `self.log`: a cheaper way to the loggers, and the running sums of a training epoch."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,14 +10,17 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_extras._compat.loop import STEPS, Point, around
+from lightning_extras._compat.metric_states import mark_metric
 from lightning_extras._compat.patching import require_names
 
+_SUFFIX = "/dataloader_idx_"
+_POINTS = (*STEPS, Point.DUMP, Point.PRINT_VALIDATE, Point.PRINT_TEST, Point.VALIDATE_END, Point.TEST_END)
 NAMES = ("_logger_connector.should_update_logs", "_logger_connector.log_metrics", "fit_loop._should_accumulate")
 
 
 def check_names(trainer: Trainer) -> None:
     """Raise if this release of Lightning lacks a name that the mixins' logging uses."""
-    require_names("the mixins' logging", "lightning", trainer, [*NAMES, *(point.value for point in STEPS)])
+    require_names("the mixins' logging", "lightning", trainer, [*NAMES, *(point.value for point in _POINTS)])
 
 
 def is_logging_step(trainer: Trainer) -> bool:
@@ -30,6 +33,52 @@ def is_logging_step(trainer: Trainer) -> bool:
 def log_now(trainer: Trainer, values: dict[str, Tensor]) -> None:
     """Send values to the loggers at Lightning's step. `self.log` would keep them, and reread them at every batch."""
     trainer._logger_connector.log_metrics(values)
+
+
+@contextlib.contextmanager
+def results_by_loader(trainer: Trainer, keys: Container[str]) -> Iterator[None]:
+    """Have `validate` and `test` print and return each of these `keys` only for the loader that it names.
+
+    Lightning gives all loaders whatever is logged at the end of the epoch.
+    """
+
+    def sort(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        named = {key: value for one in results for key, value in one.items() if key in keys and _SUFFIX in key}
+        if not named:
+            return results
+        others = [{key: value for key, value in one.items() if key not in named} for one in results]
+        for key, value in named.items():
+            index = int(key.rpartition(_SUFFIX)[2])
+            others += [{} for _ in range(len(others), index + 1)]  # this rank may have had none of its batches
+            others[index][key] = value
+        return others
+
+    with contextlib.ExitStack() as patches:
+        for point in (Point.PRINT_VALIDATE, Point.PRINT_TEST):
+            patches.enter_context(around(trainer, point, lambda show, results, stage: show(sort(results), stage)))
+        for point in (Point.VALIDATE_END, Point.TEST_END):
+            patches.enter_context(around(trainer, point, lambda end: sort(end())))
+        yield
+
+
+def mark_logged_sums(trainer: Trainer) -> Callable[[], None]:
+    """Return a function that takes back what `self.log` adds to this training epoch's sums from now on."""
+    results = trainer.fit_loop.epoch_loop._results
+
+    def sums() -> dict[str, Any]:
+        return {key: one for key, one in results.items() if one.is_tensor and one.meta.on_epoch}
+
+    marks = {key: mark_metric(metric) for key, metric in sums().items()}
+
+    def undo() -> None:
+        for key, metric in sums().items():
+            if key in marks:
+                marks[key]()
+            else:
+                metric.reset()
+                metric.has_reset = False
+
+    return undo
 
 
 def logged_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:

@@ -16,7 +16,7 @@ from lightning.pytorch.trainer.connectors import checkpoint_connector
 from lightning.pytorch.trainer.states import TrainerFn
 from torchmetrics import SumMetric
 
-from lightning_extras._compat.patching import has_name, intercept, is_instance_of, require_names
+from lightning_extras._compat.patching import has_name, intercept, is_instance_of, is_interceptor, require_names
 
 
 class Point(enum.Enum):
@@ -46,6 +46,17 @@ class Point(enum.Enum):
     TRAINING_STEP = "strategy.training_step"
     VALIDATION_STEP = "strategy.validation_step"
     TEST_STEP = "strategy.test_step"
+
+    BACKWARD = "strategy.backward"  # all of it, under manual optimization too
+    CLIP = "strategy.precision_plugin._clip_gradients"  # with the module's own `configure_gradient_clipping`
+    CONVERT_BATCH = "strategy.precision_plugin.convert_input"  # before any hook has seen the batch
+    WRAP_IN_DDP = "strategy.configure_ddp"
+
+    # The results of `validate` and `test`, as they are printed and returned
+    PRINT_VALIDATE = "validate_loop._print_results"
+    PRINT_TEST = "test_loop._print_results"
+    VALIDATE_END = "validate_loop.on_run_end"
+    TEST_END = "test_loop.on_run_end"
 
     # Loaders
     PROCESS_LOADER = "strategy.process_dataloader"
@@ -105,6 +116,11 @@ def around(trainer: Trainer, point: Point, call: Callable[..., Any]) -> Abstract
     """Inside this block, have Lightning run `call(original, ...)` at that point."""
     path, _, name = point.value.rpartition(".")
     return intercept(operator.attrgetter(path)(trainer) if path else trainer, name, call)
+
+
+def is_intercepted(trainer: Trainer, point: Point) -> bool:
+    """Return whether a block of `around` is open for that point."""
+    return is_interceptor(operator.attrgetter(point.value)(trainer))
 
 
 def before(trainer: Trainer, point: Point, call: Callable[[], None]) -> AbstractContextManager[None]:
@@ -271,6 +287,12 @@ def start_fetching(trainer: Trainer) -> None:
     fetcher.fetched += batches_done(trainer)
 
 
+def first_batch_of_epoch(trainer: Trainer) -> int:
+    """Return the `total_batch_idx` of this epoch's first batch."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    return int(progress.total.ready - progress.current.ready)
+
+
 def train_loaders(trainer: Trainer) -> list[Any]:
     """Return the train loaders as a flat list, after building them if Lightning has not yet."""
     if trainer.fit_loop._combined_loader is None:
@@ -389,7 +411,7 @@ class TrainerWatcher:
         @trainer.setter
         def trainer(self, trainer):
             inherited = super(TrainerWatcher, type(self))
-            require_names("the mixins' logging", "lightning", inherited, ["trainer.fset"])
+            require_names("the mixins", "lightning", inherited, ["trainer.fset"])
             inherited.trainer.fset(self, trainer)
             if isinstance(getattr(trainer, "callbacks", None), list):
                 self._lx_attach(trainer)

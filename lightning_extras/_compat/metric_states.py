@@ -1,12 +1,12 @@
 """The attributes and messages of torchmetrics that our metrics rely on beyond its documented methods."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric, PearsonCorrCoef
+from torchmetrics import ExplainedVariance, Metric, PearsonCorrCoef, R2Score, RelativeSquaredError
 from torchmetrics.classification import BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix
 from torchmetrics.metric import jit_distributed_available
 from torchmetrics.regression import pearson
@@ -37,6 +37,35 @@ def r2_sums(metric: Metric) -> list[Tensor]:
 def add_to_r2_sums(metric: Metric, *batch: Tensor) -> None:
     """Add a batch's sums, which are in the order of `r2_sums`."""
     set_states(metric, {name: old + new for name, old, new in zip(R2_STATES, r2_sums(metric), batch, strict=True)})
+
+
+def sums_squared_targets(metric: Metric | None) -> bool:
+    """Return whether this is a metric for `recentred`, whose value stays if outputs and targets move alike."""
+    return isinstance(metric, R2Score | RelativeSquaredError | ExplainedVariance)
+
+
+def recentred(states: Mapping[str, Any], old: Tensor | None, new: Tensor) -> dict[str, Any]:
+    """Return such a metric's states as if `new` had been taken off its inputs in place of `old`."""
+    names = ("num_obs", "sum_target", "sum_squared_target") if "num_obs" in states else ("total", *R2_STATES[2:])
+    count, total, squares = (states[name] for name in names)
+    shift = ((0 if old is None else old.cpu()) - new.cpu()).squeeze(0).to(total.device)
+    moved = total + count * shift, squares + shift * (2 * total + count * shift)
+    return {**states, **dict(zip(names[1:], moved, strict=True))}
+
+
+def update(metric: Metric, arguments: Sequence[Tensor]) -> None:
+    """Update a metric. For Pearson's correlation and its kin, a third argument marks the values that are known."""
+    if not isinstance(metric, PearsonCorrCoef) or len(arguments) < 3:
+        metric.update(*arguments)
+        return
+    require_names("PearsonCorrCoef", "torchmetrics", pearson, ["_final_aggregation"])
+    *columns, known = arguments
+    count = known.sum(0).to(columns[0].dtype)
+    means = [values.where(known, 0).sum(0) / count.clamp_min(1) for values in columns]
+    x, y = ((values - mean).where(known, 0) for values, mean in zip(columns, means, strict=True))
+    batch = (*means, x.abs().amax(0), y.abs().amax(0), x.square().sum(0), y.square().sum(0), (x * y).sum(0), count)
+    stacked: Any = (torch.stack([getattr(metric, name), new]) for name, new in zip(_PEARSON, batch, strict=True))
+    load_metric_state(metric, dict(zip(_PEARSON, pearson._final_aggregation(*stacked), strict=True)))
 
 
 def curve_inputs(metric: Any) -> tuple[Any, Any]:
@@ -106,6 +135,22 @@ def load_metric_state(metric: Metric, state: dict[str, Any]) -> None:
     for name, value in state.items():
         setattr(metric, name, value)
     metric._update_count, metric._computed = 1, None
+
+
+def mark_metric(metric: Metric, *attributes: str) -> Callable[[], None]:
+    """Return a function that gives a metric back the states that it has now, and these attributes."""
+    require_names(type(metric).__name__, "torchmetrics", metric, ["_update_count", "_computed"])
+    kept = {name: getattr(metric, name) for name in (*attributes, "_update_count")}
+    # An update appends to a list, and may change a tensor in place.
+    lists = {name: (one, len(one)) for name, one in metric.metric_state.items() if isinstance(one, list)}
+    tensors = {name: one.clone() for name, one in metric.metric_state.items() if isinstance(one, Tensor)}
+
+    def undo() -> None:
+        shortened = {name: items[:length] for name, (items, length) in lists.items()}
+        set_states(metric, {**kept, **shortened, **{name: one.clone() for name, one in tensors.items()}})
+        metric._computed = None
+
+    return undo
 
 
 def compact_state(metric: Metric) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeGuard
 
 
 def has_name(owner: object, path: str) -> bool:
@@ -37,7 +37,12 @@ class _Interceptor:
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         self._owner, self._name = owner, name
-        self._call = functools.partial(around, getattr(owner, name))
+        self._original, self.earlier = getattr(owner, name), vars(owner).get(name)
+        self._call, self.is_open = functools.partial(around, self._original), True
+
+    def close(self) -> None:
+        """Only pass calls on from now on, since a later interceptor may hold this one."""
+        self._call, self.is_open = self._original, False
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._call(*arguments, **keywords)
@@ -46,7 +51,7 @@ class _Interceptor:
         return functools.partial, (_call_original, self._owner, self._name)
 
 
-def is_interceptor(value: object) -> bool:
+def is_interceptor(value: object) -> TypeGuard[_Interceptor]:
     """Return whether `intercept` has set this attribute."""
     return type(value) is _Interceptor
 
@@ -57,12 +62,13 @@ def _call_original(owner: object, name: str, /, *arguments: Any, **keywords: Any
 
 @contextlib.contextmanager
 def intercept(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Have `owner.name(...)` call `around(original, ...)`."""
-    earlier = vars(owner).get(name)
-    vars(owner)[name] = _Interceptor(owner, name, around)
+    """Have `owner.name(...)` call `around(original, ...)`. Blocks for one name may end in any order."""
+    interceptor = vars(owner)[name] = _Interceptor(owner, name, around)
     try:
         yield
     finally:
-        del vars(owner)[name]
-        if earlier is not None:
-            vars(owner)[name] = earlier
+        interceptor.close()
+        while is_interceptor(top := vars(owner).get(name)) and not top.is_open:
+            del vars(owner)[name]
+            if top.earlier is not None:
+                vars(owner)[name] = top.earlier

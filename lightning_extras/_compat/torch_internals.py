@@ -3,14 +3,15 @@
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 
-from lightning_extras._compat.patching import require_names
+from lightning_extras._compat.patching import is_instance_of, require_names
 
 # The attributes under which `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
 # If one is renamed, it shows in parameter names, and a pattern that then matches nothing raises.
@@ -46,6 +47,33 @@ def is_made_of_others(tensor: Tensor) -> bool:
 def is_view_of_flat_parameter(value: object) -> bool:
     """Return whether this is a weight that FSDP has put into a layer for its forward pass."""
     return isinstance(value, Tensor) and getattr(value._base, "_is_flat_param", False)
+
+
+def note_unflattened_ranks(model: nn.Module) -> None:
+    """Let `rank_of` know the parameters that the older FSDP has turned into flat slices."""
+    for wrapper in (one for one in model.modules() if is_instance_of(one, "FullyShardedDataParallel")):
+        require_names("`ndim` and `no_decay` under FSDPStrategy", "torch", wrapper, ["_flat_param"])
+        if (flat := cast(Any, wrapper)._flat_param) is not None:
+            for param, shape in zip(flat._params or (), flat._shapes, strict=False):
+                param._lx_ndim = len(shape)
+
+
+def rank_of(param: Tensor) -> int | None:
+    """Return a parameter's `ndim` as its layer has it, or None for one in which FSDP has joined several."""
+    return None if getattr(param, "_is_flat_param", False) else getattr(param, "_lx_ndim", param.ndim)
+
+
+def keep_no_decay_marks(model: nn.Module) -> None:
+    """Note in each layer which of its parameters have Mamba's mark, since FSDP2 puts new ones in their place."""
+    for layer in model.modules():
+        if marked := marked_for_no_decay(layer):
+            vars(layer)["_lx_no_decay"] = tuple(marked)
+
+
+def marked_for_no_decay(layer: nn.Module) -> list[str]:
+    """Return the names of a layer's own parameters that have, or had, the attribute `_no_weight_decay`."""
+    noted, own = vars(layer).get("_lx_no_decay", ()), layer.named_parameters(recurse=False)
+    return [name for name, param in own if name in noted or getattr(param, "_no_weight_decay", False)]
 
 
 def replace_reset_parameters(layer: nn.Module, reset: Callable[..., None], *arguments: Any) -> None:
@@ -99,6 +127,29 @@ def multiply_all(grads: list[Tensor], factor: Tensor) -> None:
         else:
             for tensor in tensors:
                 tensor.mul_(number)
+
+
+def share_buffers_now(model: Any) -> None:
+    """Have DDP send rank 0's buffers to all ranks now, and not in its next forward pass."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        require_names("the mixins under DDP", "torch", model, ["_sync_buffers", "require_forward_param_sync"])
+        if model.will_sync_module_buffers():
+            model._sync_buffers()
+            model.require_forward_param_sync = False
+
+
+def allowing_repeated_backward() -> AbstractContextManager[object]:
+    """Keep a graph of `torch.compile` from writing over its saved tensors, which a second backward pass needs."""
+    config: Any = getattr(getattr(torch, "_functorch", None), "config", None)
+    return cast(Any, config.patch(donated_buffer=False)) if hasattr(config, "donated_buffer") else nullcontext()
+
+
+def norms_of(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Return each tensor's Euclidean norm, computed in `dtype`: with a kernel for many, or else one for each."""
+    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    if hasattr(torch, "_foreach_norm") and all(type(one) is Tensor and not one.is_complex() for one in dense):
+        return list(torch._foreach_norm(dense, 2, dtype=dtype))
+    return [torch.linalg.vector_norm(one.abs() if one.is_complex() else one, dtype=dtype) for one in dense]
 
 
 class SchedulerPatch:

@@ -170,10 +170,11 @@ def _sections_of(recipe: Section) -> RunConfig:
 def _upgrade_sums(sums: dict[str, Any]) -> None:
     """Format 1 had no factors of the losses, and a confusion matrix for `iou`. Only `iou` loads the added counts."""
     sums["format"] = 3
-    for key, state in (item for rank in sums["ranks"] for item in rank.items()):
+    for key, state in (item for rank in (*sums["ranks"], *sums.get("recent", ())) for item in rank.items()):
         if key.endswith(":losses") and state:
             state.update(EMPTY_LOSS_SUMS | state)
         for metric in state.get("metrics", {}).values() if key.endswith(":metrics") else ():
+            metric["multiclass"] = None
             for saved in (metric.get("states") or {}).values():
                 if "confmat" in saved and saved["confmat"].ndim == 2:
                     matrix = saved["confmat"]

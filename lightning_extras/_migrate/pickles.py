@@ -42,7 +42,7 @@ _MODULES = {
     "distributed": "_utils.ranks",
     "losses.adapters": "losses.function",
     "losses.settings": "losses.plan",
-    "losses.sums": "losses.tracker",
+    "losses.sums": "losses.epoch",
     "metrics.adapters": "metrics.torchmetrics.adapter",
     **dict.fromkeys(("metrics.counts", "metrics.images", "metrics.r2"), "metrics.torchmetrics.subclasses"),
     "metrics.held": "metrics.tracker",
@@ -56,8 +56,8 @@ _MODULES = {
 }
 _NAMES = {"Reading": "OutputFormat", "Foreign": "TorchmetricsAdapter", "Outputs": "OutputStructure"}
 _NAMES |= {"Spec": "ResolvedSpec", "_Term": "Term", "_Entry": "Entry"}
-_ATTRIBUTES = {"setting": "config_path", "reading": "format", "strays": "saw_invalid_rows"}
-_ATTRIBUTES |= {"found": "inferred", "takes": "keywords"}
+_ATTRIBUTES = {"setting": "config_path", "reading": "format"}
+_ATTRIBUTES |= {"found": "inferred", "takes": "keywords", "_may_warn": "_may_need_shape"}
 # The attributes that a class has gained, with the values that keep an old object as it was.
 _ADDED: dict[str, dict[str, Any]] = {
     "AutoResume": {
@@ -67,8 +67,9 @@ _ADDED: dict[str, dict[str, Any]] = {
     },
     "CategoricalCrossentropy": {"z_loss": 0.0},
     "CTC": {"zero_infinity": False},
-    "Function": {"own_ignore_index": None, "_may_warn": True},
+    "Function": {"own_ignore_index": None, "_may_need_shape": True},
     "Loss": {"_copies": {}},
+    "LossTracker": {"_extra_names": set(), "_output_keys": set()},
     "ScheduleSetup": {"length_option": "total_steps", "on_validation": False},
     "Tversky": {"smooth": 0.0},
 }

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -57,6 +57,35 @@ def bincount(keys: Tensor, size: int, mask: Tensor | None = None) -> Tensor:
     else:
         keys, ones = keys.where(mask, 0), mask.expand(keys.shape).ravel().int()
     return counts.index_add_(0, keys.ravel().int(), ones).long()
+
+
+@contextlib.contextmanager
+def counting_directly(condition: bool) -> Iterator[None]:
+    """Hide the deterministic mode from torchmetrics, which would then count with a table of positions x classes²."""
+    if not condition or not torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)  # counts are whole numbers, which add up alike in any order
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+
+
+def to_host_later(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the CPU, and return a function that gives it. That waits for no work that is queued later."""
+    copied = tensor.to("cpu", non_blocking=True)
+    event = None if tensor.is_cpu else getattr(getattr(torch, tensor.device.type, None), "Event", lambda: None)()
+    if event is not None:
+        event.record()
+
+    def result() -> Tensor:
+        if event is not None:
+            event.synchronize()
+        return copied
+
+    return result
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.messages import redact_error, redacting_errors, redacting_log
 from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.config.values import choice, flag, folder, integer
+from lightning_extras.optim.unfrozen import averaging_unfrozen
 from lightning_extras.resume.controller import ResumeController
 from lightning_extras.resume.folder import last_of_run
 from lightning_extras.resume.load import load_for_evaluation
@@ -112,6 +113,7 @@ class AutoResume(Pickled, LoggerWatcher, Callback):
             return
         if trainer.fast_dev_run or is_tuning(trainer):  # type: ignore[attr-defined]
             return
+        self._patches.enter_context(averaging_unfrozen(trainer))
         loop.check_names(trainer, exact=self.exact)
         processes.check_names()
         settings = ResumeSettings(

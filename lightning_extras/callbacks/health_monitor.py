@@ -1,15 +1,24 @@
 """The `HealthMonitor` callback."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
+from lightning_extras._compat import loop
+from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._compat.logged_values import mark_logged_sums
+from lightning_extras._compat.loop import Point
+from lightning_extras._compat.metric_states import mark_metric
+from lightning_extras._compat.patching import require_names
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import is_sharded
+from lightning_extras.callbacks.scoring import ScoringCallback
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.config.values import choice, integer
@@ -46,7 +55,14 @@ class HealthMonitor(Callback):
     def _reset(self) -> None:
         if self._check is not None:
             self._check.remove()
-        self._check = None
+        if self._patches is not None:
+            self._patches.close()
+        self._check = self._patches = None
+        # What takes a dropped update's batches out of the epoch's values: the mixins', and the module's own.
+        self._undo_scores: list[Callable[[], None]] = []
+        self._undo_logged: list[Callable[[], None]] = []
+        self._metrics: list[Metric] = []
+        self._is_dropping = self._has_dropped = False  # in this update, and in this batch
         self._trigger: Trigger | None = None  # None on a rank that logs nothing
         self._names: dict[Tensor, str] = {}
         self._probe = GradientProbe(gradient_norms)
@@ -56,6 +72,7 @@ class HealthMonitor(Callback):
         self._first_step = 0
         self._skips: dict[str, int] = {}  # in a row, by the name of an optimizer's first parameter
 
+    _patches: ExitStack | None = None
     _loaded: Mapping[str, Any] = {}  # a checkpoint's state, until training starts
 
     @property
@@ -73,12 +90,17 @@ class HealthMonitor(Callback):
         self._loaded = {}
         if stage == "fit":
             check_trainer(trainer, "HealthMonitor")
+            require_names("HealthMonitor", "lightning", trainer, [Point.CLIP.value, Point.UPDATE_LOGGED.value])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset()
         self._check = NonFiniteCheck(pl_module, undo=self.on_nonfinite == "skip")
         self._names = {param: aliases[0] for param, aliases in parameter_names(pl_module).items()}
         self._first_step = trainer.global_step
+        if self.on_nonfinite == "skip":
+            self._metrics = [module for module in pl_module.modules() if isinstance(module, Metric)]
+            self._patches = ExitStack()
+            self._patches.enter_context(loop.around(trainer, Point.CLIP, self._clip))
         if (sharded := any(map(is_sharded, self._names))) or trainer.is_global_zero:
             self._trigger = Trigger(self._every, trainer, "HealthMonitor: every", on_all_ranks=sharded)
             self._without_gradient = [param for param in self._names if param.requires_grad]
@@ -87,7 +109,9 @@ class HealthMonitor(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert self._check is not None
-        self._check.begin_batch(batch, batch_idx)
+        if self._check.begin_batch(batch, batch_idx) and self.on_nonfinite == "skip":
+            self._undo_scores = [scoring.mark() for scoring in callbacks_of(trainer, ScoringCallback)]
+            self._undo_logged = [mark_logged_sums(trainer), *map(mark_metric, self._metrics)]
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         assert self._check is not None
@@ -100,6 +124,7 @@ class HealthMonitor(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         assert self._check is not None
+        self._is_dropping = False
         self._request_if_due(trainer)
         first = next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
         key = self._names.get(first, "")  # type: ignore[arg-type]  # it differs for each phase of alternating optimizers
@@ -107,6 +132,9 @@ class HealthMonitor(Callback):
             self._skips[key] = self._skips.get(key, 0) + 1
             self._report(trainer, place, self._skips[key])
             self._check.drop(trainer, optimizer)
+            self._is_dropping = self._has_dropped = True
+            for undo in self._undo_scores:
+                undo()
             return
         self._skips[key] = 0
         if self._without_gradient:
@@ -121,6 +149,10 @@ class HealthMonitor(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._has_dropped:  # only now, since a manual step may log after its update
+            self._has_dropped = False
+            for undo in self._undo_logged:
+                undo()
         if self._norms:
             self._log(trainer)
         if self._without_gradient and trainer.global_step - self._first_step >= _PATIENCE:
@@ -133,6 +165,10 @@ class HealthMonitor(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._reset()
+
+    def _clip(self, clip: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        if not self._is_dropping:  # clipping by value fails without gradients
+            clip(*arguments, **keywords)
 
     def _request_if_due(self, trainer: Trainer) -> None:
         if self._trigger is not None and self._trigger.fires_after_next_step(trainer):

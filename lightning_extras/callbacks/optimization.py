@@ -1,4 +1,4 @@
-"""The hidden callback of `OptimizerMixin`."""
+"""The hidden callback that every mixin adds. Most of it is for `OptimizerMixin`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,6 +16,7 @@ from lightning_extras._compat import loop
 from lightning_extras._compat.callbacks import HiddenCallback, callbacks_of, is_sweeping, lr_finder_of, suggested_rate
 from lightning_extras._compat.loop import Point
 from lightning_extras._compat.patching import is_instance_of
+from lightning_extras._compat.torch_internals import keep_no_decay_marks
 from lightning_extras._utils.ranks import is_sharded, local_shard
 from lightning_extras.callbacks.scoring import ScoringCallback
 from lightning_extras.checkpoints.nonfinite import WEIGHTS
@@ -23,7 +24,8 @@ from lightning_extras.config.patterns import parameter_names
 from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.inspection import averaging_optimizers, parameters_of
 from lightning_extras.optim.selection import name_some
-from lightning_extras.optim.to_lightning import SchedulerView
+from lightning_extras.optim.to_lightning import SchedulerView, epochs_between_steps
+from lightning_extras.optim.unfrozen import averaging_unfrozen
 from lightning_extras.schedules.driver import ScheduleDriver
 from lightning_extras.schedules.group_values import Group, rates, set_values
 from lightning_extras.schedules.rates import Schedule
@@ -67,6 +69,12 @@ class OptimizationCallback(HiddenCallback):
             self._switch(module, training=True)  # the sweep runs without callbacks
             self._sweep = RateSweep(module, finder, optimizers, partial(is_sweeping, module.trainer, self))
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._patches.close()
+        if stage == "fit":
+            keep_no_decay_marks(pl_module)
+            self._patches.enter_context(averaging_unfrozen(trainer))
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_schedulers = bool(trainer.lr_scheduler_configs)
 
@@ -91,14 +99,28 @@ class OptimizationCallback(HiddenCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._switch(pl_module, training=False)  # until the next batch, so that a best file has the scored weights
-        if any(driver.on_validation for driver in self._drivers.values()):
-            self._is_validation_due = not trainer.sanity_checking and not loop.validates_only_to_stop(trainer)
+        self._is_validation_due = not trainer.sanity_checking
+        if self._is_validation_due and any(driver.on_validation for driver in self._drivers.values()):
+            self._is_validation_due = not loop.validates_only_to_stop(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for driver in self._drivers.values():
             if driver.monitor is not None:
                 batch = trainer.fit_loop.total_batch_idx
                 driver.after_validation(trainer.callback_metrics, batch, is_due=self._is_validation_due)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Have Lightning pass over a plateau schedule in an epoch without the validation that it watches."""
+        for config in trainer.lr_scheduler_configs if trainer.enable_validation else ():
+            view = config.scheduler
+            if config.monitor and isinstance(view, SchedulerView) and view.driver.on_epoch and view.driver.schedule:
+                last, first = view.driver.schedule.validated_at, loop.first_batch_of_epoch(trainer)
+                is_awaited = last is None and config.monitor not in trainer.callback_metrics
+                is_stale = trainer.check_val_every_n_epoch is None and (last is None or last < first)
+                if is_awaited or (is_stale and config.monitor.startswith("val")):
+                    config.frequency = trainer.current_epoch + 2
+                else:
+                    config.frequency = epochs_between_steps(config.monitor, trainer.check_val_every_n_epoch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._switch(pl_module, training=False)

@@ -1,22 +1,30 @@
 """The hidden callback of the mixins that log losses and metrics."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_extras._compat import logged_values, loop
 from lightning_extras._compat.callbacks import HiddenCallback
+from lightning_extras._compat.loop import Point
+from lightning_extras._compat.torch_internals import share_buffers_now
 from lightning_extras._migrate.checkpoints import upgrade
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather_from, ranks_taken_over, without_collectives
-from lightning_extras.checkpoints.reading import SUMS_KEY, VERSION
+from lightning_extras.checkpoints.reading import SUMS_KEY, TERMS_KEY, VERSION
 from lightning_extras.optim.inspection import children_of, needs_closure
+from lightning_extras.outputs import checks
+from lightning_extras.outputs.counting import SOURCE
+from lightning_extras.scoring.repeats import index_of_repeat, with_last_sample_alone
 from lightning_extras.scoring.settings import ScoredModule, metrics_of
-from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, TargetCheck, padded_size, run_step
+from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, TargetCheck, run_step
+from lightning_extras.scoring.unrounded import Unrounded
 from lightning_extras.scoring.update_weights import UpdateWeights
 
 
@@ -28,6 +36,12 @@ class _RunState:
     evaluation: dict[int | None, StageMetrics] = field(default_factory=dict)  # by dataloader, until they are logged
     current: StageMetrics | None = None  # the stage of the batch that is under way
     repeats: StageMetrics | None = None  # takes, and never logs, the further evaluations of a batch by SAM or LBFGS
+    source: tuple[Sequence[Any], int] = ((), 0)  # its loaders, and its index
+    loaded: Any = None  # that batch, before a precision of 16 bits rounded it
+    repeats_at: dict[int | None, int | None] = field(default_factory=dict)  # by evaluation loader
+    undo: list[Callable[[], None]] = field(default_factory=list)  # takes back the batches of a dropped update
+    fault: str | None = None  # what a check on values has found
+    history: dict[str, Any] | None = None  # the checkpoint's `TermHistory`, until training starts
     has_stepped: bool = False  # in this training batch
     epoch: int | None = None  # the unfinished epoch that the training sums belong to
     restored: dict[str, Any] | None = None  # the checkpoint's sums, until training starts
@@ -65,8 +79,15 @@ class ScoringCallback(HiddenCallback):
         self._run.patches.close()
         self._run = _RunState(StageMetrics(pl_module, "train"))
         logged_values.check_names(trainer)
-        for point in loop.STEPS:
-            self._run.patches.enter_context(loop.around(trainer, point, self._run_step))
+        patches = dict.fromkeys(loop.STEPS, self._run_step) | {Point.DUMP: partial(self._dump, trainer)}
+        if trainer.precision in ("bf16-true", "16-true"):
+            patches[Point.CONVERT_BATCH] = self._convert_batch
+        if trainer.world_size > 1:
+            patches[Point.PROCESS_LOADER] = partial(_process_loader, trainer)
+        if stage in ("validate", "test"):
+            self._run.patches.enter_context(logged_values.results_by_loader(trainer, self.higher_is_better))
+        for point, call in patches.items():
+            self._run.patches.enter_context(loop.around(trainer, point, call))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -75,8 +96,13 @@ class ScoringCallback(HiddenCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
         self._run.saves_alone = True
+        with contextlib.suppress(RuntimeError):  # the device itself may have failed
+            self._run.fault = checks.take_fault() or self._run.fault
 
     def _close(self) -> None:
+        if (updates := self._run.training.updates) is not None:
+            with contextlib.suppress(RuntimeError):  # the device itself may have failed
+                self._run.history = updates.history.state_dict()
         self._run.patches.close()
         self.on_before_backward = self.on_before_optimizer_step = self._run.training.updates = None
 
@@ -92,7 +118,40 @@ class ScoringCallback(HiddenCallback):
             run.has_stepped = True
             hooks = (updates.weight_batch, updates.correct_gradients) if updates.start_step() else (None, None)
             self.on_before_backward, self.on_before_optimizer_step = hooks
-        return run_step(stage, *arguments, **keywords)
+        token = SOURCE.set(run.source)
+        try:
+            return run_step(stage, *arguments, **keywords)
+        finally:
+            SOURCE.reset(token)
+
+    def _convert_batch(self, convert: Callable[[Any], Any], batch: Any) -> Any:
+        if self._run.current is None:  # a step may call it too
+            self._run.loaded = batch
+        return convert(batch)
+
+    def _start_batch(self, stage: StageMetrics, batch: Any, loaders: Sequence[Any], batch_idx: int) -> None:
+        run = self._run
+        run.current, run.source = stage, (loaders, batch_idx)
+        stage.unrounded, run.loaded = None if run.loaded is None else Unrounded(run.loaded, batch), None
+
+    def _raise_if_faulty(self, trainer: Trainer, *, on_all_ranks: bool) -> None:
+        """Raise what the checks on values have found. This waits for the device."""
+        run = self._run
+        faults = [run.fault or checks.take_fault()]
+        run.fault = next(filter(None, gather_from(trainer, faults[0]) if on_all_ranks else faults), None)
+        if run.fault is not None:
+            raise ValueError(run.fault)
+
+    def _dump(self, trainer: Trainer, dump: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        is_on_device = trainer.strategy.root_device.type != "cpu"
+        self._raise_if_faulty(trainer, on_all_ranks=is_on_device and not self._run.saves_alone)
+        return dump(*arguments, **keywords)
+
+    def mark(self) -> Callable[[], None]:
+        """Return a function that takes back the training batches from now on, once the running one has ended."""
+        training = self._run.training
+        marks = [stage.mark() for stage in (training, self._run.recent_metrics()) if stage is not None]
+        return partial(self._run.undo.extend, marks)
 
     # Training
 
@@ -102,7 +161,7 @@ class ScoringCallback(HiddenCallback):
         run.modules = [module for module in pl_module.modules() if isinstance(module, ScoredModule)]
         recent = run.training.recent = StageMetrics(pl_module, "train")
         if pl_module.automatic_optimization:
-            run.training.updates = UpdateWeights(trainer)
+            run.training.updates = UpdateWeights(trainer, run.history, run.patches)
             if any(map(needs_closure, children_of(*trainer.optimizers))):
                 run.repeats = StageMetrics(pl_module, "train")
                 run.repeats.updates = run.training.updates
@@ -126,7 +185,8 @@ class ScoringCallback(HiddenCallback):
         if batch_idx == 0 or trainer.current_epoch != run.epoch:  # a resume may skip on_train_epoch_start
             run.training.reset()
             run.epoch = trainer.current_epoch
-        run.current, run.has_stepped = run.training, False
+        self._start_batch(run.training, batch, _leaves(trainer.train_dataloader), batch_idx)
+        run.has_stepped = False
         if run.training.updates is not None:
             run.training.updates.start_batch(batch_idx)
 
@@ -135,17 +195,19 @@ class ScoringCallback(HiddenCallback):
         run.current, values, updates = None, run.training.step_values, run.training.updates
         if updates is not None and (loss := updates.end_batch()) is not None:
             values[STEP_LOSS] = loss
+        while run.undo:
+            run.undo.pop()()
         if trainer.barebones:
             return
         is_due = logged_values.is_logging_step(trainer)
+        if is_due and trainer.loggers:  # logging waits for the device anyway
+            self._raise_if_faulty(trainer, on_all_ranks=False)
         if values and (is_due or batch_idx == 0) and trainer.progress_bar_callback is not None:
             trainer.progress_bar_metrics.update({name: value.item() for name, value in values.items()})
         if (loss := values.pop(STEP_LOSS, None)) is not None:  # the next batch may have none
             trainer.callback_metrics[STEP_LOSS] = loss
             if is_due:
                 logged_values.log_now(trainer, {STEP_LOSS: loss})
-        if is_due and updates is not None and trainer.loggers:  # logging waits for the device anyway
-            updates.warn_if_inexact()
         if is_due and (recent := run.recent_metrics()) is not None:
             with without_collectives(trainer.world_size == 1):
                 metrics = {f"train_{name}_step": value for name, value in recent.compute(for_step=True).items()}
@@ -156,8 +218,7 @@ class ScoringCallback(HiddenCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run
         run.current = None  # a hook may have cut the last batch short
-        if run.training.updates is not None:
-            run.training.updates.warn_if_inexact()
+        self._raise_if_faulty(trainer, on_all_ranks=False)
         if run.epoch == trainer.current_epoch:
             self._log(run.training, trainer)
             run.targets.warn()
@@ -167,54 +228,53 @@ class ScoringCallback(HiddenCallback):
 
     # Validation and test. Lightning passes `dataloader_idx` only if there are several, and then adds suffixes too.
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        share_buffers_now(trainer.model)  # a rank without batches would miss that
+
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
     ) -> None:
         run = self._run
+        loaders = _leaves(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
+        own = loaders[dataloader_idx or 0 :][:1]
         if dataloader_idx not in run.evaluation:
-            stage = "test" if trainer.testing else "val"
-            run.evaluation[dataloader_idx] = StageMetrics(pl_module, stage, dataloader_idx)
-        run.current = run.evaluation[dataloader_idx]
-        run.current.padded_size = padded_size(trainer, dataloader_idx or 0, batch_idx)
+            run.evaluation[dataloader_idx] = _evaluation_stage(trainer, dataloader_idx)
+            run.repeats_at[dataloader_idx] = index_of_repeat(own[0]) if own else None
+        stage = run.evaluation[dataloader_idx]
+        self._start_batch(stage, batch, own, batch_idx)
+        if batch_idx == run.repeats_at[dataloader_idx]:
+            run.current = None
 
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: Any,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int | None = None,
-    ) -> None:
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._run.current = None
-        # `validate` and `test` give a value to one loader's results and column only if it is logged in its batches.
-        if dataloader_idx is not None and trainer.state.fn != "fit":
-            lengths = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-            if batch_idx + 1 == lengths[dataloader_idx]:
-                self._log(self._run.evaluation.pop(dataloader_idx), trainer, in_batch=True)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stages, self._run.evaluation = self._run.evaluation, {}
+        self._raise_if_faulty(trainer, on_all_ranks=False)
+        indices = {
+            index for rank in gather_from(trainer, list(stages)) for index in rank
+        }  # a rank may have had no batch
         with warnings.catch_warnings():
             # A monitored name must exist in the sanity check too, but warnings about its few batches would mislead.
             if trainer.sanity_checking:
                 warnings.simplefilter("ignore", UserWarning)
-            for stage in stages.values():
-                self._log(stage, trainer)
+            for index in sorted(indices, key=lambda index: index or 0):
+                self._log(stages.get(index) or _evaluation_stage(trainer, index), trainer)
         self._run.targets.warn()  # only now, since each loader may have the targets of another output
 
+    on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
-    def _log(self, stage: StageMetrics, trainer: Trainer, *, in_batch: bool = False) -> None:
+    def _log(self, stage: StageMetrics, trainer: Trainer) -> None:
         if trainer.barebones:
             return
         with without_collectives(trainer.world_size == 1):
             values = stage.compute()
             if not trainer.sanity_checking:
                 self._run.targets.note(stage.has_targets())
-        suffix = "" if stage.dataloader_idx is None or in_batch else f"/dataloader_idx_{stage.dataloader_idx}"
+        suffix = "" if stage.dataloader_idx is None else f"/dataloader_idx_{stage.dataloader_idx}"
         shows_all = stage.stage != "train" and len(values) <= 4
         for name, value in values.items():
             key = f"{stage.stage}_{name}{suffix}"
@@ -226,7 +286,7 @@ class ScoringCallback(HiddenCallback):
                 prog_bar=self._in_bar.setdefault(key, in_bar),
                 on_step=False,
                 on_epoch=True,
-                add_dataloader_idx=in_batch,
+                add_dataloader_idx=False,
                 batch_size=1,
                 # All ranks have the same value. Lightning warns unless it syncs too, and the maximum changes no bit.
                 sync_dist=True,
@@ -237,6 +297,10 @@ class ScoringCallback(HiddenCallback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         run = self._run
+        if run.fault is not None:  # as a callback saves after the exception
+            raise ValueError(run.fault)
+        if history := run.history if run.training.updates is None else run.training.updates.history.state_dict():
+            checkpoint[TERMS_KEY] = history
         if run.restored is not None:  # saved again before training went on
             checkpoint[SUMS_KEY] = run.restored
         elif (recent := run.recent_metrics()) is not None or run.epoch is not None:
@@ -249,5 +313,21 @@ class ScoringCallback(HiddenCallback):
                 checkpoint[SUMS_KEY][key] = [state] if run.saves_alone else gather_from(trainer, state)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._run.history = checkpoint.get(TERMS_KEY)
         if trainer.state.fn == "fit" and SUMS_KEY in checkpoint:
             self._run.restored = upgrade({SUMS_KEY: checkpoint[SUMS_KEY]})[SUMS_KEY]
+
+
+def _evaluation_stage(trainer: Trainer, dataloader_idx: int | None) -> StageMetrics:
+    return StageMetrics(trainer.lightning_module, "test" if trainer.testing else "val", dataloader_idx)
+
+
+def _leaves(loaders: Any) -> list[Any]:
+    """Return the loaders in the order of Lightning's `dataloader_idx`."""
+    if type(loaders) not in (dict, list, tuple):
+        return [loaders]
+    return [leaf for one in (loaders.values() if isinstance(loaders, dict) else loaders) for leaf in _leaves(one)]
+
+
+def _process_loader(trainer: Trainer, process: Callable[[Any], Any], loader: Any) -> Any:
+    return process(with_last_sample_alone(loader) if trainer.evaluating or trainer.sanity_checking else loader)

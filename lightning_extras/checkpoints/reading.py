@@ -19,6 +19,7 @@ VERSION = 3
 STATE_KEY = "lightning_extras"
 CONFIG_KEY = "lightning_extras_config"
 SUMS_KEY = "lightning_extras_epoch_log"
+TERMS_KEY = "lightning_extras_terms"
 STAMP_KEY = "lightning_extras_stamp"
 _MARK = "lightning_extras stamp "
 

@@ -68,6 +68,7 @@ def initialize(
         module_or_tensor: What to initialize. It is returned.
         spec: An initializer spec, a mapping of labels to specs, which run in order, or None to change nothing.
         params: Patterns that narrow the choice. One that matches no weight of such a layer sets whatever it matches.
+            Frozen parameters are left as they are, unless a pattern matches them.
         bias: The initializer or the value of those layers' biases; None or "keep" leaves them.
         seed: Repeats the draw, on any device, and leaves the global generator untouched.
         per_gate: Draws each gate of an LSTM or a GRU as a matrix of its own, with that matrix's fans.
@@ -201,7 +202,7 @@ def _choose(
     config_path = f"{spec.config_path}.params"
     patterns = read_patterns(spec.fields["params"], config_path) if "params" in spec.fields else [None]
     for pattern in patterns:
-        matched = list(names) if pattern is None else select(names, pattern, config_path)
+        matched = _not_frozen(spec, names, roles) if pattern is None else select(names, pattern, config_path)
         if derived := [param for param in matched if roles[param] == "derived"]:
             raise spec.error(
                 f"the layer of {names[derived[0]][0]!r} computes its weight from other tensors. "
@@ -219,6 +220,14 @@ def _choose(
                 f"recurrent layer. Name what to set, like params={next(iter(names.values()))[0]!r}."
             )
     return chosen, others
+
+
+def _not_frozen(spec: ResolvedSpec, names: Names, roles: Mapping[nn.Parameter, str | None]) -> list[nn.Parameter]:
+    """Leave out frozen parameters, which are pretrained as a rule. One on the meta device has no values to keep."""
+    params = [param for param in names if param.requires_grad or param.is_meta]
+    if "weight" in roles.values() and all(roles[param] != "weight" for param in params):
+        raise spec.error("all the weights are frozen, so it would change none. To draw them anew, pass params='*'.")
+    return params
 
 
 def _reset(original: Callable[[], None] | None, layer: nn.Module, attribute: str, job: _Job) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.devices import widest_float
+from lightning_extras._utils.ranks import full_tensor
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice, number
 from lightning_extras.outputs.format import OutputFormat
@@ -90,6 +91,7 @@ class Loss(Pickled, nn.Module):
     pads_labels = False  # whether `shift` fills up the labels, and leaves the outputs whole
     whole = False  # whether it takes the outputs and targets untouched, even if they are nests
     can_compile = True  # whether `torch.compile` can trace it, with no look at the values
+    spans_batch = False  # whether it looks across the samples of a batch, and so has no mean over several batches
     is_metric = False
     _needs_cpu = False  # set once the device has turned out to lack a kernel
 
@@ -136,6 +138,8 @@ class Loss(Pickled, nn.Module):
         if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
             found = f"a {type(outputs).__name__} and a {type(targets).__name__}"
             raise self.format.error(f"takes two tensors, not {found}. For several outputs use lx.LossesContainer.")
+        if type(outputs) is not Tensor and not self.takes_sharded(outputs, targets, weight):
+            outputs = full_tensor(outputs)
         if self.format.shift:
             batch = OutputBatch(outputs, targets, weight, mask)
             outputs, targets, weight, mask = shifted(batch, self.format, pad_labels=self.pads_labels)
@@ -149,6 +153,10 @@ class Loss(Pickled, nn.Module):
         value, total, size = self._evaluate_on_device(outputs.cpu(), targets.cpu(), weight, mask)
         size = size.to(outputs.device) if isinstance(size, Tensor) else size
         return LossResult(value.to(outputs.device), total.to(outputs.device), size)
+
+    def takes_sharded(self, outputs: Tensor, targets: Tensor, weight: TensorLike) -> bool:
+        """Return whether outputs that are sharded over the ranks may stay so. Otherwise they are gathered."""
+        return False
 
     def _evaluate_on_device(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> LossResult:
         if not torch.compiler.is_compiling() and outputs.device != self._device:
@@ -196,7 +204,7 @@ class Loss(Pickled, nn.Module):
         if self.averages_last_axis and values.ndim > 1:
             values = values.mean(-1)
         total = values.sum()
-        return LossResult(total if self.reduction == "sum" else values, total * len(values), len(values))
+        return LossResult(total if self.reduction == "sum" else values, total, len(values))
 
     def extra_repr(self) -> str:
         return self.name if self.scale == 1 else f"{self.name}, scale={self.scale:g}"

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_extras._utils.messages import warn
 from lightning_extras.config.values import flag, number
 from lightning_extras.losses.base import Loss, UnreducedLoss, as_class_weights
 from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
@@ -17,6 +16,11 @@ def binary_costs(scores: Tensor, from_logits: bool | None) -> tuple[Tensor, Tens
         return -F.logsigmoid(scores), -F.logsigmoid(-scores)
     scores = scores.clamp(EPSILON, 1 - EPSILON)
     return -scores.log(), -(1 - scores).log()
+
+
+def expected_cost(target: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """Return the mean cost under a yes/no target. An answer that an infinite logit rules out costs nothing if wrong."""
+    return target * yes.where(target != 0, 0) + (1 - target) * no.where(target != 1, 0)
 
 
 def smoothed(target: Tensor, smoothing: float) -> Tensor:
@@ -54,7 +58,7 @@ class BinaryCrossentropy(Loss):
             values = F.binary_cross_entropy_with_logits(batch.scores, target, reduction="none")
         else:
             yes, no = binary_costs(batch.scores, self.format.from_logits)
-            values = target * self._weighted(yes, self.pos_weight, "pos_weight") + (1 - target) * no
+            values = expected_cost(target, self._weighted(yes, self.pos_weight, "pos_weight"), no)
         return UnreducedLoss(self._weighted(values, self.weight, "weight"), batch.mask)
 
     def _weighted(self, values: Tensor, factors: Tensor | None, option: str) -> Tensor:
@@ -79,14 +83,10 @@ class BinaryCrossentropy(Loss):
         if not fitting:
             return last  # the caller reports the mismatch
         if len(fitting) > 1:
-            problem = (
-                f"{self.format.config_path}.{option}: its {classes} numbers fit axis "
-                f"{' or '.join(map(str, fitting))} of outputs of shape {tuple(shape)}."
+            raise ValueError(
+                f"{self.format.config_path}.{option}: its {classes} numbers fit axis {' or '.join(map(str, fitting))} "
+                f"of outputs of shape {tuple(shape)}. Add `options: {{class_dim: ...}}`."
             )
-            if len(shape) > 3 or torch.compiler.is_compiling():
-                raise ValueError(f"{problem} Add `options: {{class_dim: ...}}`.")
-            # Any batch of sequences may happen to have as many positions as there are labels.
-            warn(f"{problem} They go on the last. Add `options: {{class_dim: ...}}`.")
         if not torch.compiler.is_compiling():
             self.format.class_dim = -1 if fitting[-1] == last else fitting[-1]
         return fitting[-1]
@@ -126,5 +126,5 @@ def binary_focal(
     target, probs = smoothed(batch.targets, smoothing), output_format.probabilities(batch)
     yes, no = binary_costs(batch.scores, output_format.from_logits)
     error = torch.lerp(probs, 1 - probs, target).clamp(min=EPSILON)
-    values = error**gamma * (target * yes + (1 - target) * no)
+    values = error**gamma * expected_cost(target, yes, no)
     return values if alpha is None else values * (target * alpha + (1 - target) * (1 - alpha))

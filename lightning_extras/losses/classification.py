@@ -3,10 +3,11 @@
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_extras._utils.ranks import full_tensor, is_sharded
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import number
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_class_weights, safe_mean
-from lightning_extras.losses.binary import binary_costs, binary_focal, read_smoothing, smoothed
+from lightning_extras.losses.binary import binary_costs, binary_focal, expected_cost, read_smoothing, smoothed
 from lightning_extras.losses.large_logits import RowCosts, is_large, row_costs
 from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import TensorLike, upcast, wide_type
@@ -82,8 +83,20 @@ class CategoricalCrossentropy(_MulticlassLoss):
     def cast_outputs(self, outputs: Tensor) -> Tensor:
         return outputs  # `reduced` converts them, unless they are large
 
+    def takes_sharded(self, outputs: Tensor, targets: Tensor, weight: TensorLike) -> bool:
+        """These are what torch's `loss_parallel` can compute."""
+        has_options = self.label_smoothing or self.z_loss or self.weight is not None or weight is not None
+        is_plain = self.normalizes and self.format.from_logits and not has_options and not self.is_metric
+        is_mean = self.reduction in ("mean", "mean_with_sample_weight")
+        return bool(is_plain and is_mean and self.format.layout(outputs, targets) == ("labels", outputs.ndim - 1))
+
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         kind, dim = self.format.layout(outputs, targets)
+        if is_sharded(outputs):
+            _, logits, labels, mask, _ = self.classify(upcast(outputs), targets, mask)
+            labels = labels if mask is None else labels.where(mask, self.format.ignored)
+            total = full_tensor(self.fused_sum(logits.flatten(0, -2), labels.ravel()))
+            return safe_mean(total, (labels != self.format.ignored).sum())
         has_labels = kind == "labels" and bool(self.format.from_logits)
         if has_labels and self.normalizes and is_large(outputs, dim):
             return self.reduce(self.costs_of_large(outputs, self.classify(outputs, targets, mask)), weight)
@@ -145,9 +158,9 @@ class CategoricalCrossentropy(_MulticlassLoss):
             yes, no = binary_costs(batch.scores, self.format.from_logits)
             target = smoothed(batch.targets, self.label_smoothing)
             if weight is None:
-                return UnreducedLoss(target * yes + (1 - target) * no, batch.mask)
+                return UnreducedLoss(expected_cost(target, yes, no), batch.mask)
             counts = weight[1] * batch.targets + weight[0] * (1 - batch.targets)
-            return UnreducedLoss(weight[1] * target * yes + weight[0] * (1 - target) * no, batch.mask, counts)
+            return UnreducedLoss(expected_cost(target, weight[1] * yes, weight[0] * no), batch.mask, counts)
         costs = -self.log_probabilities(batch)
         values = _expectation(costs if weight is None else costs * weight, batch, self.label_smoothing)
         counts = weight[batch.targets] if weight is not None and batch.kind == "labels" else None
@@ -189,6 +202,8 @@ class CategoricalFocal(_MulticlassLoss):
     def per_position(self, batch: ClassBatch) -> Tensor:
         alpha = self.class_factors(self.alpha, batch, "alpha") if self.alpha.ndim else self.alpha
         logs = self.log_probabilities(batch)
+        if not self.label_smoothing:  # a class that is ruled out by a logit of -inf must reach no gradient
+            logs = logs.where(batch.one_hot() != 0, 0)
         error = (1 - logs.exp()).clamp(min=EPSILON)  # a power under 1 has no gradient at 0
         return _expectation(-alpha * error**self.gamma * logs, batch, self.label_smoothing)
 
@@ -214,7 +229,7 @@ class KLDivergence(_MulticlassLoss):
         if self.format.from_logits:
             logs = batch.scores.log_softmax(-1)
         else:  # only a probability of zero counts as 1e-7, which keeps the loss finite
-            logs = batch.scores.where(batch.scores > _TINY, rows.detach().clamp(max=EPSILON)).log()
+            logs = rows.detach().clamp(max=EPSILON).where(batch.scores <= _TINY, batch.scores).log()
         return (rows * (rows.log() - logs.where(rows > _TINY, 0))).sum(-1)
 
 

@@ -10,9 +10,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_extras.config.specs import plain
-from lightning_extras.losses.plan import LossSettings, OutputPlan
-from lightning_extras.losses.tracker import ExtraLosses, LossTracker
-from lightning_extras.outputs.structure import PerOutput, Specs, Weights
+from lightning_extras.losses.plan import LossSettings
+from lightning_extras.losses.terms import ExtraLosses
+from lightning_extras.losses.tracker import LossTracker
+from lightning_extras.outputs.checks import raise_if_faulty
+from lightning_extras.outputs.structure import OutputBatch, PerOutput, Specs, Weights
 
 
 class LossesContainer:
@@ -54,14 +56,14 @@ class LossesContainer:
             targets: One tensor for every output, or a nest that follows the outputs.
             sample_weight: Weights for the samples or positions, in the same forms.
             mask: False where a sample or position counts for nothing, in the same forms.
-            regularization_losses: Terms to add. Those of a mapping are tracked by name.
+            regularization_losses: Terms to add, each a number or `(value, count)`. A mapping's are tracked by name.
         """
-        batch = self._tracker.split_batch(outputs, targets, sample_weight, mask)
-        loss = self._tracker.evaluate(batch, regularization_losses, OutputPlan.count_samples(outputs, targets))
+        loss = self._tracker.evaluate(OutputBatch(outputs, targets, sample_weight, mask), regularization_losses)
         return None if loss is None else loss.total
 
     def compute(self) -> dict[str, Tensor]:
         """Return the total, then each output's and each term's loss. Under DDP every rank must call it."""
+        raise_if_faulty()
         return self._tracker.sums.compute()
 
     @property

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from lightning_extras.config.values import integer, number
 from lightning_extras.losses.base import Loss, UnreducedLoss
+from lightning_extras.outputs.checks import refuse_if
 from lightning_extras.outputs.format import EPSILON
 from lightning_extras.outputs.shapes import align, and_mask, broadcast_to, mismatch
 
@@ -74,17 +75,12 @@ class Poisson(Elementwise):
 
     def __init__(self) -> None:
         super().__init__(functools.partial(F.poisson_nll_loss, log_input=False, eps=EPSILON, reduction="none"))
-        self.checked = False
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         result = super().unreduced(outputs, targets, mask)
-        if not torch.compiler.is_compiling() and not self.checked:
-            if (result.values.isnan() & (outputs < 0)).any():
-                raise self.format.error(
-                    f"poisson takes rates, but the outputs go down to {outputs.min():.3g}. "
-                    "End the model with softplus, or use poisson_nll, which takes their logarithms."
-                )
-            self.checked = True
+        fix = "End the model with softplus, or use poisson_nll, which takes their logarithms."
+        message = f"{self.format.config_path}: poisson takes rates, but some outputs are negative. {fix}"
+        refuse_if((result.values.isnan() & (outputs.reshape(result.values.shape) < 0)).any(), message)
         return result
 
 

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_extras._utils import random_state
 from lightning_extras._utils.devices import float32_by_default
-from lightning_extras._utils.messages import warn
 from lightning_extras.config.specs import unwrapped
 from lightning_extras.config.values import flag
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss
 from lightning_extras.losses.classification import CategoricalCrossentropy, NegativeLogLikelihood
 from lightning_extras.losses.distance import Elementwise
+from lightning_extras.losses.terms import read_term
+from lightning_extras.outputs.checks import refuse_if
+from lightning_extras.outputs.counting import count_samples, unknown_count
 from lightning_extras.outputs.shapes import (
     TensorLike,
     as_mask,
@@ -25,7 +28,7 @@ from lightning_extras.outputs.shapes import (
     is_column_of,
     upcast,
 )
-from lightning_extras.outputs.structure import count_samples, flatten
+from lightning_extras.outputs.structure import flatten
 
 
 class Function(Loss):
@@ -45,12 +48,12 @@ class Function(Loss):
         self.gives_mean = False
         self.own_ignore_index = _ignore_index_of(function)  # the label that it leaves out by itself
         # torch's losses score each position by itself.
-        self._may_warn = not str(getattr(unwrapped(function), "__module__", "")).startswith("torch.")
+        self._may_need_shape = not str(getattr(unwrapped(function), "__module__", "")).startswith("torch.")
 
     def configure(self, options: Mapping[str, Any]) -> None:
         super().configure(options)
         if "whole" in options:
-            self.whole, self._may_warn = flag(options["whole"], f"{self.format.config_path}.whole"), False
+            self.whole, self._may_need_shape = flag(options["whole"], f"{self.format.config_path}.whole"), False
 
     def evaluate(self, outputs: Any, targets: Any, weight: TensorLike, mask: TensorLike) -> LossResult:
         if not self.whole:
@@ -60,15 +63,18 @@ class Function(Loss):
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         if device is not None and device != self._device:
             self.move_to(device)
-        values = self._call(outputs, targets)
-        if values.ndim:
-            unreduced = UnreducedLoss(values, as_mask(mask, values))
-            return self.reduce(unreduced, as_weight(weight, values))
-        self._refuse_for_one_number(weight, mask)
-        samples = count_samples(
-            targets if isinstance(targets, Tensor) and targets.ndim else (outputs, targets), targets
-        )
-        return LossResult(values, values * samples, samples)
+        result = self.function(outputs, targets)
+        if isinstance(result, tuple) and len(result) == 2 and not hasattr(result, "_fields"):
+            self._refuse_for_one_number(weight, mask)
+            _, values, _, count, _ = read_term(self.name, result, device, self.format.config_path)
+        elif (values := self._as_tensor(result, outputs)).ndim:
+            return self.reduce(UnreducedLoss(values, as_mask(mask, values)), as_weight(weight, values))
+        else:
+            self._refuse_for_one_number(weight, mask)
+            count = count_samples(targets, outputs)
+        if count is None:
+            raise unknown_count(self.format.config_path)
+        return LossResult(values, values * count, count)
 
     def cast_outputs(self, outputs: Tensor) -> Tensor:
         return outputs if self.has_parameters or not outputs.is_floating_point() else upcast(outputs)
@@ -94,9 +100,9 @@ class Function(Loss):
         self._check_shape(values, outputs)
         if mask is not None and (parts := _parts_of_values(mask, targets, values)) is not None:
             mask = parts.all(-1)  # a value counts only if all of its targets do
-            if self._may_warn and (mask != parts.any(-1)).any():
-                self._warn("gives one value for several targets, so that value is left out if any of them is ignored")
-            self._may_warn = False  # the check waits for the device
+            if self._may_need_shape:
+                problem = "gives one value for several targets, of which only some count"
+                refuse_if((mask != parts.any(-1)).any(), self._ask_for_whole(problem))
         return self.reduce(UnreducedLoss(values, mask), weight)
 
     def _with_own_ignore_index(
@@ -150,32 +156,42 @@ class Function(Loss):
                 zero = outputs.ravel()[:0].sum()  # it is part of the graph, and never NaN
                 return LossResult(zero, zero, 0)
             if count < targets.numel():
-                outputs, targets = self._drop_masked(outputs, targets, mask)
+                if self._may_need_shape:
+                    self._refuse_if_it_needs_shape(outputs, targets, mask)
+                outputs, targets = self.format.drop_masked(outputs, targets, mask)
         value = self._call(outputs, targets) if value is None else value
         return LossResult(value, value * count, count)
 
-    def _drop_masked(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        kept = self.format.drop_masked(outputs, targets, mask)
-        if self._may_warn and kept[0].ndim < outputs.ndim:
-            # A loss always warns. A metric, which is free of side effects, can be tried.
-            if not self.is_metric or self._depends_on_shape(outputs, targets, mask):
-                self._warn(
-                    f"returns one number, so it gets only the positions that count: outputs of shape "
-                    f"{tuple(outputs.shape)} are flattened to {tuple(kept[0].shape)}"
-                )
-            self._may_warn = False
-        return kept
-
-    def _depends_on_shape(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> bool:
-        """Return whether flattening a batch changes the function's value, even if no position is dropped."""
-        filled = self._fill_masked(outputs, targets, mask)
+    def _refuse_if_it_needs_shape(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> None:
+        """Raise if flattening a batch changes the function's value, even though no position is dropped."""
+        filled = self._fill_masked(outputs.detach(), targets, mask)
         flat = self.format.drop_masked(*filled, torch.ones_like(mask))
-        return not torch.allclose(self._call(*filled), self._call(*flat), rtol=1e-4, equal_nan=True)
+        if flat[0].ndim == outputs.ndim:
+            return
+        message = self._ask_for_whole(
+            f"returns one number, so it would get only the positions that count, but its value changes when outputs of "
+            f"shape {tuple(outputs.shape)} are flattened"
+        )
+        values, drawn = [], random_state.capture(outputs.device)
+        for arguments in (filled, flat):
+            trial = copy.copy(self)
+            if isinstance(self.function, nn.Module):  # it may keep statistics
+                trial._modules = {"function": copy.deepcopy(self.function)}  # noqa: SLF001
+            try:
+                with torch.no_grad():
+                    values.append(trial._call(*arguments))  # noqa: SLF001
+            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                raise ValueError(message) from error
+            finally:
+                random_state.restore(drawn, outputs.device)
+        if not values[0].allclose(values[1], rtol=1e-3, atol=1e-6, equal_nan=True):
+            raise ValueError(message)
+        self._may_need_shape = False
 
-    def _warn(self, problem: str) -> None:
-        warn(
-            f"{self.format.config_path}: {self.name} {problem}. If it needs the shape, set `whole: true` and leave "
-            "those positions out yourself, or give it an `ignore_index` attribute. `whole: false` ends this warning."
+    def _ask_for_whole(self, problem: str) -> str:
+        return (
+            f"{self.format.config_path}: {self.name} {problem}. Set `whole: true` and leave the others out yourself, "
+            "or give it an `ignore_index` attribute. With `whole: false` they are dropped all the same."
         )
 
     def _refuse_for_one_number(self, weight: TensorLike, mask: TensorLike) -> None:
@@ -200,11 +216,14 @@ class Function(Loss):
             )
 
     def _call(self, outputs: Any, targets: Any) -> Tensor:
-        if self.has_parameters or self.whole:  # its inputs keep their 16 bits
+        if self.has_parameters:  # its inputs keep their 16 bits
             result = self.function(outputs, targets)
         else:
             with float32_by_default():
                 result = self.function(outputs, targets)
+        return self._as_tensor(result, outputs)
+
+    def _as_tensor(self, result: Any, outputs: Any) -> Tensor:
         if isinstance(self.function, nn.AdaptiveLogSoftmaxWithLoss):
             result = -result.output
         if isinstance(result, numbers.Real):
@@ -249,7 +268,7 @@ def adapt(function: Any) -> Loss:
 
 
 class _TorchBinary(Elementwise):
-    """`BCELoss` or `BCEWithLogitsLoss`, with the checks of the first batch."""
+    """`BCELoss` or `BCEWithLogitsLoss`, with the checks on values."""
 
     def unreduced(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> UnreducedLoss:
         batch = self.format.binary(outputs, targets, mask).fill_masked()

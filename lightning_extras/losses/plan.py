@@ -16,6 +16,7 @@ from lightning_extras.config.values import number
 from lightning_extras.losses.base import Loss, LossResult
 from lightning_extras.losses.build import make_loss
 from lightning_extras.losses.function import Function
+from lightning_extras.outputs.checks import collect_in_graph
 from lightning_extras.outputs.structure import (
     Form,
     Node,
@@ -23,7 +24,6 @@ from lightning_extras.outputs.structure import (
     OutputStructure,
     SplitBatch,
     check_names,
-    count_samples,
     flatten,
     is_spec,
     map_specs,
@@ -84,21 +84,16 @@ class OutputPlan(NamedTuple):
         """Pair each output that has a loss with its part of the batch."""
         return self.structure.split_batch(outputs, targets, weight, mask, self.used)
 
-    @staticmethod
-    def count_samples(outputs: Any, targets: Any) -> int:
-        """Return the size of a batch, by which extra terms are weighted."""
-        return count_samples(targets if isinstance(targets, Tensor) else (targets, outputs))
-
     def running_terms(self) -> list[Term]:
         """Return the terms with each output's own copy of its loss, which keeps what its first batch has shown."""
         names = self.structure.names
         return [term._replace(loss=term.loss.copy_for(names[term.output], term.config_path)) for term in self.terms]
 
 
-def plan_outputs(settings: LossSettings, form: Form, *, weighted: bool = False) -> OutputPlan:
+def plan_outputs(settings: LossSettings, form: Form, weights: Any = None) -> OutputPlan:
     """Return the plan for outputs of this form. It changes nothing, so a compiled graph can call it too.
 
-    It reads the outputs' weights only if `weighted`, since a graph would be compiled again for each new weight.
+    A graph gives no `weights`, since it would be compiled again for each new one.
     """
     structure = OutputStructure(form, settings.output_names)
     wholes: list[Node] = []
@@ -109,10 +104,10 @@ def plan_outputs(settings: LossSettings, form: Form, *, weighted: bool = False) 
         return is_spec(value, node)
 
     losses = structure.per_output(settings.built, "loss", is_loss)
-    given = structure.per_output(settings.weights if weighted else None, settings.weights_path, is_spec)
-    weights = [None if weight is None else float(weight) for weight in given]
+    given = structure.per_output(weights, settings.weights_path, is_spec)
+    factors = [None if weight is None else float(weight) for weight in given]
     for node in wholes:
-        if len({weights[index] for index in node.span}) > 1:
+        if len({factors[index] for index in node.span}) > 1:
             names = structure.names[node.span.start : node.span.stop]
             raise ValueError(f"{settings.weights_path}: differ among {names}, which share a whole loss. Give it one.")
         for index in node.span[1:]:
@@ -120,7 +115,7 @@ def plan_outputs(settings: LossSettings, form: Form, *, weighted: bool = False) 
     structure = structure.with_wholes(wholes) if wholes else structure
     terms = []
     for index, loss in enumerate(losses):
-        prefix, weight = structure.prefix(index), weights[index]
+        prefix, weight = structure.prefix(index), factors[index]
         path = f"loss.{structure.names[index]}" if prefix else "loss"
         for label, scale, term in [] if loss is None else loss.terms():
             name, own_path = (f"{prefix}{label}_loss", f"{path}.terms.{label}") if label else (f"{prefix}loss", path)
@@ -148,6 +143,7 @@ class CompiledLosses(NamedTuple):
 
     settings: LossSettings
     results: list[LossResult | None]
+    faults: list[tuple[Tensor, str]]  # what its checks on values have found
 
 
 def evaluate_in_graph(
@@ -161,12 +157,16 @@ def evaluate_in_graph(
     losses = [loss for _, loss in specs_in(settings.built, "loss")]
     if not losses or any(term.whole for loss in losses for _, _, term in loss.terms()):
         return None
+    faults: list[tuple[Tensor, str]] = []
+    collect_in_graph(faults)
     try:
         plan = plan_outputs(settings, flatten(outputs))
         batch = plan.split_batch(outputs, targets, weight, mask)
-        return CompiledLosses(settings, [_evaluate(term.loss, batch.get(term.output)) for term in plan.terms])
+        return CompiledLosses(settings, [_evaluate(term.loss, batch.get(term.output)) for term in plan.terms], faults)
     except ValueError:  # the tracker raises it with its place, or knows more, such as the class axis of earlier batches
         return None
+    finally:
+        collect_in_graph(None)
 
 
 def _evaluate(loss: Loss, batch: OutputBatch | None) -> LossResult | None:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from lightning_extras.config.values import flag, integer, number
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, safe_mean
+from lightning_extras.outputs.checks import is_outside, refuse_if
 from lightning_extras.outputs.format import EPSILON, OutputFormat
 from lightning_extras.outputs.shapes import align, and_mask, broadcast_to, expand_mask, mismatch, shapes_match
 
@@ -22,6 +23,10 @@ class Tversky(Loss):
     extra_options = (*Loss.extra_options, "from_logits", "class_dim", "multilabel")
     default_format = OutputFormat("loss", has_classes=True)
     epsilon = EPSILON
+
+    @property
+    def spans_batch(self) -> bool:  # type: ignore[override]
+        return not self.axes or 0 in self.axes
 
     def __init__(
         self, alpha: float = 0.5, beta: float = 0.5, axis: int | Sequence[int] | None = None, *, smooth: float = 0.0
@@ -111,12 +116,17 @@ class CTC(Loss):
             lengths = lengths * mask
         logs = outputs.log_softmax(-1).transpose(0, 1)
         labels = targets.long().clamp(min=0)
+        counted = None if mask is None else mask[:, None]
+        problem = f"a label is above {outputs.shape[-1] - 1}, the last class. Give the model a column for each."
+        refuse_if(is_outside(labels, counted, 0, outputs.shape[-1] - 1), f"{self.format.config_path}: {problem}")
         values = F.ctc_loss(logs, labels, frames, lengths, reduction="none", zero_infinity=self.zero_infinity)
         return UnreducedLoss(values, mask)
 
 
 class Circle(Loss):
     """The circle loss of `(N, D)` unit-length embeddings and their labels, over the pairs within a batch."""
+
+    spans_batch = True
 
     def __init__(self, gamma: float = 80.0, margin: float = 0.4, remove_diagonal: bool = True) -> None:
         super().__init__()

@@ -1,17 +1,18 @@
 """The base classes of all metrics, which add an output format and state that can be saved and merged over ranks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_extras._compat.metric_states import set_states
+from lightning_extras._compat.metric_states import mark_metric, set_states
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras.config.values import number
 from lightning_extras.outputs import format
+from lightning_extras.outputs.checks import Fault, raise_if_faulty
 from lightning_extras.outputs.format import OPTIONS, ClassBatch, OutputFormat
 from lightning_extras.outputs.shapes import TensorLike, and_mask, as_mask, as_weight, single_column, upcast
 from lightning_extras.outputs.shift import shifted
@@ -28,7 +29,7 @@ class OutputMetric(Pickled, Metric):
     full_state_update = False
     counts_positions = False  # whether it only counts, so that several batches may come as one
     restored = False
-    saw_nan_targets: Tensor | None = None
+    saw_nan: Fault = False
     # The options that it takes beside those of its constructor.
     extra_options: ClassVar[tuple[str, ...]] = tuple(OPTIONS)
 
@@ -37,7 +38,6 @@ class OutputMetric(Pickled, Metric):
         self.name = self.label = "metric"
         self.format = OutputFormat("metrics", warns=False)
         self.looks_one_hot: bool | None = None
-        self.saw_invalid_rows: Tensor | None = None
 
     def inherit_format(self, other: OutputFormat) -> None:
         """Fill in the format options that the metric leaves unset, from the container or the output's loss."""
@@ -61,24 +61,19 @@ class OutputMetric(Pickled, Metric):
         if not (any_scale and has_labels and outputs.is_floating_point()):  # 16 bits are enough to find the highest
             outputs = upcast(outputs)
         batch = self.format.classify(outputs, targets, mask, any_scale=any_scale)
-        self._note_nan_targets(batch, targets)
-        if batch.kind == "rows" and self.format.multilabel is not False:
-            # The format checks only the first batch. Later ones are noted without a wait, and `compute` raises.
-            invalid = and_mask(format.invalid_distributions(batch.targets), batch.mask).any()
-            self.saw_invalid_rows = invalid if self.saw_invalid_rows is None else invalid | self.saw_invalid_rows
+        self.note_nan(batch.has_nan())
         return batch
 
     def binary(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
         """Arrange a batch in which each score has a yes/no target of its own."""
         batch = self.format.binary(upcast(outputs), targets, mask)
-        self._note_nan_targets(batch, targets)
+        self.note_nan(batch.has_nan())
         return batch
 
-    def _note_nan_targets(self, batch: ClassBatch, given: Tensor) -> None:
-        """Remember for `compute`, without a wait, whether a yes/no target is NaN. It would count as a no."""
-        if batch.kind == "binary" and given.is_floating_point():
-            found = and_mask(batch.targets.isnan(), batch.mask).any()
-            self.saw_nan_targets = found if self.saw_nan_targets is None else found | self.saw_nan_targets
+    def note_nan(self, found: Fault) -> None:
+        """Remember whether an output is NaN, which makes the metric NaN. It would otherwise pass for some class."""
+        if found is not False:
+            self.saw_nan = found if self.saw_nan is False else found | self.saw_nan
 
     def read_threshold(self, value: float) -> float:
         """Check a threshold. One that can't be a probability applies to the outputs as they are, as in Keras."""
@@ -114,29 +109,27 @@ class OutputMetric(Pickled, Metric):
             self.looks_one_hot = not masks_single_labels and not and_mask(invalid, mask).any()
         return not self.looks_one_hot
 
-    def check_targets(self) -> None:
-        """Raise if any batch since the last reset had targets that were NaN or not one-hot."""
-        if self.saw_nan_targets is not None and self.saw_nan_targets:
-            raise format.nan_targets(self.format.config_path)
-        if self.saw_invalid_rows is not None and self.saw_invalid_rows:
-            raise format.not_one_hot(self.format.config_path)
-
     def reset(self) -> None:
         super().reset()
-        self.saw_invalid_rows, self.saw_nan_targets, self.restored = None, None, False
+        self.saw_nan = self.restored = False
 
     def running_state(self) -> dict[str, Any]:
         """Return this rank's state for a checkpoint. `nn.Module` has a `state_dict`, which stays empty."""
-        return {"class_dim": self.format.class_dim, "looks_one_hot": self.looks_one_hot}
+        found = self.format
+        return {"class_dim": found.class_dim, "multiclass": found.multiclass, "looks_one_hot": self.looks_one_hot}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
         """Restore what `running_state` returned."""
-        self.inherit_format(OutputFormat("metrics", class_dim=state["class_dim"]))
+        self.inherit_format(OutputFormat("metrics", class_dim=state["class_dim"], multiclass=state["multiclass"]))
         self.looks_one_hot = state["looks_one_hot"]
 
     def share_of(self, states: Sequence[Mapping[str, Any]], own: range) -> dict[str, Any]:
         """Return the `running_state` of a rank that takes over those of the `own` ranks among all `states`."""
         raise NotImplementedError
+
+    def mark(self) -> Callable[[], None]:
+        """Return a function that takes back all batches from now on."""
+        return mark_metric(self, "saw_nan")
 
     def has_state(self) -> bool:
         """Return whether it has had a batch, or was restored with one, since the last reset."""
@@ -183,13 +176,18 @@ class SummedMetric(OutputMetric):
             outputs, targets, weight, mask = self.shifted(OutputBatch(outputs, targets, weight, mask))
         sums = self.batch_sums(outputs, targets, as_weight(weight, outputs), as_mask(mask, outputs))
         total, count = accumulate((self.total, self.count), *sums)
+        if self.saw_nan is not False:  # the sums carry it from here, over ranks and through checkpoints
+            total, self.saw_nan = total.masked_fill(self.saw_nan, torch.nan), False  # type: ignore[arg-type]
         if total.requires_grad:
             total, count = total.detach(), count.detach()
         set_states(self, {"total": total, "count": count})
 
     def compute(self) -> Tensor:
-        self.check_targets()
-        return to_result_dtype(self.from_sums(self.total, self.count))
+        return self._value(self.total, self.count)
+
+    def _value(self, total: Tensor, count: Tensor) -> Tensor:
+        raise_if_faulty()
+        return to_result_dtype(self.from_sums(total, count)).masked_fill(total.isnan().any(), torch.nan)
 
     def running_state(self) -> dict[str, Any]:
         return {**super().running_state(), "sums": self.local_state() if self.has_state() else None}
@@ -207,6 +205,5 @@ class SummedMetric(OutputMetric):
         return self.total.cpu(), self.count.cpu()
 
     def compute_from(self, states: Sequence[Any]) -> Tensor:
-        self.check_targets()
         merged = merge_sums({"sums": pair} for pair in states if pair is not None)
-        return to_result_dtype(self.from_sums(*merged["sums"]))
+        return self._value(*merged["sums"])

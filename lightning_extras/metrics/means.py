@@ -131,6 +131,7 @@ class LossMean(SummedMetric):
         results = [term.evaluate(detached(outputs), targets, weight, mask) for term in self.terms]
         if self.format.class_dim is None:
             self.format.class_dim = self.terms[0].format.class_dim
+        self.format.multiclass = self.terms[0].format.multiclass
         if len(results) == 1:
             return results[0].total, results[0].size
         sizes = [torch.zeros_like(result.total) + result.size for result in results]

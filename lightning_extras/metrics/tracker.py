@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +12,13 @@ from torchmetrics import Metric
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.nests import map_leaves
-from lightning_extras._utils.ranks import gather
+from lightning_extras._utils.ranks import full_tensor, gather
 from lightning_extras.config.specs import is_labelled
 from lightning_extras.losses.plan import LossSettings, Term, plan_outputs
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
 from lightning_extras.metrics.naming import is_by_class, numbers, numbers_by_class
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
-from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.sharing import detached, sharing
 from lightning_extras.outputs.structure import Form, Node, OutputBatch, OutputStructure, SplitBatch, flatten, is_spec
@@ -169,6 +168,9 @@ class MetricTracker(Pickled):
 
     def update(self, batch: SplitBatch) -> None:
         """Add the batch to each metric whose output it has."""
+        for index, part in batch.items():
+            if type(part.outputs) is not Tensor:  # as logits that are sharded over the classes
+                batch[index] = part._replace(outputs=full_tensor(part.outputs.detach()))
         if not (self._may_hold and batch and self._held.hold(batch[0])):
             self._add_held()
             self._add(batch)
@@ -185,10 +187,7 @@ class MetricTracker(Pickled):
                     entry.metric.add(detached(outputs), targets, weight if entry.weighted else None, mask)
 
     def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
-        """Return the values over all ranks, as scalars. A metric that has had no batch is left out.
-
-        With `for_step`, so is one of torchmetrics' for which only some ranks had data in these few batches.
-        """
+        """Return the values over all ranks, as scalars. A metric that has had no batch is left out."""
         self._add_held()
         forms = [] if self._structure is None else [self._structure.form]
         mine = {entry.metric.name: entry.metric.local_state() for entry in self.entries if entry.metric.has_state()}
@@ -201,8 +200,6 @@ class MetricTracker(Pickled):
         for entry in self.entries:
             metric, states = entry.metric, [rank_states.get(entry.metric.name) for _, rank_states in ranks]
             if all(state is None for state in states):
-                continue
-            if for_step and isinstance(metric, TorchmetricsAdapter) and any(state != states[0] for state in states):
                 continue
             result = metric.compute_from(states)
             if entry.class_names is not None and is_by_class(metric, result):
@@ -229,6 +226,18 @@ class MetricTracker(Pickled):
     def has_targets(self) -> dict[str, bool]:
         """Return for each metric whether this rank has given it a batch, for which its output needs a target."""
         return {entry.metric.name: entry.metric.has_state() for entry in self.entries}
+
+    def mark(self) -> Callable[[], None]:
+        """Return a function that takes back all batches from now on."""
+        self._add_held()
+        marks = [(entry.metric, entry.metric.mark()) for entry in self.entries]
+
+        def undo() -> None:
+            self._held = HeldBatches()
+            for entry in self.entries:
+                next((undo for metric, undo in marks if metric is entry.metric), entry.metric.reset)()
+
+        return undo
 
     def reset(self) -> None:
         self._held = HeldBatches()

@@ -12,14 +12,15 @@ from torch.optim import Optimizer
 from lightning_extras._utils.ranks import has_peers
 from lightning_extras.config.errors import shown, suggest
 from lightning_extras.config.values import checked_list, flag
-from lightning_extras.losses.tracker import read_extras, warn_of_missing_gradient
+from lightning_extras.losses.terms import ExtraTerm, GivenTerm, read_extras, warn_of_missing_gradient
+from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.optim.combined import AlternatingOptimizer, Phases
 from lightning_extras.optim.inspection import needs_closure, parameters_of, scaler_of
 from lightning_extras.optim.to_lightning import for_automatic_optimization
-from lightning_extras.outputs.structure import count_samples
-from lightning_extras.scoring.stage import stage_in_step
+from lightning_extras.outputs.counting import count_samples, unknown_count
+from lightning_extras.scoring.stage import StageMetrics, stage_in_step
 
 
 class AlternatingMixin(OptimizerMixin, ScoringMixin):
@@ -44,6 +45,7 @@ class AlternatingMixin(OptimizerMixin, ScoringMixin):
         >>> trainer.fit(Gan(), torch.utils.data.DataLoader(torch.randn(8, 2), batch_size=4))
     """
 
+    _lx_normalize = "update"
     _lx_phases: Phases | None = None
     _lx_without_gradient: frozenset[tuple[str, str]] = frozenset()  # the phases and terms that it has warned of
 
@@ -61,11 +63,12 @@ class AlternatingMixin(OptimizerMixin, ScoringMixin):
         if self._lx_optimizer_setups is not None:
             self._lx_checked_phases()
 
-    def phase_loss(self, phase: str, batch: Any) -> Tensor | Mapping[str, Tensor] | None:
+    def phase_loss(self, phase: str, batch: Any) -> GivenTerm | Mapping[str, GivenTerm] | None:
         """Return the loss that the optimizer labelled `phase` minimizes. Override this.
 
-        Named terms are added up, and each is logged as `train_<phase>_<name>`. With None, the batch adds nothing to
-        the phase's update, and a turn that has no loss at all makes none.
+        It is a mean over the samples, or a pair `(mean, count)`. Named terms of either kind are added up, and each is
+        logged as `train_<phase>_<name>`. With None, the batch adds nothing to the phase's update, and a turn that has
+        no loss at all makes none.
 
         Args:
             phase: The label of the optimizer whose turn it is.
@@ -130,40 +133,61 @@ class AlternatingMixin(OptimizerMixin, ScoringMixin):
     def _lx_phase_loss(self, optimizer: AlternatingOptimizer, position: int, batch: Any) -> Tensor | None:
         phase = optimizer.phases.order[position]
         loss = self.phase_loss(phase, batch)
-        if isinstance(loss, Mapping):
-            loss = self._lx_add_terms(phase, loss, count_samples(batch))
-        optimizer.note_batch(position, has_loss=loss is not None)
-        if loss is None:
-            return None
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else shown(loss)
-            raise ValueError(
-                f"phase_loss: the phase {shown(phase)} returned {got}. "
-                "Return a tensor with one number, a mapping of names to such tensors, or None."
-            )
-        self._log_mean(f"{phase}_loss", loss, count_samples(batch))
-        return loss
+        total = self._lx_add_terms(phase, loss, batch)
+        optimizer.note_batch(position, has_loss=total is not None)
+        return total
 
     @compiler_disabled
-    def _lx_add_terms(self, phase: str, named: Mapping[str, Tensor], batch_size: int) -> Tensor | None:
+    def _lx_add_terms(self, phase: str, given: Any, batch: Any) -> Tensor | None:
         """Log each term, and return their sum. A term called `loss` has no entry beside that."""
-        terms = read_extras(named, cast(LightningModule, self).device, f"phase_loss: {phase}")
-        if not terms:
+        if (isinstance(given, tuple) and len(given) == 2) or (isinstance(given, Tensor) and given.numel() == 1):
+            given = {"loss": given}
+        elif not isinstance(given, Mapping | None):
+            got = f"shape {tuple(given.shape)}" if isinstance(given, Tensor) else shown(given)
+            raise ValueError(
+                f"phase_loss: the phase {shown(phase)} returned {got}. Return a tensor with one number, a pair "
+                "`(value, count)`, a mapping of names to either, or None."
+            )
+        if not given:
             return None
-        total = sum((term.value for term in terms[1:]), terms[0].value)
-        for name, value, lacks_gradient in terms:
+        terms, samples = (
+            read_extras(given, cast(LightningModule, self).device, f"phase_loss: {phase}"),
+            count_samples(batch),
+        )
+        if samples is None and any(term.count is None for term in terms):
+            raise unknown_count(f"phase_loss: {phase}")
+        total, stage = sum((term.value for term in terms[1:]), terms[0].value), stage_in_step(self)
+        for name, value, lacks_gradient, count, _ in terms:
             if name != "loss":
-                self._log_mean(f"{phase}_{name}", value, batch_size)
+                self._log_mean(f"{phase}_{name}", value, samples or 1 if count is None else count)
             if lacks_gradient and total.requires_grad and (phase, name) not in self._lx_without_gradient:
                 self._lx_without_gradient |= {(phase, name)}
                 warn_of_missing_gradient(name, f"phase_loss: {phase}")
+        if stage is not None:
+            self._lx_log_total(stage, f"{phase}_loss", terms, total, samples or 1)
+            if stage.updates is not None and total.requires_grad:
+                # A bare term may be a result of `compute_loss`, which has its weight already.
+                own = [term for term in terms if term.count is not None or not stage.updates.has_loss]
+                own = [term._replace(name=f"{phase} {term.name}") for term in own]
+                stage.updates.add(self, BatchLoss(total, [], own, samples or 1), None)
         return total
+
+    def _lx_log_total(
+        self, stage: StageMetrics, name: str, terms: list[ExtraTerm], total: Tensor, samples: int
+    ) -> None:
+        """Add each term to the epoch's total as a mean over its own count."""
+        stage.step_values[f"train_{name}_step"] = total.detach()
+        means, bare = stage.trackers(self).means, [term.value for term in terms if term.count is None]
+        means.add(name, sum(bare, total.new_zeros(())).detach() * samples, samples)
+        for term in terms:
+            if term.count is not None:
+                means.add((name, term.key), term.value.detach() * term.count, term.count)
 
     @compiler_disabled
     def _lx_empty_loss(self) -> Tensor:
         """Return a zero in place of None, for which Lightning would stop all ranks, or drop the window's gradients."""
         if (stage := stage_in_step(self)) is not None and stage.updates is not None:
-            stage.updates.note_empty_batch()
+            stage.updates.forget_losses()
         return torch.zeros((), device=cast(LightningModule, self).device, requires_grad=True)
 
     def _lx_on_any_rank(self, is_true: bool) -> bool:

@@ -11,11 +11,13 @@ from torch import Tensor
 from lightning_extras._compat.callbacks import ensure_callback
 from lightning_extras._compat.loop import TrainerWatcher
 from lightning_extras._migrate.pickles import upgrade_module
+from lightning_extras.callbacks.optimization import OptimizationCallback
 from lightning_extras.callbacks.scoring import ScoringCallback
 from lightning_extras.config.specs import in_one_spelling
 from lightning_extras.config.values import read_numbers
 from lightning_extras.mixins.objectives import Objectives
 from lightning_extras.outputs.shapes import upcast
+from lightning_extras.outputs.sums import Count
 from lightning_extras.resume.attributes.scan import Named
 from lightning_extras.resume.offered import ResumableModule
 from lightning_extras.scoring.settings import ScoredModule
@@ -29,7 +31,7 @@ def compiler_disabled(method: F) -> F:
     return cast(F, torch.compiler.disable(method))
 
 
-class Mixin:
+class Mixin(TrainerWatcher):
     """The base of all mixins. It refuses a class in which `LightningModule`, of either package, would hide one."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -41,12 +43,16 @@ class Mixin:
                 f"Put it last: class {cls.__name__}(lx.{hidden.__name__}, LightningModule)."
             )
 
+    def _lx_attach(self, trainer: Trainer) -> None:
+        ensure_callback(trainer, OptimizationCallback)
 
-class ScoringMixin(Mixin, ScoredModule, ResumableModule, TrainerWatcher):
+
+class ScoringMixin(Mixin, ScoredModule, ResumableModule):
     """The base of the mixins that log. It puts their hidden callback on any Trainer that takes the module."""
 
     def _lx_attach(self, trainer: Trainer) -> None:
         ensure_callback(trainer, ScoringCallback)
+        super()._lx_attach(trainer)
 
     def _lx_objects(self, path: str) -> list[Named]:
         return [*super()._lx_objects(path), Named(("objectives", path), Objectives(self), Objectives.slots)]
@@ -64,8 +70,8 @@ class ScoringMixin(Mixin, ScoredModule, ResumableModule, TrainerWatcher):
         super().__setstate__(upgrade_module(state))  # type: ignore[misc]
 
     @compiler_disabled
-    def _log_mean(self, name: str, value: Tensor, batch_size: int) -> None:
-        """Add a batch's mean to `<stage>_<name>`, the epoch's mean over all samples and ranks."""
+    def _log_mean(self, name: str, value: Tensor, count: Count) -> None:
+        """Add a batch's mean to `<stage>_<name>`, the epoch's mean over all counts and ranks."""
         if (stage := stage_in_step(self)) is not None:
             value = stage.step_values[f"train_{name}_step"] = upcast(value.detach().reshape(()))
-            stage.trackers(self).means.add(name, value * batch_size, batch_size)
+            stage.trackers(self).means.add(name, value * count, count)

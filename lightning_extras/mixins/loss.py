@@ -6,14 +6,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from lightning_extras._utils.nests import tensors_in
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice
-from lightning_extras.losses.plan import CompiledLosses, LossSettings, OutputPlan, evaluate_in_graph
-from lightning_extras.losses.tracker import ExtraLosses, LossTracker
+from lightning_extras.losses.plan import CompiledLosses, LossSettings, evaluate_in_graph
+from lightning_extras.losses.terms import ExtraLosses
+from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
-from lightning_extras.outputs.structure import PerOutput, Specs, Weights, specs_in
+from lightning_extras.outputs.structure import OutputBatch, PerOutput, Specs, Weights, specs_in
 from lightning_extras.scoring.settings import losses_of, read_stages, replace_stages, running_stage
-from lightning_extras.scoring.stage import STEP_LOSS, stage_in_step, without_repeat
+from lightning_extras.scoring.stage import STEP_LOSS, stage_in_step
+from lightning_extras.scoring.unrounded import is_narrow
 
 
 class LossMixin(ScoringMixin):
@@ -50,7 +53,7 @@ class LossMixin(ScoringMixin):
 
         Args:
             config: One loss for every output, or a list or mapping of them that follows the outputs.
-            weights: The factor of each output's loss in the total, in the same forms.
+            weights: The factor of each output's loss in the total, in the same forms. A mapping may name extra terms.
             output_names: Names for outputs that are a tensor, a list or a tuple.
             stages: "train", "val", "test" or a list of them. The other stages keep their losses. The default is all.
             normalize: With "update", an update's gradient is that of the loss over all of its batches and ranks taken
@@ -91,16 +94,16 @@ class LossMixin(ScoringMixin):
             targets: One tensor for every output, or a nest that follows the outputs.
             sample_weight: Weights for the samples or positions, in the same forms.
             mask: False where a sample or position counts for nothing, in the same forms.
-            regularization_losses: Terms to add. Those of a mapping are logged by name.
-            batch_size: The weight of those terms in the epoch's means. The default is the length of the targets.
+            regularization_losses: Terms to add, each a number or `(value, count)`. A mapping's are logged by name.
+            batch_size: The count of those terms that have none. The default is the length of the targets.
         """
         compiled = self._lx_compile_losses(outputs, targets, sample_weight, mask)
         return self._lx_add_loss(outputs, targets, sample_weight, mask, regularization_losses, batch_size, compiled)
 
     def _lx_compile_losses(self, outputs: Any, targets: Any, weight: Weights, mask: Weights) -> CompiledLosses | None:
         """Under `torch.compile`, compute the losses in its graph."""
-        if not torch.compiler.is_compiling():
-            return None
+        if not torch.compiler.is_compiling() or any(map(is_narrow, tensors_in((targets, weight)))):
+            return None  # rounded targets get their digits back outside of the graph
         settings = losses_of(self, running_stage(self)) if self._lx_stage_losses else self._lx_losses
         return evaluate_in_graph(settings, outputs, targets, weight, mask)
 
@@ -121,12 +124,10 @@ class LossMixin(ScoringMixin):
         if extras is None and tracker.settings.is_empty:
             where = f" for the stage {name!r}" if self._lx_stage_losses else ""
             raise ValueError(f"{type(self).__name__}: no loss is set{where}. Call self.set_loss(...) in __init__.")
-        batch = tracker.split_batch(outputs, targets, weight, mask)
-        samples = batch_size or OutputPlan.count_samples(outputs, targets)
-        size = 0 if stage is None else stage.padded_size
-        if size:  # the sums leave the repeated sample out, but the returned loss includes it
-            tracker.evaluate(without_repeat(batch, size), extras if size > 1 else None, samples - 1)
-        loss = tracker.evaluate(batch, extras, samples, track=stage is not None and not size, compiled=compiled)
+        if stage is not None and stage.unrounded is not None:
+            targets, weight = stage.unrounded.restore((targets, weight))
+        scored = OutputBatch(outputs, targets, weight, mask)
+        loss = tracker.evaluate(scored, extras, batch_size, track=stage is not None, compiled=compiled)
         if loss is None:
             return None
         if stage is not None:

@@ -8,7 +8,7 @@ from lightning_extras.metrics.settings import MetricSettings
 from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.outputs.structure import PerOutput, Specs, Weights
 from lightning_extras.scoring.settings import NO_METRICS, metrics_of, read_stages, replace_stages
-from lightning_extras.scoring.stage import stage_in_step, without_repeat
+from lightning_extras.scoring.stage import stage_in_step
 
 
 class MetricsMixin(ScoringMixin):
@@ -89,8 +89,9 @@ class MetricsMixin(ScoringMixin):
         if (stage := stage_in_step(self)) is None or metrics_of(self, stage.stage).is_empty:
             return
         tracker = stage.trackers(self).metrics
-        batch = tracker.split_batch(outputs, targets, sample_weight, mask)
-        tracker.update(without_repeat(batch, stage.padded_size) if stage.padded_size else batch)
+        if stage.unrounded is not None:
+            targets, sample_weight = stage.unrounded.restore((targets, sample_weight))
+        tracker.update(tracker.split_batch(outputs, targets, sample_weight, mask))
         if tracker.settings.on_step and stage.recent is not None:
             recent = stage.recent.trackers(self).metrics
             recent.update(recent.split_batch(outputs, targets, sample_weight, mask))

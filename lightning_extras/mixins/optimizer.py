@@ -1,10 +1,12 @@
 """`OptimizerMixin`: `configure_optimizers` from a config."""
 
+from collections.abc import Mapping
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule
 
 from lightning_extras._compat.callbacks import ensure_callback
+from lightning_extras._compat.torch_internals import note_unflattened_ranks
 from lightning_extras.callbacks.optimization import OptimizationCallback
 from lightning_extras.config.specs import arguments_of
 from lightning_extras.config.values import flag
@@ -12,6 +14,7 @@ from lightning_extras.mixins.base import Mixin
 from lightning_extras.optim.build import build_drivers, format_plan
 from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.factories import is_built
+from lightning_extras.optim.hyperparameters import rate_factor, watched_values
 from lightning_extras.optim.setups import AnyOptimizerConfig, OptimizerSetup, read_optimizers
 from lightning_extras.optim.to_lightning import (
     as_one_optimizer,
@@ -45,7 +48,8 @@ class OptimizerMixin(Mixin, ResumableModule):
     _lx_optimizer_setups: dict[str, OptimizerSetup] | None = None
     _lx_optimizer_config: dict[str, dict[str, Any]] | None = None  # the setups in one spelling
     _lx_trainable_only = True
-    _lx_rate_factor = 1.0  # the rate that `lr_find` suggested, over the configured one
+    _lx_rate_factor = 1.0  # the rate that `lr_find` suggested or the user assigned, over the configured one
+    _lx_watched: Mapping[str, Any] = {}  # the hyperparameters that the optimizers follow, as they were then
 
     def set_optimizer(self, config: AnyOptimizerConfig | None, *, trainable_only: bool = True) -> None:
         """Choose the optimizers. Names and options are checked now, and patterns once the parameters exist.
@@ -58,7 +62,7 @@ class OptimizerMixin(Mixin, ResumableModule):
         self._lx_trainable_only = flag(trainable_only, "set_optimizer: trainable_only")
         self._lx_optimizer_setups = setups
         self._lx_optimizer_config = {label: setup.summary() for label, setup in setups.items()}
-        self._lx_rate_factor = 1.0
+        self._lx_rate_factor, self._lx_watched = 1.0, self._lx_watched_values("hparams")
 
     def optimizer_plan(self) -> str:
         """Return a table of each group's optimizer, parameter count, rate, weight decay, clipping and schedules."""
@@ -89,6 +93,9 @@ class OptimizerMixin(Mixin, ResumableModule):
     def _lx_build_drivers(self) -> dict[str, ScheduleDriver]:
         if self._lx_optimizer_setups is None:
             raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
+        rates_now = {_rate_of(setup, self._lx_rate_factor) for setup in self._lx_optimizer_setups.values()}
+        watched = {**self._lx_watched_values("hparams_initial"), **self._lx_watched}
+        self._lx_scale_rates(rate_factor(watched, self._lx_watched_values("hparams"), rates_now))
         drivers = build_drivers(cast(LightningModule, self), self._lx_optimizer_setups, self._lx_trainable_only)
         for label, driver in drivers.items():
             if self._lx_rate_factor != 1 and not is_built(self._lx_optimizer_setups[label].spec):
@@ -97,11 +104,21 @@ class OptimizerMixin(Mixin, ResumableModule):
         return drivers
 
     def _lx_build_for_fit(self, phases: Phases | None = None) -> dict[str, ScheduleDriver]:
-        module, drivers = cast(LightningModule, self), self._lx_build_drivers()
+        module = cast(LightningModule, self)
+        note_unflattened_ranks(module if module.trainer.model is None else module.trainer.model)
+        drivers = self._lx_build_drivers()
         optimizers = [driver.optimizer for driver in drivers.values()]
         check_trainer_settings(module, (self._lx_optimizer_setups or {}).values(), optimizers)
         ensure_callback(module.trainer, OptimizationCallback).attach(module, drivers, phases, self._lx_scale_rates)
         return drivers
 
     def _lx_scale_rates(self, factor: float) -> None:
-        self._lx_rate_factor *= factor
+        self._lx_rate_factor, self._lx_watched = self._lx_rate_factor * factor, self._lx_watched_values("hparams")
+
+    def _lx_watched_values(self, source: str) -> dict[str, Any]:
+        return watched_values(self, self._lx_optimizer_setups or {}, getattr(self, source, {}))
+
+
+def _rate_of(setup: OptimizerSetup, factor: float) -> float | None:
+    rate = setup.spec.options.get("lr")
+    return rate * factor if isinstance(rate, int | float) else None

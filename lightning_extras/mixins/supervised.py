@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import shown
 from lightning_extras.losses.plan import CompiledLosses
+from lightning_extras.losses.terms import GivenTerm, read_extras
 from lightning_extras.mixins.base import compiler_disabled
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
 from lightning_extras.mixins.optimizer import OptimizerMixin
+from lightning_extras.outputs.counting import count_samples, unknown_count
 from lightning_extras.outputs.sharing import sharing
-from lightning_extras.outputs.structure import OutputBatch, count_samples
+from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.scoring.settings import NO_METRICS, losses_of, running_stage
 
 
@@ -60,8 +62,11 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         """Return the model's outputs. For a model that takes keywords, return `self(**inputs)`."""
         return cast(nn.Module, self)(inputs)
 
-    def extra_losses(self, outputs: Any, batch: Any) -> Mapping[str, Tensor]:
-        """Return named terms to add to the loss, each one number for the batch. Each is logged as `<stage>_<name>`."""
+    def extra_losses(self, outputs: Any, batch: Any) -> Mapping[str, GivenTerm]:
+        """Return named terms to add to the loss, each a mean over the samples or a pair `(mean, count)`.
+
+        Each is logged as `<stage>_<name>`.
+        """
         return {}
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
@@ -108,7 +113,11 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
     ) -> Tensor | None:
         outputs, targets, weight, mask = scored
         has_extras, loss, kind = isinstance(extras, Tensor) or bool(extras), None, type(self)
-        added = {"regularization_losses": extras, "batch_size": count_samples(batch)} if has_extras else {}
+        added: dict[str, Any] = {}
+        if has_extras:
+            added = {"regularization_losses": extras, "batch_size": count_samples(batch, targets, outputs)}
+            if added["batch_size"] is None and any(term.count is None for term in read_extras(extras, None, "loss")):
+                raise unknown_count("extra_losses")
         # A method of the user's own may change the tensors in place, and then the metrics can't reuse the loss's work.
         is_stock = kind.compute_loss is LossMixin.compute_loss and kind.update_metrics is MetricsMixin.update_metrics
         with sharing() if is_stock else contextlib.nullcontext():

@@ -1,5 +1,6 @@
 """Read the real gradients of a Trainer's step (accumulated, unscaled and unclipped), and measure their norms."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -96,7 +97,10 @@ def norm(tensor: Tensor) -> Tensor:
 
 def gradient_norms(gradients: Mapping[Tensor, Tensor], scale: float) -> dict[Tensor, float]:
     """Return the norm of each parameter's gradient, divided by `scale`."""
-    return {param: value / scale for param, value in _fetch({p: norm(grad) for p, grad in gradients.items()}).items()}
+    norms = _fetch({param: norm(grad) for param, grad in gradients.items()})
+    for param in [param for param in norms if math.isinf(norms[param])]:  # the squares may have overflowed
+        norms[param] = norm(gradients[param] * 2.0**-70).item() * 2.0**70
+    return {param: value / scale for param, value in norms.items()}
 
 
 def update_ratios(before: Mapping[Tensor, Tensor]) -> dict[Tensor, float]:

@@ -31,9 +31,9 @@ class NonFiniteCheck:
                 if _is_running_statistic(name.rpartition(".")[2], buffer):
                     self._saved_buffers[buffer] = buffer.clone()
 
-    def begin_batch(self, batch: Any, index: int) -> None:
-        """Note a batch. The first after an update starts a new accumulation window."""
-        if self._stepped:
+    def begin_batch(self, batch: Any, index: int) -> bool:
+        """Note a batch, and return whether it is the first after an update, which starts an accumulation window."""
+        if is_first := self._stepped:
             self._stepped = False
             self._recordings.clear()
             for buffer, saved in self._saved_buffers.items():
@@ -43,6 +43,7 @@ class NonFiniteCheck:
             self._recordings.append(RecordedBatch(batch, index, random))
         elif not self._losses:
             self._outputs.seen.clear()
+        return is_first
 
     def add_loss(self, loss: Tensor) -> None:
         """Note a loss that the next update depends on."""

@@ -2,15 +2,21 @@
 
 import fnmatch
 import itertools
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_extras._utils.messages import words_of
 from lightning_extras.config.errors import list_some, shown, suggest
 from lightning_extras.config.patterns import clean_modules, clean_name, parameter_names, read_patterns, unwrap
 from lightning_extras.config.values import number
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_INPUT_WORDS = {"embed", "embedding", "embeddings", "emb", "stem", "wte", "wpe", "pos", "token", "tokens"}
+_HEAD_WORDS = {"head", "heads", "classifier", "regressor", "pooler", "logits", "score"}
 
 
 class Depth(NamedTuple):
@@ -56,7 +62,7 @@ class LayerDecay:
         if self.layers:
             layers = _named_layers(model, self.layers, f"{config_path}.layers")
         else:
-            layers = _longest_run(model, {param for param in own if param.requires_grad}, f"{config_path}.layer_decay")
+            layers = _find_layers(model, {param for param in own if param.requires_grad}, f"{config_path}.layer_decay")
         inside: dict[Tensor, Depth] = {}
         for index, layer in enumerate(layers):
             for param in layer.parameters():
@@ -67,6 +73,10 @@ class LayerDecay:
         depth = Depth()
         for param in reversed(params[first:]):
             depth = depths[param] = inside.get(param, depth)
+        last = max(place for place, param in enumerate(params) if param in inside)
+        sides = _sides(model, layers)
+        for param in (param for param in (*params[:first], *params[last + 1 :]) if param in sides):
+            depths[param] = Depth(len(layers) + 1, "before_layers") if sides[param] else Depth()
         return depths
 
 
@@ -97,29 +107,77 @@ def _named_layers(model: nn.Module, patterns: list[str], config_path: str) -> li
     return layers
 
 
-def _longest_run(model: nn.Module, trained: set[Tensor], config_path: str) -> list[nn.Module]:
-    """Return the longest run of blocks of one class in a `ModuleList`, `ModuleDict` or `Sequential`."""
+def _find_layers(model: nn.Module, trained: set[Tensor], config_path: str) -> list[nn.Module]:
+    """Return the model's one stack of layers. Blocks go before an MLP's plain layers, and trained before frozen."""
     runs = [
         _Run(prefix, list(blocks))
         for prefix, module in clean_modules(model)
-        if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+        if isinstance(module, _CONTAINERS)
         for _, blocks in itertools.groupby(_blocks_in(module), key=lambda block: type(block).__name__)
     ]
-    fix = "Name their container, or list them, in `layers`."
+    fix = "Name their container, or list them in order, in `layers`."
     if not runs:
         raise ValueError(f"{config_path}: {type(model).__name__} has no ModuleList or Sequential of layers. {fix}")
+    stages: dict[tuple[str, str], list[nn.Module]] = {}  # `layer1` and `layer2` are stages of one stack
+    for prefix, blocks in runs:
+        stages.setdefault((_stack_of(prefix), type(blocks[0]).__name__), []).extend(blocks)
 
     def rank(run: _Run) -> tuple[bool, bool, int]:
-        """Put blocks before the plain layers of an MLP head, and what this optimizer trains before a teacher, say."""
-        has_blocks = len(run.blocks) > 1 and bool(_blocks_in(run.blocks[0]))
+        is_repeated = len(stages[_stack_of(run.prefix), type(run.blocks[0]).__name__]) > 1
+        has_blocks = is_repeated and bool(_blocks_in(run.blocks[0]))
         is_trained = any(param in trained for block in run.blocks for param in block.parameters())
-        return has_blocks, is_trained, len(run.blocks)
+        return has_blocks, is_trained, 0 if has_blocks else len(run.blocks)
 
     highest = max(map(rank, runs))
-    best = [run for run in runs if rank(run) == highest]
+    best = list({tuple(run.blocks): run for run in runs if rank(run) == highest}.values())
     nested = {module for run in best for block in run.blocks for module in block.modules() if module is not block}
-    outermost = list({tuple(run.blocks): run for run in best if run.blocks[0] not in nested}.values())
-    if len(outermost) > 1:
-        tied = list_some([f"{run.prefix[:-1]!r} ({type(run.blocks[0]).__name__})" for run in outermost])
-        raise ValueError(f"{config_path}: {tied} have {highest[-1]} layers each, so which to decay is unclear. {fix}")
-    return outermost[0].blocks
+    outermost = [run for run in best if run.blocks[0] not in nested]
+    if len({_stack_of(run.prefix) if highest[0] else run.prefix for run in outermost}) > 1:
+        found = list_some(
+            [f"{run.prefix[:-1]!r} ({len(run.blocks)} {type(run.blocks[0]).__name__})" for run in outermost]
+        )
+        raise ValueError(
+            f"{config_path}: there are several stacks of layers, {found}, and their order is unclear. {fix} "
+            "Give towers that run side by side an optimizer each."
+        )
+    known = {block for run in best for block in run.blocks}
+    return [layer for run in outermost for block in run.blocks for layer in _layers_of_stage(block, known)]
+
+
+def _stack_of(prefix: str) -> str:
+    """Return a container's name without the number of its stage. `tower1` and `tower2` stay apart."""
+    return re.sub(r"(^|\.|layers?|stages?|blocks?|conv|res)_?\d+", r"\1", prefix)
+
+
+def _layers_of_stage(stage: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
+    """Return the blocks of a stage such as Swin's, or a block itself."""
+    container = stage if isinstance(stage, _CONTAINERS) else getattr(stage, "blocks", getattr(stage, "layers", None))
+    inner = [block for block in _blocks_in(container) if block in blocks] if isinstance(container, _CONTAINERS) else []
+    return inner or [stage]
+
+
+def _sides(model: nn.Module, layers: list[nn.Module]) -> dict[Tensor, bool]:
+    """Return whether a parameter outside of the layers feeds them, wherever a name or a shape shows that.
+
+    The order in which a model has registered its parts needn't be that of its forward pass.
+    """
+    inside = {module for layer in layers for module in layer.modules()}
+    around = {module for module in model.modules() if not inside.isdisjoint(module.modules())}
+    matrices = [param.shape[:2] for param in layers[0].parameters() if param.ndim > 1]
+    width, read_by_heads = next(iter(matrices), ()), {size for p in layers[-1].parameters() for size in p.shape[:2]}
+    sides: dict[Tensor, bool] = {}
+    for parent in (module for module in model.modules() if module in around and module not in inside):
+        for name, param in parent.named_parameters(recurse=False):
+            if _INPUT_WORDS.intersection(words_of(name)):
+                sides[param] = True
+        for name, part in parent.named_children():
+            words, linear = words_of(name), [one for one in part.modules() if isinstance(one, nn.Linear)]
+            if part in around or name.isdigit():  # a Sequential has its parts in their order
+                continue
+            gives_other_width = bool(linear) and linear[-1].out_features not in width
+            if _INPUT_WORDS.intersection(words[-1:]) or isinstance(part, nn.Embedding):
+                sides |= dict.fromkeys(part.parameters(), True)
+            elif _HEAD_WORDS.intersection(words) or (gives_other_width and linear[0].in_features in read_by_heads):
+                sides = dict.fromkeys(part.parameters(), False) | sides  # a tied head goes with its embedding
+                read_by_heads |= {one.out_features for one in linear}
+    return sides

@@ -1,18 +1,21 @@
 """Choosing parameters: by `params`, `ndim` and `exclude` for an optimizer or a group, and by `no_decay`."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_extras._compat.torch_internals import marked_for_no_decay, rank_of
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import Names, clean_modules, parameter_names, read_patterns, select
 from lightning_extras.config.values import integer
 
 NoDecay = bool | list[bool | str]
+_NORM_CLASS = re.compile(r"Norm(Act)?(\d[dD])?$")
 
 
 def name_some(params: Iterable[nn.Parameter], names: Names) -> str:
@@ -57,7 +60,7 @@ class Selection(Pickled):
             chosen = [param for param in chosen if param not in excluded]
         if self.ndim:
             _require_shapes(chosen, names, f"{config_path}.ndim")
-            chosen = [param for param in chosen if param.ndim in self.ndim]
+            chosen = [param for param in chosen if rank_of(param) in self.ndim]
         if names and not chosen:
             raise ValueError(f"{config_path}: no parameter fits {self.summary()}. Widen the choice, or remove it.")
         return chosen
@@ -86,19 +89,22 @@ def without_decay(no_decay: NoDecay, own: Names, model: nn.Module | None, config
         spared |= _spared_by_modules(model)
     if is_auto or True in items:
         _require_shapes(own, own, config_path)
-        spared |= {param for param, aliases in own.items() if param.ndim < 2 or any(map(_is_bias, aliases))}
+        spared |= {param for param, aliases in own.items() if rank_of(param) in (0, 1) or any(map(_is_bias, aliases))}
     if patterns:
         spared |= set(select(own, patterns, config_path))
     return spared
 
 
 def _spared_by_modules(model: nn.Module) -> set[Tensor]:
-    """Return what each `no_weight_decay()` names in its module. timm's models also list names that they lack."""
+    """Return the norm layers' parameters, the marked ones, and what each module's `no_weight_decay()` names."""
     spared: set[Tensor] = set()
     for _, module in clean_modules(model):
+        if any(_NORM_CLASS.search(kind.__name__) for kind in type(module).__mro__):
+            spared.update(module.parameters(recurse=False))
+        spared.update(map(module.get_parameter, marked_for_no_decay(module)))
         if not callable(listing := getattr(module, "no_weight_decay", None)):
             continue
-        patterns = [pattern for name in listing() for pattern in (name, f"{name}.*")]
+        patterns = [pattern for name in listing() for pattern in (name, f"{name}.*")]  # timm lists some that it lacks
         for param, aliases in parameter_names(module).items():
             if any(fnmatch.fnmatchcase(alias, pattern) for alias in aliases for pattern in patterns):
                 spared.add(param)
@@ -109,6 +115,10 @@ def _require_shapes(params: Iterable[nn.Parameter], names: Names, config_path: s
     if lazy := [param for param in params if nn.parameter.is_lazy(param)]:
         raise ValueError(
             f"{config_path}: {name_some(lazy, names)} have no shape yet. Run one batch first, or use patterns."
+        )
+    if any(rank_of(param) is None for param in params):
+        raise ValueError(
+            f"{config_path}: FSDP has joined the parameters into flat ones. Use FSDPStrategy(use_orig_params=True)."
         )
 
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_extras._compat.torch_internals import norms_of
+from lightning_extras._utils.devices import is_readable, widest_float
 from lightning_extras.config.values import number
 from lightning_extras.optim.inspection import may_read_the_loss, needs_closure, parameters_of, starts_from_a_gradient
 
@@ -148,10 +151,23 @@ class Clipping:
         if not params:
             return
         try:
-            (nn.utils.clip_grad_norm_ if self.field == "clip_norm" else nn.utils.clip_grad_value_)(params, self.limit)
+            (_clip_norm if self.field == "clip_norm" else nn.utils.clip_grad_value_)(params, self.limit)
         except NotImplementedError as error:
             if not any(param.grad is not None and param.grad.is_sparse for param in params):
                 raise
             raise self.error(
                 "can't apply to sparse gradients in this torch. Give those their own optimizer."
             ) from error
+
+
+def _clip_norm(params: list[Tensor], limit: float) -> None:
+    """Do what torch's `clip_grad_norm_` does. Its norm overflows in the gradients' own type, which erases them all."""
+    grads = [param.grad for param in params if param.grad is not None]
+    total = nn.utils.get_total_norm(grads) if is_readable(grads[0]) else None
+    if total is None or total.isinf():
+        device = grads[0].device
+        norms = torch.stack([norm.to(device) for norm in norms_of(grads, widest_float(device))])
+        total = torch.linalg.vector_norm(norms)
+        if total.dtype is not grads[0].dtype:
+            total = total.clamp(max=torch.finfo(torch.float32).max).float()
+    nn.utils.clip_grads_with_norm_(params, limit, total)

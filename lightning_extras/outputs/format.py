@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,12 +14,15 @@ from torch import Tensor
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.devices import highest, is_readable
 from lightning_extras._utils.messages import warn
+from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.config.values import flag, integer
+from lightning_extras.outputs.checks import Fault, is_found, is_outside
 from lightning_extras.outputs.shapes import Kind, and_mask, broadcast_to, find_classes, shapes_match, upcast
 from lightning_extras.outputs.sharing import shared, shared_view
 
 EPSILON = 1e-7  # the same as Keras'
 PADDING = -100  # the label that torch and Hugging Face ignore by default
+_MANY_SCORES = 1 << 15
 OPTIONS: dict[str, Callable[[Any, str], Any]] = {
     "from_logits": flag,
     "ignore_index": integer,
@@ -74,6 +78,15 @@ class ClassBatch(NamedTuple):
         """Return the class with the highest score at each position."""
         return shared(("highest", self.scores), lambda: highest(self.scores))
 
+    def has_nan(self) -> Fault:
+        """Return whether a score that counts is NaN. Of a row with one, that is the highest."""
+        scores = self.scores
+        if self.kind != "binary" and scores.numel() > _MANY_SCORES:
+            scores = scores.gather(-1, self.predicted().unsqueeze(-1))
+        if is_readable(scores) and not math.isnan(scores.sum().tolist()):  # type: ignore[arg-type]
+            return False
+        return and_mask(scores.isnan() if self.kind == "binary" else scores.isnan().any(-1), self.mask).any()
+
     def labels(self) -> Tensor:
         """Return the targets as class numbers."""
         if self.kind == "binary":
@@ -115,6 +128,9 @@ class OutputFormat(Pickled):
     has_classes: bool = False
     warns: bool = True
     shift: int | None = None
+    # The kind of targets once a batch has had several classes. A later one with a single class, as the last batch
+    # of in-batch negatives may be, is then not binary.
+    multiclass: Kind | None = field(default=None, compare=False)
     _shapes: tuple[torch.Size, torch.Size] | None = field(default=None, init=False, repr=False, compare=False)
     _layout: tuple[Kind, int | None] = field(default=("binary", None), init=False, repr=False, compare=False)
     _checked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
@@ -133,10 +149,11 @@ class OutputFormat(Pickled):
             if getattr(self, key) is None:
                 setattr(self, key, getattr(other, key))
         self.has_classes |= other.has_classes
+        self.multiclass = self.multiclass or other.multiclass
 
     def clone(self) -> OutputFormat:
-        """Return a format with the same options, which will check its first batch again."""
-        return replace(self)
+        """Return a format with the same options, which knows nothing of the batches so far."""
+        return replace(self, multiclass=None)
 
     def error(self, message: str) -> ValueError:
         """Return an error that starts with the config path of the loss or metric."""
@@ -159,8 +176,12 @@ class OutputFormat(Pickled):
         if torch.compiler.is_compiling():  # whatever it noted would make the next batch compile again
             return find_classes(outputs.shape, targets.shape, self.class_dim, self.config_path)
         if (outputs.shape, targets.shape) != self._shapes:
-            self._layout = _, dim = find_classes(outputs.shape, targets.shape, self.class_dim, self.config_path)
-            self._shapes = outputs.shape, targets.shape
+            kind, dim = find_classes(outputs.shape, targets.shape, self.class_dim, self.config_path)
+            if kind != "binary":
+                self.multiclass = kind
+            elif dim is not None and self.multiclass == ("rows" if targets.is_floating_point() else "labels"):
+                kind = self.multiclass if outputs.shape == targets.shape else "labels"
+            self._layout, self._shapes = (kind, dim), (outputs.shape, targets.shape)
             if outputs.ndim > 2 and self.class_dim is None:
                 self.class_dim = -1 if dim == outputs.ndim - 1 else dim
         return self._layout
@@ -187,12 +208,8 @@ class OutputFormat(Pickled):
         else:
             targets = targets.movedim(dim, -1).to(scores.dtype)
             batch = ClassBatch(kind, scores, targets, self._mask_ignored_rows(targets, mask), dim)
-        if self._needs_check(kind):
-            self._check(batch._replace(targets=targets.reshape(batch.targets.shape)), any_scale=any_scale)
+        self._check(batch, targets, any_scale=any_scale)
         return batch
-
-    def _needs_check(self, kind: Kind) -> bool:
-        return not torch.compiler.is_compiling() and kind not in self._checked
 
     def _mask_ignored_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor | None:
         if self.ignore_index is None:
@@ -215,8 +232,7 @@ class OutputFormat(Pickled):
         targets = targets.reshape(scores.shape)
         mask = self.mask_ignored(targets, None if mask is None else broadcast_to(mask, scores.shape))
         batch = ClassBatch("binary", scores, targets.to(scores.dtype), mask, None)
-        if self._needs_check("binary"):
-            self._check(batch, any_scale=False)
+        self._check(batch, targets, any_scale=False)
         return batch
 
     def probabilities(self, batch: ClassBatch) -> Tensor:
@@ -225,7 +241,23 @@ class OutputFormat(Pickled):
             return batch.scores
         return batch.scores.sigmoid() if batch.kind == "binary" else batch.scores.softmax(-1)
 
-    def _check(self, batch: ClassBatch, *, any_scale: bool) -> None:
+    def _check(self, batch: ClassBatch, given: Tensor, *, any_scale: bool) -> None:
+        """Check the values, of which `given` has the targets as they came. Only a first batch may wait for that."""
+        needs_look = not torch.compiler.is_compiling() and batch.kind not in self._checked
+        if not needs_look:
+            key = ("faulty", batch.kind, given, batch.mask, batch.scores.size(-1))
+            fault = shared(key, lambda: _has_faulty_targets(batch, given))
+            needs_look = fault is not False and is_found(fault, f"{self.config_path}: {_FAULTY_TARGETS[batch.kind]}")
+            if not any_scale and not self.from_logits:
+                counted = batch.mask if batch.mask is None or batch.kind == "binary" else batch.mask.unsqueeze(-1)
+                fault = is_outside(batch.scores, counted, -1e-6, 1 + 1e-6, allow_nan=True)
+                needs_look |= is_found(fault, f"{self.config_path}: takes probabilities, but got others. {_LOGITS_FIX}")
+        if needs_look:
+            targets = given.reshape(batch.targets.shape) if batch.kind == "labels" else batch.targets
+            self._look_at(batch._replace(targets=targets), any_scale=any_scale)
+
+    def _look_at(self, batch: ClassBatch, *, any_scale: bool) -> None:
+        """Raise for any fault, with the values that show it. This waits for the device."""
         targets = batch.counted(batch.targets)
         if not len(targets):
             return  # every position is masked, so the next batch is checked instead
@@ -233,7 +265,7 @@ class OutputFormat(Pickled):
         if not any_scale and not self.from_logits:
             check_probabilities(batch.counted(batch.scores.detach()), self.config_path)
         may_warn = not any_scale and self.from_logits and self.warns and self._checked <= {"binary"}
-        if may_warn and batch.kind != "binary" and batch.has_distributions():
+        if may_warn and batch.kind != "binary" and not is_sharded(batch.scores) and batch.has_distributions():
             warn_of_softmax(self.config_path)
         self._checked.add(batch.kind)
 
@@ -253,6 +285,25 @@ class OutputFormat(Pickled):
 
 # Loose enough for rows that were computed in bfloat16.
 TOLERANCE = 0.02
+_LOGITS_FIX = "If they are logits, set from_logits to true; or end the model with a sigmoid or softmax."
+_LEAVE_OUT = "Name a label to leave out in ignore_index, or give a mask."
+_FAULTY_TARGETS = {
+    "binary": f"a recent batch had targets that are NaN or not from 0 to 1. {_LEAVE_OUT}",
+    "labels": f"a recent batch had labels that are not the number of a class. {_LEAVE_OUT}",
+    "rows": "takes one-hot targets, but in a recent batch some rows don't sum to 1. Mask them, or set `multilabel`.",
+}
+
+
+def _has_faulty_targets(batch: ClassBatch, given: Tensor) -> Fault:
+    """Return whether `check_targets` would raise, without a wait for the device."""
+    if batch.kind == "binary":
+        return is_outside(batch.targets, batch.mask, 0, 1)
+    if batch.kind == "rows":
+        return and_mask(invalid_distributions(batch.targets) | batch.targets.isnan().any(-1), batch.mask).any()
+    fault = is_outside(batch.targets, batch.mask, 0, batch.scores.shape[-1] - 1)
+    if given.is_floating_point():
+        return and_mask(given.reshape(batch.targets.shape) != batch.targets, batch.mask).any() | fault
+    return fault
 
 
 def _span(values: Tensor) -> str:
@@ -267,10 +318,7 @@ def invalid_distributions(rows: Tensor) -> Tensor:
 def check_probabilities(scores: Tensor, config_path: str) -> None:
     """Raise if a score lies outside [0, 1]."""
     if ((scores < -1e-6) | (scores > 1 + 1e-6)).any():
-        raise ValueError(
-            f"{config_path}: takes probabilities, but the outputs run {_span(scores)}. "
-            "If they are logits, set from_logits to true; or end the model with a sigmoid or softmax."
-        )
+        raise ValueError(f"{config_path}: takes probabilities, but the outputs run {_span(scores)}. {_LOGITS_FIX}")
 
 
 def warn_of_softmax(config_path: str) -> None:

@@ -44,7 +44,7 @@ class OutputBatch(NamedTuple):
 SplitBatch = dict[int, OutputBatch]  # by the index of the output
 
 
-def _fields(nest: Any) -> dict[str, Any] | None:
+def fields_of(nest: Any) -> dict[str, Any] | None:
     """Return the fields of a named tuple or dataclass, or None for anything else."""
     if isinstance(nest, tuple) and hasattr(nest, "_fields"):
         return dict(zip(nest._fields, nest, strict=True))
@@ -58,27 +58,13 @@ def flatten(nest: Any, leaves: list[Any] | None = None) -> Form:
     if not isinstance(nest, Tensor):
         if isinstance(nest, Mapping):
             return {str(key): flatten(nest[key], leaves) for key in sorted(nest, key=str)}
-        if (fields := _fields(nest)) is not None:
+        if (fields := fields_of(nest)) is not None:
             return tuple((key, flatten(item, leaves)) for key, item in fields.items())
         if is_sequence(nest):
             return [flatten(item, leaves) for item in nest]
     if leaves is not None:
         leaves.append(nest)
     return None
-
-
-def count_samples(batch: Any, targets: Any = None) -> int:
-    """Return the length of the first tensor in a batch that has one, or else 1.
-
-    A detector's `targets` are a list with a mapping for each image, and then give the count.
-    """
-    if isinstance(targets, list | tuple) and targets and all(isinstance(item, Mapping) for item in targets):
-        return len(targets)
-    if isinstance(batch, Tensor) and batch.ndim:
-        return batch.shape[0] or 1
-    leaves: list[Any] = []
-    flatten(batch, leaves)
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1) or 1
 
 
 def specs_in(config: Any, config_path: str) -> list[tuple[str, Any]]:
@@ -192,7 +178,7 @@ class OutputStructure:
                         raise ValueError(f"{config_path}: the output {self.names[index]!r} is named twice. Keep one.")
                     parts[index] = value
                 return
-            if (fields := _fields(value)) is not None and not isinstance(value, Mapping):
+            if (fields := fields_of(value)) is not None and not isinstance(value, Mapping):
                 value = fields if node.keyed or fields.keys() <= self._named.keys() else list(fields.values())
             if isinstance(value, Mapping):
                 for key, item in value.items():

@@ -1,6 +1,6 @@
 """Running sums, kept on the device in its widest float type and added up over ranks at the end."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -66,10 +66,23 @@ class Means(Pickled):
         old_total, old_count = self._numbers.get(name) or map(as_number, self._pairs[name])
         self._numbers[name] = old_total + as_number(total), old_count + as_number(count)
 
+    def mark(self) -> Callable[[], None]:
+        """Return a function that takes back all that is added from now on."""
+        pairs, numbers = dict(self._pairs), dict(self._numbers)
+
+        def undo() -> None:
+            self._pairs, self._numbers = dict(pairs), dict(numbers)
+
+        return undo
+
     def compute(self) -> dict[str, Tensor]:
-        """Return the means over all ranks."""
+        """Return the means over all ranks. One whose key is `(name, part)` is added to that of `name`."""
         pairs = merge_sums(gather(self.state_dict()))
-        return {name: to_result_dtype(total / count) for name, (total, count) in pairs.items()}
+        means = {name: total / count for name, (total, count) in pairs.items() if isinstance(name, str)}
+        for key, (total, count) in pairs.items():
+            if isinstance(key, tuple) and count != 0:
+                means[key[0]] = means[key[0]] + total / count
+        return {name: to_result_dtype(mean) for name, mean in means.items()}
 
     def state_dict(self) -> dict[Any, Pair]:
         """Return the sums on the CPU, in the form that the constructor takes."""

@@ -106,11 +106,11 @@ class ScheduleDriver:
         if self.schedule is None:
             return
         self.schedule.follow_direction()  # now, since a resume may come between this and the schedule's step
-        if self.on_validation and is_due:
-            if self.monitor not in logged:
+        if is_due:
+            if self.on_validation and self.monitor not in logged:
                 path = f"{self.schedule.setup.spec.config_path}.monitor"
                 raise ValueError(f"{path}: {shown(self.monitor)} is not logged. {suggest(self.monitor, logged)}")
-            self.schedule.after_validation(logged[str(self.monitor)], batch)
+            self.schedule.after_validation(logged.get(str(self.monitor)), batch)
 
     def step_scheduler(self, metric: Metric = None) -> None:
         """Step the scheduler, whatever its interval."""

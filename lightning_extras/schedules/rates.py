@@ -25,6 +25,7 @@ from lightning_extras.schedules.torch_schedulers import (
     functions_of,
     options_of,
     set_plateau_mode,
+    step_plateau,
 )
 from lightning_extras.timing.run_length import UpdateBudget
 
@@ -62,7 +63,7 @@ class Schedule(LRScheduler):
         self._initial_lrs: list[float | Tensor] = []  # what a curve multiplies; a tensor keeps its own precision
         self._rates_after_warmup: list[float] = []
         self._curve_options: dict[str, Any] = {}
-        self._validated_at: int | None = None  # the batch of the last step after a validation
+        self.validated_at: int | None = None  # the batch of the last validation
         self._has_warned = False
 
     @property
@@ -94,7 +95,7 @@ class Schedule(LRScheduler):
             self._rewind(groups)
             if saved:
                 self.last_epoch, self._updates = saved["last_epoch"], saved["updates"]
-                self._validated_at = saved.get("validated_at")
+                self.validated_at = saved.get("validated_at")
             if target:
                 self._go_to(groups, budget, *target)
             elif saved and saved["lengths"] == self._lengths and not self._has_other_options(saved):
@@ -187,7 +188,9 @@ class Schedule(LRScheduler):
 
     def _advance(self, groups: list[Group], steps: int, metric: Metric = None) -> None:
         self._steps_after_warmup += steps
-        if self._inner:
+        if steps and isinstance(self._inner, ReduceLROnPlateau):
+            step_plateau(self._inner, metric)
+        elif self._inner:
             advance(self._inner, steps, *([] if self.setup.monitor is None else [metric]))
         else:
             factor = self.setup.spec.target(self._steps_after_warmup, **self._curve_options)
@@ -213,10 +216,11 @@ class Schedule(LRScheduler):
             self._step(metric)
 
     def after_validation(self, metric: Metric, batch: int) -> None:
-        """Take a step of `interval: validation`, unless a resumed run has repeated the validation after `batch`."""
-        if self._budget is not None and batch != self._validated_at:
-            self._validated_at = batch
-            self._step(metric)
+        """Note the validation after `batch`, and take a step of `interval: validation`, unless a resume repeated it."""
+        if self._budget is not None and batch != self.validated_at:
+            self.validated_at = batch
+            if self.setup.on_validation:
+                self._step(metric)
 
     def _step(self, metric: Metric) -> None:
         self.follow_direction()
@@ -275,8 +279,8 @@ class Schedule(LRScheduler):
             "inner": self._inner.state_dict() if self._inner else {},
             "options": self._factory_options,
         }
-        if self.setup.on_validation:
-            position["validated_at"] = self._validated_at
+        if self.setup.monitor is not None:
+            position["validated_at"] = self.validated_at
         return {"lx_format": _FORMAT, "position": position}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,12 +1,13 @@
 """Reading a scheduler spec, and converting its durations to counts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from inspect import Parameter
+from numbers import Real
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, OneCycleLR, ReduceLROnPlateau
 
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras.config.errors import shown
@@ -19,6 +20,7 @@ from lightning_extras.timing.durations import Duration, Unit, parse_duration
 from lightning_extras.timing.run_length import UpdateBudget
 
 _FIELDS = ("interval", "warmup", "total", "monitor")
+MILESTONE = "milestones."  # with its index, the name of a milestone that is a duration
 _OWN_WARMUP = "num_warmup_steps"  # of Hugging Face's functions
 
 
@@ -55,7 +57,7 @@ class ScheduleSetup(Pickled):
             "total": self.total,
             "monitor": self.monitor,
             **self.spec.options,
-            **self.durations,
+            **{key: value for key, value in self.durations.items() if not key.startswith(MILESTONE)},
         }
         return as_summary(settings)
 
@@ -92,6 +94,8 @@ def read_schedule(config: Any, config_path: str) -> ScheduleSetup:
             durations[key], warmup = warmup, Duration(0, "steps")
         else:
             durations[key] = None if value is None else parse_duration(value, path, bare=unit)
+    if spec.target is MultiStepLR and "milestones" in spec.options:
+        durations |= _read_milestones(spec.options["milestones"], f"{config_path}.options.milestones", unit)
     total = spec.fields.get("total")
     return ScheduleSetup(
         spec=spec,
@@ -103,6 +107,21 @@ def read_schedule(config: Any, config_path: str) -> ScheduleSetup:
         length_option=length_option,
         on_validation=interval == "validation",
     )
+
+
+def _read_milestones(milestones: Any, config_path: str, unit: Unit) -> dict[str, Duration]:
+    """Return those that are given as text, such as "50%". The others are torch's own counts."""
+    if not isinstance(milestones, Iterable) or isinstance(milestones, str):
+        raise ValueError(f"{config_path}: {shown(milestones)} is not a list. Write [30, 60], or ['50%', '75%'].")
+    durations = {}
+    for index, value in enumerate(milestones):
+        if isinstance(value, str):
+            durations[f"{MILESTONE}{index}"] = parse_duration(value, config_path, bare=unit)
+        elif not isinstance(value, Real) or float(value) < 0 or float(value) % 1:
+            raise ValueError(
+                f"{config_path}: {shown(value)} is not a whole number of {unit}. For a share of the run, write '50%'."
+            )
+    return durations
 
 
 def refuse_timm_scheduler(scheduler: Any) -> None:
@@ -218,6 +237,8 @@ def count_lengths(
         key: counted(convert(duration, whole) if duration else warmup_steps, f"the option {key!r}")
         for key, duration in setup.durations.items()
     }
+    for key in [key for key in lengths if key.startswith(MILESTONE)]:  # a point in the run, warm-up included
+        lengths[key] = max(0, lengths[key] - counted(warmup_steps, "the warm-up"))
     if saved and _OWN_WARMUP in lengths.keys() & saved["lengths"].keys():
         lengths[_OWN_WARMUP] = saved["lengths"][_OWN_WARMUP]
     if setup.length_option:
@@ -237,7 +258,8 @@ def follow_epochs(
     if old == by_steps:
         return by_steps, saved
     moved = {key: by_epochs.moved(saved[key], old) for key in ("updates", "warmup")}
-    if setup.on_epoch or not setup.length_option:  # only its warm-up counts updates
+    has_milestones = any(key.startswith(MILESTONE) for key in setup.durations)
+    if setup.on_epoch or not (setup.length_option or has_milestones):  # only its warm-up counts updates
         is_counting_steps = setup.warmup.unit == "steps" and saved["updates"] < saved["warmup"]
         return by_epochs, saved if is_counting_steps or not saved["warmup"] else saved | moved
     if old.updates_of(setup.total) == by_steps.updates_of(setup.total):  # its length is in steps

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from lightning_extras._compat.torch_internals import SCHEDULER_PROGRESS
 from lightning_extras.schedules.group_values import rates, set_values
-from lightning_extras.schedules.setups import ScheduleSetup, refuse_timm_scheduler
+from lightning_extras.schedules.setups import MILESTONE, ScheduleSetup, refuse_timm_scheduler
 
 Metric = float | Tensor | None
 
@@ -26,7 +26,12 @@ def build_scheduler(setup: ScheduleSetup, optimizer: Optimizer, lengths: dict[st
     """Build the scheduler that a spec names, starting from the optimizer's present rates."""
     for group in optimizer.param_groups:
         group.pop("initial_lr", None)  # torch would start from this one
-    options = setup.spec.options | lengths
+    options: dict[str, Any] = setup.spec.options | {
+        key: lengths[key] for key in lengths if not key.startswith(MILESTONE)
+    }
+    if any(key.startswith(MILESTONE) for key in lengths):
+        given = enumerate(setup.spec.options["milestones"])
+        options["milestones"] = [lengths.get(f"{MILESTONE}{index}", value) for index, value in given]
     if setup.spec.target is OneCycleLR:
         options.setdefault("max_lr", rates(optimizer.param_groups))
     scheduler = setup.spec.target(optimizer, **options)
@@ -47,6 +52,17 @@ def advance(scheduler: Any, steps: int, *metric: Metric) -> None:
         with warnings.catch_warnings():  # a scaler may have skipped the first update, or it came before a resume
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             scheduler.step(*metric)
+
+
+def step_plateau(scheduler: ReduceLROnPlateau, metric: Metric) -> None:
+    """Take one step. Under a negative best value, torch's relative threshold would let a worse one pass as better."""
+    threshold = scheduler.threshold
+    if scheduler.threshold_mode == "rel" and -math.inf < scheduler.best < 0:
+        scheduler.threshold = -threshold
+    try:
+        advance(scheduler, 1, metric)
+    finally:
+        scheduler.threshold = threshold
 
 
 def options_of(scheduler: Any) -> dict[str, Any]:

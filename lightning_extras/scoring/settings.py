@@ -19,7 +19,7 @@ class ScoredModule:
     _lx_losses, _lx_metrics = NO_LOSSES, NO_METRICS  # for training, and for each stage that has none of its own
     _lx_stage_losses: Mapping[str, LossSettings] = {}
     _lx_stage_metrics: Mapping[str, MetricSettings] = {}
-    _lx_normalize: str | None = None  # None in a module without `set_loss`
+    _lx_normalize: str | None = None  # None in a module without losses
 
 
 def losses_of(module: ScoredModule, stage: str) -> LossSettings:
@@ -33,7 +33,7 @@ def metrics_of(module: ScoredModule, stage: str) -> MetricSettings:
 
 
 def normalization_of(module: object) -> str | None:
-    """Return the `normalize` of a module's `set_loss`, or None if it has no such method."""
+    """Return the `normalize` of a module's `set_loss`, or None if it computes no loss."""
     return module._lx_normalize if isinstance(module, ScoredModule) else None
 
 

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather
 from lightning_extras.config.errors import list_some
-from lightning_extras.losses.tracker import LossTracker, share_of_sums
+from lightning_extras.losses.epoch import share_of_sums
+from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.metrics.tracker import MetricTracker
-from lightning_extras.outputs.structure import SplitBatch, flatten
 from lightning_extras.outputs.sums import Means, merge_sums
 from lightning_extras.scoring.settings import ScoredModule, losses_of, metrics_of
+from lightning_extras.scoring.unrounded import Unrounded
 from lightning_extras.scoring.update_weights import UpdateWeights
 
 STEP_LOSS = "train_loss_step"
@@ -40,7 +39,7 @@ class StageMetrics:
 
     def __init__(self, root: Any, stage: str, dataloader_idx: int | None = None) -> None:
         self.root, self.stage, self.dataloader_idx = root, stage, dataloader_idx
-        self.padded_size = 0  # the size of this step's batch if its last sample only fills up the ranks, or else 0
+        self.unrounded: Unrounded | None = None  # this step's batch, if the Trainer's precision has rounded it
         self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, for the progress bar and the loggers
         self.recent: StageMetrics | None = None  # in training, the metrics since the last logged step
         self.updates: UpdateWeights | None = None  # in training under automatic optimization
@@ -112,6 +111,20 @@ class StageMetrics:
             means.pairs.clear()
             metrics.reset()
 
+    def mark(self) -> Callable[[], None]:
+        """Return a function that takes back all batches from now on."""
+        trackers, restored = dict(self._trackers), dict(self._restored)
+        marks = [
+            mark for one in trackers.values() for mark in (one.losses.sums.mark(), one.means.mark(), one.metrics.mark())
+        ]
+
+        def undo() -> None:
+            self._trackers, self._restored = dict(trackers), dict(restored)
+            for mark in marks:
+                mark()
+
+        return undo
+
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's sums, under the keys `<module path>:<field of Trackers>`."""
         for key in [key for key, saved in self._restored.items() if "own" in saved and key.endswith(":metrics")]:
@@ -159,37 +172,6 @@ def stage_in_step(module: Any) -> StageMetrics | None:
         return stage if module.trainer is stage.root.trainer else None
     except (RuntimeError, AttributeError):  # it has no Trainer
         return None
-
-
-def padded_size(trainer: Trainer, dataloader_idx: int, batch_idx: int) -> int:
-    """Return the size of this evaluation batch if its last sample is a repeat, or else 0."""
-    if trainer.world_size == 1:
-        return 0
-    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    leaves: list[Any] = []
-    flatten(list(loaders.values()) if isinstance(loaders, dict) else loaders, leaves)
-    loader = leaves[dataloader_idx] if dataloader_idx < len(leaves) else None
-    batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
-    sampler, size = getattr(batches, "sampler", None), getattr(batches, "batch_size", None)
-    if not isinstance(sampler, DistributedSampler) or not isinstance(size, int) or len(sampler) != sampler.num_samples:
-        return 0
-    # The sampler gives rank r the samples r, r + ranks and so on, and starts over when the dataset runs out.
-    last = len(sampler) - 1
-    is_repeat = sampler.rank + last * sampler.num_replicas >= len(cast(Sized, sampler.dataset))
-    return last % size + 1 if is_repeat and batch_idx == last // size else 0
-
-
-def without_repeat(batch: SplitBatch, size: int) -> SplitBatch:
-    """Drop the last of the batch's `size` samples."""
-    if any(part.outputs.shape[:1] != (size,) or part.targets.shape[:1] != (size,) for part in batch.values()):
-        warn(
-            "The distributed sampler repeats a sample to fill the ranks, and it is counted twice: the first axis of "
-            "the outputs is not the batch's. Keep that axis, or evaluate on one device."
-        )
-        return batch
-    if size == 1:
-        return {}
-    return {index: part.map(lambda x: x[:-1] if x.shape[:1] == (size,) else x) for index, part in batch.items()}
 
 
 class TargetCheck:

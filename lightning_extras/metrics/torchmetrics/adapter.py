@@ -1,6 +1,7 @@
 """The adapter that lets a torchmetrics metric take our batches, with masks, logits and ignored labels."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,16 +13,23 @@ from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from lightning_extras._compat import metric_states
-from lightning_extras._utils.devices import bincount, device_with_float64, float32_by_default, without_autocast
+from lightning_extras._utils.devices import (
+    bincount,
+    counting_directly,
+    device_with_float64,
+    float32_by_default,
+    without_autocast,
+)
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.nests import map_leaves
-from lightning_extras._utils.ranks import has_peers
+from lightning_extras._utils.ranks import gather, has_peers
 from lightning_extras.config.errors import clipped, shown
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.confusion import class_counts
 from lightning_extras.metrics.torchmetrics import inputs
 from lightning_extras.metrics.torchmetrics.inputs import TASKS, family_of, task_arguments
 from lightning_extras.metrics.torchmetrics.subclasses import MulticlassIoU, is_multiclass_iou, replacement_for_compute
+from lightning_extras.outputs.checks import raise_if_faulty
 from lightning_extras.outputs.format import PADDING, ClassBatch
 from lightning_extras.outputs.shapes import TensorLike, as_mask, single_column, upcast
 from lightning_extras.outputs.sharing import detached
@@ -30,6 +38,7 @@ from lightning_extras.outputs.sums import to_result_dtype
 
 # On an accelerator, batches are held back until there are this many, or they take this much memory.
 _MAX_HELD_BATCHES, _MAX_HELD_BYTES = 256, 64 << 20
+_NOTES = ("keeps_order", "saw_nan", "centre")  # saved beside the arguments that the first batch supplied
 
 
 class TorchmetricsAdapter(OutputMetric):
@@ -47,6 +56,8 @@ class TorchmetricsAdapter(OutputMetric):
     # Whether a metric of the scores' order gets `ordered_scores` or probabilities. An epoch goes on as it began: with
     # the former if its first batch had logits.
     keeps_order = False
+    # What is taken off the outputs and targets of a metric such as R2, whose sums of squares would cancel far from 0.
+    centre: Tensor | None = None
     _has_warned = False
 
     def __init__(self, source: Metric | Callable[..., Metric], options: Mapping[str, Any]) -> None:
@@ -241,21 +252,25 @@ class TorchmetricsAdapter(OutputMetric):
             return
         self._place(device)
         self.has_data = True
-        with self._full_precision(device):
+        if self.family not in TASKS and arguments[0].is_floating_point():  # the others have looked already
+            self.note_nan(arguments[0].isnan().any())
+        with self._full_precision(device), counting_directly(self.family in (*TASKS, "nominal", "segmentation")):
             if self.batch_values is None:
-                self.inner.update(*arguments)
+                metric_states.update(self.inner, arguments)
             else:
                 self.batch_values.append(self._update_and_compute(self.inner, arguments))
 
     def _update_and_compute(self, inner: Metric, arguments: Sequence[Tensor]) -> Any:
         """Add the batch, and return its own value."""
-        if (compute := self._replacement_for_compute()) is None:
+        compute = self._replacement_for_compute()
+        if compute is None and len(arguments) < 3:
             return inner(*arguments)
-        alone = self._construct(self.inferred).to(inner.device)
+        alone = copy.deepcopy(inner) if self.factory is None else self._construct(self.inferred).to(inner.device)
+        alone.reset()
         metric_states.sync_only_if(alone, lambda: False)
-        inner.update(*arguments)
-        alone.update(*arguments)
-        return compute(alone)
+        for metric in (inner, alone):
+            metric_states.update(metric, arguments)
+        return (compute or metric_states.compute_quietly)(alone)
 
     def _arguments(self, batch: OutputBatch) -> Sequence[Tensor]:
         """Return what the inner metric takes for this batch, and build that metric if this is the first."""
@@ -301,8 +316,18 @@ class TorchmetricsAdapter(OutputMetric):
         shape = tuple(batch.outputs.shape)
         is_unclear = len(shape) > 3 and self.format.class_dim is None and single_column(shape) is None
         if is_unclear and not inputs.pools_values(self.inner):
-            self._warn(f"{self.label} takes the last axis of {shape} for the columns. Name their axis in class_dim.")
+            raise self.format.error(f"{self.label} can't tell the columns in {shape}. Name their axis in class_dim.")
+        if self._is_centred() and len(rows.targets):
+            if not self.has_data:
+                known = rows.targets if rows.mask is None else rows.targets.where(rows.mask, torch.nan)
+                self.centre = known.nanmedian(0).values.nan_to_num(0, 0, 0)
+            if self.centre is not None:
+                centre = self.centre.to(rows.targets.device)
+                rows = rows._replace(outputs=rows.outputs - centre, targets=rows.targets - centre)
         return inputs.regression_inputs(self, self.inner, rows)
+
+    def _is_centred(self) -> bool:
+        return self.factory is not None and metric_states.sums_squared_targets(self.inner)
 
     def _plain_inputs(self, batch: OutputBatch) -> tuple[Tensor, Tensor]:
         if self.family == "classification":
@@ -327,12 +352,22 @@ class TorchmetricsAdapter(OutputMetric):
     def _value(self) -> Any:
         """Do the work of `compute`, which torchmetrics would make warn if the state was restored and not updated."""
         self._flush()
-        self.check_targets()
+        raise_if_faulty()
         compute = self._replacement_for_compute()
         if self.inner is None or (compute is not None and not self.has_data and not has_peers()):
             return torch.tensor(torch.nan)
+        saw_nan = bool(self.saw_nan)
+        if self.inner.sync_on_compute and self.inner.distributed_available_fn():
+            ranks = gather((saw_nan, _copy_to_cpu(self.centre)))
+            saw_nan, centre = any(one for one, _ in ranks), next((one for _, one in ranks if one is not None), None)
+            if centre is not None:
+                metric_states.set_states(
+                    self.inner, metric_states.recentred(self.inner.metric_state, self.centre, centre)
+                )
+                self.centre = centre
         with self._full_precision(self.inner.device):
-            return _as_result((compute or metric_states.compute_quietly)(self.inner))
+            value = _as_result((compute or metric_states.compute_quietly)(self.inner))
+        return map_leaves(_as_nan, value) if saw_nan else value
 
     def _replacement_for_compute(self) -> Callable[[Metric], Tensor] | None:
         return None if self.factory is None else replacement_for_compute(self.inner)  # the user's object stays as it is
@@ -340,7 +375,7 @@ class TorchmetricsAdapter(OutputMetric):
     def reset(self) -> None:
         super().reset()
         self.has_data = self.is_placed = False
-        self.held, self.held_bytes = (), 0
+        self.held, self.held_bytes, self.centre = (), 0, None
         if self.inner is not None:
             with torch.inference_mode(False):
                 self.inner.reset()
@@ -350,13 +385,15 @@ class TorchmetricsAdapter(OutputMetric):
     def running_state(self) -> dict[str, Any]:
         self._flush()
         states = {path: metric_states.compact_state(part) for path, part in self._parts().items()}
-        found = {**self.inferred, "keeps_order": self.keeps_order}
+        found = {**self.inferred, "keeps_order": self.keeps_order, "saw_nan": bool(self.saw_nan)}
+        found["centre"] = _copy_to_cpu(self.centre)
         return {**super().running_state(), "found": found, "states": states if self.has_data else None}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
         super().load_running_state(state, device)
         inferred = dict(state["found"])
-        self.keeps_order = inferred.pop("keeps_order", False)
+        self.keeps_order, self.saw_nan = inferred.pop("keeps_order", False), inferred.pop("saw_nan", False)
+        self.centre = inferred.pop("centre", None)
         if inferred:
             self._build_once(inferred)
         if state["states"] is not None:
@@ -372,24 +409,46 @@ class TorchmetricsAdapter(OutputMetric):
         first = next((state for state in states if state["states"] is not None), None)
         if first is None:
             return dict(states[0])
-        self._build_once({key: value for key, value in first["found"].items() if key != "keeps_order"})
+        self._build_once({key: value for key, value in first["found"].items() if key not in _NOTES})
+        saved = [one["states"] or {} for one in states]
+        if (centre := first["found"].get("centre")) is not None:
+            centres = (one["found"].get("centre") for one in states)
+            saved = [
+                one and {"": metric_states.recentred(one[""], old, centre)}
+                for one, old in zip(saved, centres, strict=True)
+            ]
         shares = {
-            path: metric_states.share_of_states(part, [(one["states"] or {}).get(path, {}) for one in states], own)
+            path: metric_states.share_of_states(part, [one.get(path, {}) for one in saved], own)
             for path, part in self._parts().items()
         }
-        return {**first, "states": shares}
+        found = first["found"] | {"saw_nan": any(states[rank]["found"].get("saw_nan") for rank in own)}
+        return {**first, "found": found, "states": shares}
+
+    def mark(self) -> Callable[[], None]:
+        marks = [metric_states.mark_metric(self, "saw_nan", "has_data", "held", "held_bytes", "is_placed", "centre")]
+        marks += map(metric_states.mark_metric, self._parts().values())
+        was_built = self.inner is not None
+
+        def undo() -> None:
+            for one in marks if was_built else [self.reset]:
+                one()
+
+        return undo
 
     def local_state(self) -> Any:
-        return {"has_data": self.has_data, **self.inferred}
+        device = self.inner is not None and self.inner.device.type
+        return {"has_data": self.has_data, "device": device, "found": self.inferred}
 
     def compute_from(self, states: Sequence[Any]) -> Any:
         if not any(state and state["has_data"] for state in states):
             return torch.tensor(torch.nan)
-        if any(state != states[0] for state in states):  # torchmetrics would hang
-            raise self.format.error(
-                f"{self.label} can't be pooled, since some ranks had no data for it or found another task. "
-                "Give every rank some of its targets, and set `task`."
-            )
+        with_data = [state for state in states if state and state["has_data"]]
+        if any(state["found"] != with_data[0]["found"] for state in with_data):  # torchmetrics would hang
+            raise self.format.error(f"{self.label} can't be pooled, since the ranks found other tasks. Set `task`.")
+        if len(with_data) < len(states):  # a rank without data needs empty states of the others' shapes and types
+            saved, device = gather(self.running_state()), torch.device(with_data[0]["device"])
+            if not self.has_data:
+                self.load_running_state(self.share_of(saved, range(0)), device)
         return self._value()
 
 
@@ -397,6 +456,10 @@ def _as_result(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_as_result, value))
     return to_result_dtype(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _as_nan(value: Any) -> Any:
+    return to_result_dtype(value) * torch.nan if isinstance(value, Tensor) else value
 
 
 def _copy_to_cpu(value: Any) -> Any:

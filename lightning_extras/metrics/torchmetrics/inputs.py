@@ -278,7 +278,7 @@ def regression_inputs(metric: OutputMetric, inner: Metric, rows: OutputBatch) ->
     outputs, targets, _, known = rows
     if known is None:
         return outputs.squeeze(1), targets.squeeze(1)
-    if isinstance(inner, R2Score):
+    if isinstance(inner, R2Score | regression.PearsonCorrCoef):
         return outputs, targets, known
     if pools_values(inner):
         return outputs[known], targets[known]

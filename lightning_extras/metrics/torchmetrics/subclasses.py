@@ -16,6 +16,7 @@ from lightning_extras._compat.metric_states import add_to_r2_sums, r2_sums
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice, number
+from lightning_extras.outputs.checks import is_outside, refuse_if
 from lightning_extras.outputs.shapes import upcast
 
 
@@ -55,19 +56,17 @@ class R2Score(Pickled, torchmetrics.R2Score):
 
 
 class _ImageMetric(Pickled):
-    """Checks that the first targets run from 0 to 1, unless the metric was given a `data_range`."""
+    """Checks that the targets run from 0 to 1, unless the metric was given a `data_range`."""
 
     _knows_range: bool
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         if not self._knows_range:
-            low, high = target.min().item(), target.max().item()
-            if low < -1e-3 or high > 1 + 1e-3:
-                raise ValueError(
-                    f"{type(self).__name__.lower()}: takes images from 0 to 1, but the targets run from {low:.3g} to "
-                    f"{high:.3g}. Add `options: {{data_range: ...}}` with the width of their range, such as 2 or 255."
-                )
-            self._knows_range = True
+            message = (
+                f"{type(self).__name__.lower()}: takes images from 0 to 1, but some targets are outside of that. "
+                "Add `options: {data_range: ...}` with the width of their range, such as 2 or 255."
+            )
+            refuse_if(is_outside(target, None, -1e-3, 1 + 1e-3, allow_nan=True), message)
         super().update(upcast(preds), target)  # type: ignore[misc]
 
 

@@ -1,17 +1,15 @@
-"""What Lightning's own callbacks need for an exact resume, and which of them can't have one."""
+"""What Lightning's own callbacks need for an exact resume."""
 
 from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
-    BaseFinetuning,
     GradientAccumulationScheduler,
     ModelCheckpoint,
     ProgressBar,
     SpikeDetection,
     StochasticWeightAveraging,
 )
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_extras._compat.callbacks import (
     callbacks_of,
@@ -22,45 +20,18 @@ from lightning_extras._compat.callbacks import (
     set_spike_window,
     spike_window,
 )
-from lightning_extras._utils.messages import warn_on_rank_zero
-from lightning_extras.config.errors import list_some
 from lightning_extras.resume.parts.base import SavePoint, StatePart
 from lightning_extras.resume.run import Run
-
-_UNSYNCED = (
-    "DDP averages only the gradients of parameters that were trainable when it wrapped the model. Each rank trains its "
-    "own copy of any that are unfrozen later, and a resume gives all ranks the first one's"
-)
 
 
 class StockCallbacks(StatePart):
     """Repeats the start of a resumed epoch for the callbacks that keep nothing of it in a checkpoint."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._frozen = {name: param for name, param in self.module.named_parameters() if not param.requires_grad}
-
-    def on_train_start(self) -> None:
-        if not isinstance(self.trainer.model, DistributedDataParallel) or self.trainer.world_size == 1:
-            self._frozen = {}
-        elif (finetuning := callbacks_of(self.trainer, BaseFinetuning)) and not self.run.is_over:
-            name = type(finetuning[0]).__name__
-            warn_on_rank_zero(f"AutoResume: a resume will not be exact once {name} has unfrozen anything. {_UNSYNCED}.")
 
     def on_first_epoch(self) -> None:
         for callback in callbacks_of(self.trainer, Callback) if self.run.batch else ():
             # SWA builds its scheduler there, and knows that it has averaged this epoch's weights already.
             if isinstance(callback, GradientAccumulationScheduler | ProgressBar | StochasticWeightAveraging):
                 callback.on_train_epoch_start(self.trainer, self.module)
-
-    def on_epoch_end(self) -> None:
-        if unfrozen := [name for name, param in self._frozen.items() if param.requires_grad]:
-            self._frozen = {}
-            warn_on_rank_zero(
-                f"AutoResume: {list_some(unfrozen)} became trainable, so a resume is not exact. {_UNSYNCED}."
-            )
-
-    after_epoch_start = on_epoch_end
 
 
 class AveragedWeights(StatePart):
