@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 import lightning_extras as lx
-from lightning_extras._compat import callbacks, loop, processes
+from lightning_extras._compat import callbacks, logged_values, loop, processes
 from tests.support import ROOT, make_trainer
 from tests.support.regression import Configured, loader, scaler_plugin
 from tests.support.resuming import Plain, Supervised, assert_exact, fit, shuffled, validation
@@ -75,11 +75,21 @@ def test_the_monitors_need_their_name_only_under_a_scaler(kind):
     assert trainer.global_step == 1
 
 
+def test_skipping_and_the_results_of_a_test_stop_at_set_up():
+    with renamed(make_trainer(), loop.Point.CLIP.value):
+        trainer = make_trainer(max_steps=1, callbacks=[lx.HealthMonitor(on_nonfinite="skip")])
+        with pytest.raises(RuntimeError, match=message("lightning", loop.Point.CLIP.value)):
+            trainer.fit(Plain(), shuffled(), validation())
+    with renamed(make_trainer(), "test_loop._print_results"), pytest.raises(RuntimeError, match="_print_results"):
+        make_trainer().test(Supervised("adamw"), validation())
+
+
 def test_every_private_name_of_the_loops_is_checked():
     nodes = ast.walk(ast.parse((ROOT / "lightning_extras/_compat/loop.py").read_bytes()))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {part for point in loop.Point for part in point.value.split(".")}
-    checked = {part for _, _, path in NAMES for part in path.split(".")}
+    paths = [*(path for _, _, path in NAMES), *loop.SKIP_NAMES, *(point.value for point in logged_values.RESULT_POINTS)]
+    checked = {part for path in paths for part in path.split(".")}
     unchecked = {name for name in used - checked if re.match("_(?!lx)[a-z]", name)}
     assert unchecked == {"_broadcast_sigterm_tensor"}  # which has a test of its own above
 

@@ -14,13 +14,13 @@ from lightning_extras._compat.metric_states import mark_metric
 from lightning_extras._compat.patching import require_names
 
 _SUFFIX = "/dataloader_idx_"
-_POINTS = (*STEPS, Point.DUMP, Point.PRINT_VALIDATE, Point.PRINT_TEST, Point.VALIDATE_END, Point.TEST_END)
+RESULT_POINTS = (Point.PRINT_VALIDATE, Point.PRINT_TEST, Point.VALIDATE_END, Point.TEST_END)
 NAMES = ("_logger_connector.should_update_logs", "_logger_connector.log_metrics", "fit_loop._should_accumulate")
 
 
 def check_names(trainer: Trainer) -> None:
     """Raise if this release of Lightning lacks a name that the mixins' logging uses."""
-    require_names("the mixins' logging", "lightning", trainer, [*NAMES, *(point.value for point in _POINTS)])
+    require_names("the mixins' logging", "lightning", trainer, [*NAMES, *(point.value for point in STEPS)])
 
 
 def is_logging_step(trainer: Trainer) -> bool:
@@ -53,6 +53,7 @@ def results_by_loader(trainer: Trainer, keys: Container[str]) -> Iterator[None]:
             others[index][key] = value
         return others
 
+    require_names("the mixins' logging", "lightning", trainer, [point.value for point in RESULT_POINTS])
     with contextlib.ExitStack() as patches:
         for point in (Point.PRINT_VALIDATE, Point.PRINT_TEST):
             patches.enter_context(around(trainer, point, lambda show, results, stage: show(sort(results), stage)))

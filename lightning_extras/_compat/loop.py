@@ -78,6 +78,7 @@ class Point(enum.Enum):
 
 STEPS = (Point.TRAINING_STEP, Point.VALIDATION_STEP, Point.TEST_STEP)
 EXACT_NAMES = (Point.LOAD_LOADER_STATES.value,)
+SKIP_NAMES = (Point.CLIP.value, "fit_loop.epoch_loop._results.items")
 METRIC_NAMES = ("_computed", "_update_count")
 # What `AutoResume` needs. The loops' classes are private, so their members are listed too.
 TRAINER_NAMES = (

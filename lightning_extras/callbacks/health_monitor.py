@@ -90,7 +90,8 @@ class HealthMonitor(Callback):
         self._loaded = {}
         if stage == "fit":
             check_trainer(trainer, "HealthMonitor")
-            require_names("HealthMonitor", "lightning", trainer, [Point.CLIP.value, Point.UPDATE_LOGGED.value])
+            if self.on_nonfinite == "skip":
+                require_names("HealthMonitor's 'skip'", "lightning", trainer, loop.SKIP_NAMES)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset()

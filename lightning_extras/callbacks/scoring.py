@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_extras._compat import logged_values, loop
 from lightning_extras._compat.callbacks import HiddenCallback
 from lightning_extras._compat.loop import Point
+from lightning_extras._compat.patching import require_names
 from lightning_extras._compat.torch_internals import share_buffers_now
 from lightning_extras._migrate.checkpoints import upgrade
 from lightning_extras._utils.messages import warn
@@ -78,8 +79,12 @@ class ScoringCallback(HiddenCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._run.patches.close()
         self._run = _RunState(StageMetrics(pl_module, "train"))
+        checks.forget_faults()  # those of a run that has ended
         logged_values.check_names(trainer)
-        patches = dict.fromkeys(loop.STEPS, self._run_step) | {Point.DUMP: partial(self._dump, trainer)}
+        patches: dict[Point, Callable[..., Any]] = dict.fromkeys(loop.STEPS, self._run_step)
+        if trainer.strategy.root_device.type != "cpu":  # where a check on values raises at once
+            require_names("the mixins' logging", "lightning", trainer, [Point.DUMP.value])
+            patches[Point.DUMP] = partial(self._dump, trainer)
         if trainer.precision in ("bf16-true", "16-true"):
             patches[Point.CONVERT_BATCH] = self._convert_batch
         if trainer.world_size > 1:
@@ -96,8 +101,6 @@ class ScoringCallback(HiddenCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
         self._run.saves_alone = True
-        with contextlib.suppress(RuntimeError):  # the device itself may have failed
-            self._run.fault = checks.take_fault() or self._run.fault
 
     def _close(self) -> None:
         if (updates := self._run.training.updates) is not None:
@@ -143,8 +146,7 @@ class ScoringCallback(HiddenCallback):
             raise ValueError(run.fault)
 
     def _dump(self, trainer: Trainer, dump: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        is_on_device = trainer.strategy.root_device.type != "cpu"
-        self._raise_if_faulty(trainer, on_all_ranks=is_on_device and not self._run.saves_alone)
+        self._raise_if_faulty(trainer, on_all_ranks=not self._run.saves_alone)
         return dump(*arguments, **keywords)
 
     def mark(self) -> Callable[[], None]:
@@ -297,8 +299,7 @@ class ScoringCallback(HiddenCallback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         run = self._run
-        if run.fault is not None:  # as a callback saves after the exception
-            raise ValueError(run.fault)
+        self._raise_if_faulty(trainer, on_all_ranks=False)  # a callback may save after an exception
         if history := run.history if run.training.updates is None else run.training.updates.history.state_dict():
             checkpoint[TERMS_KEY] = history
         if run.restored is not None:  # saved again before training went on

@@ -112,7 +112,7 @@ def _find_layers(model: nn.Module, trained: set[Tensor], config_path: str) -> li
     runs = [
         _Run(prefix, list(blocks))
         for prefix, module in clean_modules(model)
-        if isinstance(module, _CONTAINERS)
+        if isinstance(module, _CONTAINERS) and not _holds_towers(module)
         for _, blocks in itertools.groupby(_blocks_in(module), key=lambda block: type(block).__name__)
     ]
     fix = "Name their container, or list them in order, in `layers`."
@@ -142,6 +142,16 @@ def _find_layers(model: nn.Module, trained: set[Tensor], config_path: str) -> li
         )
     known = {block for run in best for block in run.blocks}
     return [layer for run in outermost for block in run.blocks for layer in _layers_of_stage(block, known)]
+
+
+def _holds_towers(container: nn.Module) -> bool:
+    """Return whether this is a `ModuleDict` of parts that have no numbers, and stacks of their own."""
+    if not isinstance(container, nn.ModuleDict) or any(re.search(r"\d", key) for key in container):
+        return False
+    stacks = (
+        _blocks_in(one) for part in container.children() for one in part.modules() if isinstance(one, _CONTAINERS)
+    )
+    return any(len(blocks) > 1 and _blocks_in(blocks[0]) for blocks in stacks)
 
 
 def _stack_of(prefix: str) -> str:

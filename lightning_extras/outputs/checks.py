@@ -66,9 +66,15 @@ def refuse_if(fault: Fault, message: str) -> None:
         raise ValueError(message)
 
 
+def forget_faults() -> None:
+    """Drop the flags that have not been read."""
+    _FLAGS.by_message, _FLAGS.unread = {}, 0
+
+
 def take_fault() -> str | None:
     """Return the message of a fault since the last call, or None. This waits for the device."""
-    flags, _FLAGS.by_message, _FLAGS.unread = _FLAGS.by_message, {}, 0
+    flags = _FLAGS.by_message
+    forget_faults()
     return next((message for (message, _), flag in flags.items() if flag), None)
 
 

@@ -17,7 +17,7 @@ from lightning_extras._compat.torch_internals import allowing_repeated_backward,
 from lightning_extras._utils.ranks import has_peers, is_sharded, local_shard
 from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.optim.combined import AlternatingOptimizer
-from lightning_extras.optim.inspection import parameters_of, scaler_of
+from lightning_extras.optim.inspection import children_of, parameters_of, scaler_of
 from lightning_extras.outputs.checks import refuse_if
 from lightning_extras.outputs.sums import Count
 from lightning_extras.scoring.own_gradients import OwnGradients, TermHistory, weight_gradients
@@ -55,12 +55,16 @@ class UpdateWeights:
         self._updates: dict[int | None, _Update] = {}  # by the position of the phase
         self.history = TermHistory(saved)
         # Under FSDP2 each backward pass is a collective, and the older FSDP keeps its gradients to itself.
-        self._is_sharded = any(map(is_sharded, trainer.lightning_module.parameters()))
+        self._is_sharded = any(map(is_sharded, self._params()))
         self._is_flat = is_instance_of(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy")
         self._is_first_batch, self._repeats_backward = True, False
         if saved:
             self._allow_repeated_backward()
         self.start_batch(0)
+
+    def _params(self) -> list[Tensor]:
+        """Return the trained parameters. In a step, FSDP2's modules hold gathered copies in their place."""
+        return parameters_of(*children_of(*self._trainer.optimizers))
 
     def start_batch(self, batch_idx: int) -> None:
         self._batch_idx = batch_idx
@@ -146,7 +150,7 @@ class UpdateWeights:
             for slot in apart if loss.requires_grad else ():
                 self._allow_repeated_backward()
                 terms = [(value, window.own_weight(slot)) for value in values[slot]]
-                own.accumulate(slot, loss, terms, self._trainer.lightning_module.parameters())
+                own.accumulate(slot, loss, terms, self._params())
         if (
             step.declared == {SUMMED} and SUMMED in step.terms and SUMMED not in apart
         ):  # it only undoes Lightning's mean

@@ -114,7 +114,9 @@ def test_skip_equals_a_run_without_that_batch(direction):
         )
     fit(clean := plant(Normed(), direction), batches[:3] + batches[4:], gradient_clip_val=1)
     assert_same_weights(model, clean)
-    assert trainer.callback_metrics["train_mae"] == pytest.approx(torch.cat([x for x, _ in batches]).abs().mean())
+    assert trainer.callback_metrics["train_mae"] == pytest.approx(
+        torch.cat([x for x, _ in batches[:3] + batches[4:]]).abs().mean()
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*The update is dropped")

@@ -59,7 +59,7 @@ def test_the_mixins_log_the_true_values_without_waiting(like, ranks):
     trainer.fit(model, loader(*data(64)), loader(x, y))
     assert logged(trainer) == truth["train"] | truth["val"]
     assert trainer.test(model, loader(x, y), verbose=False) == [truth["test"]]
-    assert checked_steps(trainer) == 5 * (8 // ranks - 1)
+    assert checked_steps(trainer) == 5 * (8 // ranks - 1) + 3 * (ranks - 1)  # the repeat has a batch of its own
     outputs = torch.cat(on_cpu(trainer.predict(model, loader(x, y))))
     torch.testing.assert_close(outputs, model(x)[trainer.global_rank :: ranks])
 

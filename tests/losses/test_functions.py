@@ -42,17 +42,15 @@ def test_a_spatial_loss_can_keep_its_shape(own):
 
 
 @pytest.mark.parametrize("own", [mean_dice, dice_of_each_image])
-def test_a_spatial_loss_that_is_flattened_or_loses_samples_warns_once(own):
-    loss = lx.build_loss(own, ignore_index=255)
-    with pytest.warns(UserWarning, match="whole: true") as caught:
-        loss(*maps()), loss(*maps())
-    assert len(caught) == 1
+def test_a_spatial_loss_that_would_be_flattened_or_lose_samples_asks_for_whole(own):
+    with pytest.raises(ValueError, match="whole: true"):
+        lx.build_loss(own, ignore_index=255)(*maps())
     lx.build_loss(own, ignore_index=255, whole=False)(*maps())
 
 
-def test_a_metric_warns_only_if_flattening_changes_it():
+def test_a_metric_raises_only_if_flattening_changes_it():
     lx.build_metric(lambda x, y: (x.argmax(1) == y).float().mean(), ignore_index=255)(*maps())
-    with pytest.warns(UserWarning, match="flattened"):
+    with pytest.raises(ValueError, match="flattened"):
         lx.build_metric(mean_dice, ignore_index=255)(*maps())
 
 
@@ -110,3 +108,22 @@ def test_an_argument_with_the_name_of_a_shared_option_reaches_the_function():
         return outputs.mean() + shift + whole
 
     assert lx.build_loss(own, shift=2, whole=3)(torch.zeros(2, 4), torch.zeros(2, 4)) == 5
+
+
+def test_the_trial_of_a_loss_leaves_its_statistics_and_the_random_state_alone():
+    class Noisy(nn.Module):
+        calls = 0
+
+        def forward(self, logits, labels):
+            self.calls += 1
+            return F.cross_entropy(logits, labels) * torch.rand(())
+
+    logits, labels = maps()
+    loss = lx.build_loss(noisy := Noisy(), ignore_index=255)
+    loss(logits, labels % 255)
+    noisy.calls = 0
+    torch.manual_seed(0)
+    value = loss(logits, labels)
+    torch.manual_seed(0)
+    assert_close(value, F.cross_entropy(logits, labels, ignore_index=255) * torch.rand(()))
+    assert noisy.calls == 1

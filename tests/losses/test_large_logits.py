@@ -103,7 +103,7 @@ def test_ruled_out_classes_and_a_batch_of_padding(chunks):
 def test_a_label_out_of_range_in_a_later_batch_raises(chunks):
     (logits, labels), loss = problem(), lx.build_loss("cross_entropy")
     loss(logits, labels)
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(ValueError, match="the labels run from"):
         loss(logits, labels + CLASSES)
 
 

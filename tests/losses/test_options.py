@@ -83,10 +83,11 @@ def test_a_list_of_weights_follows_the_class_axis(option):
     assert_close(last(logits, truth), F.binary_cross_entropy_with_logits(logits, truth, **{option: factors}))
 
 
-def test_a_list_that_fits_both_axes_of_sequences_goes_on_the_last_with_a_warning():
+def test_a_list_that_fits_both_axes_of_sequences_asks_for_the_class_axis():
     logits, truth, factors = torch.randn(2, 3, 3), torch.randint(2, (2, 3, 3)).float(), torch.tensor([1.0, 5, 9])
-    with pytest.warns(UserWarning, match="They go on the last.*class_dim"):
-        ours = lx.build_loss("bce_with_logits", pos_weight=[1, 5, 9])(logits, truth)
+    with pytest.raises(ValueError, match="fit axis 1 or 2.*class_dim"):
+        lx.build_loss("bce_with_logits", pos_weight=[1, 5, 9])(logits, truth)
+    ours = lx.build_loss("bce_with_logits", pos_weight=[1, 5, 9], class_dim=-1)(logits, truth)
     assert_close(ours, F.binary_cross_entropy_with_logits(logits, truth, pos_weight=factors))
 
 

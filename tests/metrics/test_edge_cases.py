@@ -77,9 +77,8 @@ def test_a_target_that_is_nan_in_a_later_batch_raises_unless_it_is_masked(name):
     metric, scores, targets = lx.build_metric(name), torch.tensor([0.2, 0.9, 0.7]), torch.tensor([0, 1, torch.nan])
     metric.update(scores, targets, mask=~targets.isnan())
     assert metric.compute() == 1
-    metric.update(scores, targets)
     with pytest.raises(ValueError, match="some targets are NaN"):
-        metric.compute()
+        metric.update(scores, targets)
 
 
 @pytest.mark.parametrize("name", ["psnr", "ssim", "focal"])
@@ -122,7 +121,7 @@ def test_the_columns_of_maps_are_their_channels():
     guess = truth + torch.randn(truth.shape)
     expected = sk.r2_score(truth[:, 0].ravel(), guess[:, 0].ravel())
     assert lx.build_metric("r2")(guess[:, :1], truth[:, :1]).item() == pytest.approx(expected)
-    with pytest.warns(UserWarning, match="class_dim"):
+    with pytest.raises(ValueError, match="class_dim"):
         lx.build_metric("r2")(guess, truth)
 
 

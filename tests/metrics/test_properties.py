@@ -209,11 +209,11 @@ def test_metrics_of_values_in_several_columns(seed, whole_rows):
         (named("psnr", data_range=100), 10 * np.log10(100**2 / np.mean((x - y) ** 2))),
         ("r2", np.mean(scores)),
         (named("r2", multioutput="raw_values"), scores),
+        ("pearson_correlation", [stats.pearsonr(*column).statistic for column in columns]),
     ]
     check(problem, cases, from_logits=False)
     for case in [
         ("explained_variance", np.mean([sk.explained_variance_score(y, x) for x, y in columns])),
-        ("pearson_correlation", [stats.pearsonr(*column).statistic for column in columns]),
         ("spearman_corr_coef", [stats.spearmanr(*column).statistic for column in columns]),
         ("kendall_rank_corr_coef", [stats.kendalltau(*column).statistic for column in columns]),
     ]:

@@ -46,6 +46,8 @@ def plain_turns(model, batches, same_batch, *, accumulate=1, clip=None, scaler=N
                     reduce(params[label])
                 if scaler:
                     scaler.unscale_(optimizers[label])
+                for param in params[label]:
+                    param.grad *= accumulate / len(window)
                 if clip:
                     clip(params[label])
                 if scaler:

@@ -183,17 +183,17 @@ def test_a_hugging_face_model_with_mapping_batches_and_its_own_loss():
             return self(**inputs)
 
         def extra_losses(self, outputs, batch):
-            return {"loss": outputs.loss}
+            return {"loss": (outputs.loss, (batch["labels"] != -100).sum())}
 
     model, words, tags = Tagger(), torch.randint(20, (10, 6)), torch.randint(3, (10, 6))
-    tags[:, 4:] = -100
+    tags[:, 4:] = tags[:3, 1:] = -100
     batches = DataLoader([{"input_ids": x, "labels": y} for x, y in zip(words, tags, strict=True)], batch_size=4)
     trainer, before = make_trainer(max_epochs=2), model.bert.classifier.weight.clone()
     trainer.fit(model, batches, batches)
     whole = model.eval()(input_ids=words, labels=tags)
     assert_close(trainer.callback_metrics["val_loss"], whole.loss)
     assert_close(
-        trainer.callback_metrics["val_logits_accuracy"], (whole.logits.argmax(-1) == tags)[:, :4].float().mean()
+        trainer.callback_metrics["val_logits_accuracy"], (whole.logits.argmax(-1) == tags)[tags >= 0].float().mean()
     )
     assert not torch.equal(model.bert.classifier.weight, before)
 

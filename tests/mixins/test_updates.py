@@ -1,7 +1,8 @@
 """An update doesn't depend on how its batch is split into ranks and accumulated batches."""
 
+import copy
 import random
-import warnings
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import lightning as L
@@ -38,6 +39,8 @@ LOSSES = {
     "mask": {"size": "mse"},
     "same positions": {"kind": "ce", "size": {"name": "mse", "scale": 2}},
     "other positions": {"kind": "ce", "size": {"name": "mse", "scale": 2}},
+    "sum": {"kind": {"name": "ce", "reduction": "sum", "scale": 0.1}},
+    "sum and mean": {"kind": {"name": "ce", "reduction": "sum", "scale": 0.1}, "size": {"name": "mse", "scale": 2}},
 }
 
 
@@ -62,10 +65,14 @@ class Case:
         pick = random.Random(seed).choice
         step = ("mixin", "own", "mixin", "twice", "phases", "same batch")[seed % 6]
         accumulate = pick([1, 2, 3, 4] if ranks > 1 else [2, 3, 4])
-        losses = [name for name in LOSSES if accumulate == 1 or name != "other positions"]
-        loss = pick(losses if step != "twice" else losses[3:])
+        losses = list(LOSSES)
+        loss = pick(losses if step != "twice" else [*losses[3:5], "sum and mean"])
         optimizer = "several" if step in ("phases", "same batch") else pick(list(OPTIMIZERS))
-        extra = pick([None, "penalty", "activity" if accumulate == 1 else None]) if step == "mixin" else None
+        extra = (
+            pick([None, "penalty", "activity" if accumulate == 1 or loss == "sum" else None, "pair"])
+            if step == "mixin"
+            else None
+        )
         scaler = pick([False, True])
         clip = None if scaler and optimizer == "fused" else pick([None, 0.2])
         crash = pick([None, None, 1])
@@ -80,7 +87,7 @@ class Case:
             kept, other = torch.rand(2, rows, WIDTH, generator=generator) < (1 if self.full else 0.6)
             kept = kept & (self.full or torch.rand((), generator=generator) >= self.empty)
             labels = torch.randint(CLASSES, (rows, WIDTH), generator=generator).masked_fill(~kept, -100)
-            batches.append((x, labels, sizes, other if self.loss == "other positions" else kept))
+            batches.append((x, labels, sizes, other if self.loss in ("other positions", "sum and mean") else kept))
         return batches
 
     def loader(self, rank=0):
@@ -102,17 +109,26 @@ class Layers(nn.Module):
         return self.head.weight.square().sum() / 10
 
 
+def of_some_positions(outputs, batch):
+    chosen = batch[0][..., 0] > 0.5
+    return outputs["size"][..., 0].square().where(chosen, 0).sum() / chosen.sum().clamp_min(1), chosen.sum()
+
+
 def plain_loss(case, net, batch):
     x, labels, sizes, known = batch
     outputs, loss = net(x), 0
     if "kind" in LOSSES[case.loss]:
         weight = torch.tensor(CLASS_WEIGHTS) if case.loss == "class weights" else None
-        reduction = "mean" if (labels >= 0).any() else "sum"
+        is_sum = case.loss.startswith("sum")
+        reduction = "mean" if (labels >= 0).any() and not is_sum else "sum"
         loss = F.cross_entropy(outputs["kind"].flatten(0, 1), labels.flatten(), weight, reduction=reduction)
+        loss = loss * (0.1 if is_sum else 1)
     if "size" in LOSSES[case.loss]:
         error = F.mse_loss(outputs["size"][known], sizes[known], reduction="mean" if known.any() else "sum")
         loss = loss + error * (1 if case.loss == "mask" else 2)
-    if case.extra is not None:
+    if case.extra == "pair":
+        loss = loss + of_some_positions(outputs, batch)[0]
+    elif case.extra is not None:
         loss = loss + (net.penalty() if case.extra == "penalty" else outputs["kind"].square().mean())
     return loss
 
@@ -173,6 +189,8 @@ class Supervised(Shared, lx.SupervisedMixin, L.LightningModule):
     def extra_losses(self, outputs, batch):
         if self.case.extra is None:
             return {}
+        if self.case.extra == "pair":
+            return {"extra": of_some_positions(outputs, batch)}
         return {"extra": self.penalty() if self.case.extra == "penalty" else outputs["kind"].square().mean()}
 
     def configure_model(self):
@@ -265,7 +283,7 @@ def check(case, *arguments, **options):
     assert_close(run(case, *arguments, **options), plain_run(case), case)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_accumulation_gives_the_update_of_one_big_batch(seed):
     check(Case.draw(seed, ranks=1))
 
@@ -287,39 +305,54 @@ def check_bit_equal(case, make=make_trainer):
     assert_close([grads, weights], [plain_grads, plain_weights], case, tolerance=0)
 
 
-@pytest.mark.parametrize("loss", ["labels", "same positions"])
-def test_equal_counts_in_full_windows_change_no_bit(loss):
-    check_bit_equal(Case(batches=6, loss=loss, extra="activity", full=True))
+def test_equal_counts_in_full_windows_change_no_bit():
+    check_bit_equal(Case(batches=6, extra="activity", full=True))
 
 
 def test_a_window_in_which_nothing_counts_keeps_the_gradient_of_a_penalty():
     check(Case(step="own", empty=1))
 
 
-def check_warns_once(case, *arguments, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", "loss: ")
-        result = run(case, *arguments, **options)
-    said = ["normalize='batch'" in str(warning.message) for warning in caught]
-    assert said == ([] if case.ranks > 1 and rank() else [True])
-    return result
+def backward_passes(case, make=make_trainer):
+    """Check the run, and return the number of passes in each update."""
+
+    class Counting(L.Callback):
+        def on_train_start(self, trainer, module):
+            module.body.bias.register_hook(lambda _: passes.update([trainer.global_step]))
+
+    passes = Counter()
+    check(case, make, callbacks=[Counting()])
+    return [passes[step] for step in sorted(passes)]
 
 
-def test_terms_with_other_counts_accumulate_as_a_mean_over_batches_and_say_so():
-    case = Case(seed=1, loss="other positions", batches=6, empty=0)
-    grads, losses, weights = check_warns_once(case)
-    expected = plain_run(case, by_batch=True)
-    assert_close([grads, weights], expected[::2], case)
-    assert_close(losses[:1], plain_run(case)[1][:1], case)
+@pytest.mark.parametrize(("loss", "later"), [("same positions", 2), ("other positions", 3)])
+def test_after_their_first_updates_only_terms_with_other_counts_take_a_pass_of_their_own(loss, later):
+    case = Case(loss=loss, batches=26, accumulate=2, empty=0, crash=11)
+    assert backward_passes(case) == [4] * 10 + [later] * 3
 
 
-def test_a_loss_that_is_a_sum_is_not_weighted():
-    def summed(normalize):
-        model = Supervised(Case())
-        model.set_loss({"kind": {"name": "ce", "reduction": "sum"}}, normalize=normalize)
-        return run(Case(), module=model)
+def test_one_term_never_takes_a_second_pass():
+    assert backward_passes(Case(batches=6, extra="penalty")) == [3, 3]
 
-    assert_close(summed("update"), summed("batch"), "sum", tolerance=0)
+
+@dataclass(frozen=True)
+class StraysLate(Case):
+    def data(self, rank):
+        early = replace(Case(**vars(self)), loss="same positions").data(rank)
+        return early[:21] + super().data(rank)[21:]
+
+
+def test_counts_that_stray_late_are_followed_from_then_on():
+    """The update that first shows it has added the terms' gradients of its earlier batch already."""
+    case = StraysLate(loss="other positions", batches=26, accumulate=2, empty=0)
+    model, seen = Supervised(case), []
+    model.on_train_batch_start = lambda batch, batch_idx: seen.append((batch, copy.deepcopy(model.state_dict())))
+    grads = run(case, module=model)[0]
+    for update in (9, 11, 12):
+        (net := Layers()).load_state_dict(seen[2 * update][1])
+        batches = [batch for batch, _ in seen[2 * update :][:2]]
+        plain_loss(case, net, [torch.cat(column) for column in zip(*batches, strict=True)]).backward()
+        assert_close(grads[update], [param.grad for param in net.parameters()], update)
 
 
 class Skipping(OwnStep):
@@ -351,10 +384,9 @@ def test_a_step_that_returns_none_counts_for_nothing(accumulate):
     check(case, module=model)
 
 
-def test_a_step_with_a_loss_of_its_own_keeps_its_share_and_is_reported():
+def test_a_step_with_a_loss_of_its_own_leaves_the_counts_alone():
     case = WithoutSecond(accumulate=2, batches=2, empty=0)
-    grads, *_ = check_warns_once(case, module=Skipping(case))
-    assert_close(grads, plain_run(case, by_batch=True)[0], case)
+    check(case, module=Skipping(case))
 
 
 def test_a_module_that_trains_without_compute_loss_is_left_alone():
@@ -387,13 +419,13 @@ def test_the_hooks_are_on_only_in_epochs_that_accumulate():
     assert seen == [(False, False), (True, True), (False, False)]
 
 
-def test_a_strategy_that_accumulates_by_itself_is_left_alone_and_reported():
+def test_a_strategy_that_accumulates_by_itself_needs_the_mean_over_batches():
     class Engine(SingleDeviceStrategy):
         handles_gradient_accumulation = True
 
-    with pytest.warns(UserWarning, match="Engine accumulates the gradients by itself"):
-        grads = run(Case(), strategy=Engine())[0]
-    assert_close(grads, run(Case(), module=Supervised(Case(), "batch"), strategy=Engine())[0], "engine", tolerance=0)
+    with pytest.raises(ValueError, match="Engine accumulates the gradients by itself.*normalize='batch'"):
+        run(Case(), strategy=Engine())
+    assert len(run(Case(), module=Supervised(Case(), "batch"), strategy=Engine())[0]) == 5
 
 
 def test_a_sparse_gradient_is_corrected_too_and_torchs_fast_multiplication_is_optional(monkeypatch):
@@ -419,9 +451,9 @@ def test_a_sparse_gradient_is_corrected_too_and_torchs_fast_multiplication_is_op
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # from torch, at a graph break
 def test_a_compiled_module_gets_the_same_updates():
-    case = Case(step="own")
+    case = Case(step="own", loss="other positions", batches=4, accumulate=2)
     try:
-        check(case, module=torch.compile(OwnStep(case), backend="eager"))
+        check(case, module=torch.compile(OwnStep(case), backend="aot_eager"))
     finally:
         torch.compiler.reset()
 
@@ -440,20 +472,20 @@ def test_two_ranks_give_the_update_of_one_big_batch():
         check(Case.draw(seed, ranks=2), ddp)
     for step, extra in (("mixin", "activity"), ("own", None), ("twice", None)):
         check(Case(ranks=2, accumulate=1, loss="other positions", step=step, extra=extra, empty=0.4), ddp)
-    for accumulate, loss in ((1, "other positions"), (3, "class weights")):
-        check(Case(ranks=2, accumulate=accumulate, loss=loss, optimizer="several", clip=0.2), fsdp)
+    for accumulate, loss in ((1, "other positions"), (3, "class weights"), (3, "other positions"), (2, "sum and mean")):
+        check(Case(ranks=2, accumulate=accumulate, loss=loss, optimizer="several", extra="pair", clip=0.2), fsdp)
     for accumulate in (1, 3):
         check_bit_equal(Case(ranks=2, batches=6, accumulate=accumulate, extra="activity", full=True), ddp)
 
     case = Case(ranks=2, batches=6, loss="other positions", empty=0)
     expected = plain_run(case, by_batch=True)
     assert_close(run(case, ddp, Supervised(case, "batch")), expected, case)
-    assert_close(check_warns_once(case, ddp)[::2], expected[::2], case)
+    check(case, ddp)
 
     case = WithoutSecond(ranks=2, accumulate=1, empty=0)
     assert_close(run(case, ddp, Skipping(case))[::2], plain_run(case)[::2], case)
     case = replace(case, accumulate=2)
-    check_warns_once(case, ddp, Skipping(case))
+    assert_close(run(case, ddp, Skipping(case))[::2], plain_run(case)[::2], case)
 
 
 @pytest.mark.in_child
@@ -461,7 +493,8 @@ def test_it_does_not_wait_for_an_accelerator_without_float64():
     install("mps")
     check(Case(loss="same positions", extra="penalty", optimizer="several"), make_device_trainer)
     check(Case(step="same batch", optimizer="several"), make_device_trainer)
-    check_warns_once(Case(loss="other positions", empty=0), make_device_trainer)
+    case = Case(loss="other positions", batches=24, accumulate=2, empty=0)
+    assert backward_passes(case, make_device_trainer)[9:] == [4, 3, 3]
 
 
 @pytest.mark.two_ranks
@@ -470,6 +503,7 @@ def test_it_does_not_wait_for_the_accelerators_of_two_ranks():
     for case in (
         Case(accumulate=1, loss="other positions", extra="activity"),
         Case(step="phases", optimizer="several"),
+        Case(loss="sum and mean", extra="pair"),
     ):
         check(replace(case, ranks=2, empty=0), make_device_trainer, ranks=2, use_distributed_sampler=False)
 

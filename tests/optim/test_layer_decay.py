@@ -62,7 +62,7 @@ def test_what_lies_between_listed_layers_goes_with_the_next():
 
 def test_a_tie_asks_unless_one_stack_is_frozen():
     model = nn.ModuleDict({"encoder": Blocks(), "decoder": Blocks()})
-    with pytest.raises(ValueError, match=r"'encoder\.blocks' \(Sequential\), 'decoder\.blocks' .* in `layers`"):
+    with pytest.raises(ValueError, match=r"'encoder\.blocks' \(3 Sequential\), 'decoder\.blocks' .* in `layers`"):
         depths(model, layers=None)
     model.encoder.requires_grad_(False)
     assert depths(model)["decoder.blocks.0.1.weight"] == 3

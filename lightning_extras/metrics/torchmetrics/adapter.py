@@ -253,7 +253,8 @@ class TorchmetricsAdapter(OutputMetric):
         self._place(device)
         self.has_data = True
         if self.family not in TASKS and arguments[0].is_floating_point():  # the others have looked already
-            self.note_nan(arguments[0].isnan().any())
+            is_nan = arguments[0].isnan()
+            self.note_nan((is_nan & arguments[2] if len(arguments) > 2 else is_nan).any())
         with self._full_precision(device), counting_directly(self.family in (*TASKS, "nominal", "segmentation")):
             if self.batch_values is None:
                 metric_states.update(self.inner, arguments)
