@@ -1,6 +1,7 @@
 """One test for each private name of Lightning or torch, against their real behaviour."""
 
 import contextlib
+import functools
 import pickle
 import signal
 import subprocess
@@ -25,6 +26,7 @@ from torchmetrics import MeanSquaredError, PearsonCorrCoef, SpearmanCorrCoef, Su
 from lightning_extras._compat import callbacks, logged_values, loop, metric_states, patching, processes, torch_internals
 from lightning_extras._compat.loop import Point
 from tests.support import make_trainer
+from tests.support.ranks import rank
 from tests.support.resuming import At, Plain, Records, assert_same, shuffled, validation
 
 
@@ -62,6 +64,66 @@ def test_intercept_nests_pickles_as_the_original_and_is_undone():
             assert layer(ones) == 10 and pickle.loads(pickle.dumps(layer))(ones) == 1
         assert layer(ones) == 2
     assert "forward" not in vars(layer)
+
+
+def test_the_blocks_of_intercept_may_end_in_any_order():
+    layer, ones, first = nn.Identity(), torch.ones(1), contextlib.ExitStack()
+    first.enter_context(patching.intercept(layer, "forward", lambda forward, x: forward(x) + 1))
+    with patching.intercept(layer, "forward", lambda forward, x: forward(x) * 5):
+        first.close()
+        assert layer(ones) == 5
+    assert "forward" not in vars(layer)
+
+
+def test_the_points_of_a_step_and_the_first_batch_of_an_epoch():
+    events = []
+
+    def note(point, original, *arguments, **options):
+        events.append(point)
+        return original(*arguments, **options)
+
+    names = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+    hooks = On(**{name: lambda _, name=name: events.append(name) for name in names})
+    hooks.on_train_epoch_end = lambda trainer, _: events.append(loop.first_batch_of_epoch(trainer))
+    trainer = make_trainer(max_epochs=2, limit_train_batches=1, limit_val_batches=0, callbacks=[hooks])
+    with contextlib.ExitStack() as patches:
+        for point in (Point.CONVERT_BATCH, Point.BACKWARD, Point.CLIP):
+            patches.enter_context(loop.around(trainer, point, functools.partial(note, point)))
+        fit(trainer)
+    step = [Point.CONVERT_BATCH, names[0], Point.BACKWARD, *names[1:], Point.CLIP]
+    assert events == [*step, 0, *step, 1]
+
+
+@pytest.mark.two_ranks
+def test_share_buffers_now():
+    torch.distributed.init_process_group("gloo", rank=rank(), world_size=2)
+    model = nn.parallel.DistributedDataParallel(norm := nn.BatchNorm1d(1).eval())
+    norm.running_mean.fill_(rank() + 1)
+    torch_internals.share_buffers_now(model)
+    assert norm.running_mean == 1
+    if rank():
+        with torch.no_grad():
+            model(torch.ones(2, 1))  # it would wait for the other rank
+    torch.distributed.barrier()
+
+
+def test_the_switch_for_a_second_backward_pass_and_the_kernel_for_many_norms():
+    with torch_internals.allowing_repeated_backward():
+        assert torch._functorch.config.donated_buffer is False
+    assert callable(torch._foreach_norm)
+    tensors = [torch.full((4,), 2.0**100), torch.ones(9)]
+    for given in (tensors, [one.to_sparse() for one in tensors], [one * 1j for one in tensors]):
+        assert torch_internals.norms_of(given, torch.float64) == [2.0**101, 3]
+
+
+def test_mark_metric():
+    metric = SumMetric()
+    metric.update(1)
+    undo = metric_states.mark_metric(metric)
+    metric.update(2)
+    assert metric.compute() == 3
+    undo()
+    assert (metric.compute(), metric.update_count) == (1, 1)
 
 
 def test_restore_read_and_the_pending_checkpoint():

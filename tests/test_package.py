@@ -29,7 +29,7 @@ LAYERS = [
     {"__init__", "candle"},
     {"mixins"},
     {"callbacks"},
-    {"monitoring", "scoring", "resume"},
+    {"monitoring", "scoring", "resume", "_migrate.groups"},
     {"optim", "metrics", "layers", "helpers", "_migrate.checkpoints"},
     {"schedules", "losses", "checkpoints"},
     {"outputs", "timing"},
@@ -40,7 +40,7 @@ LAYERS = [
 
 
 def part_of(module):
-    return "_migrate.checkpoints" if "_migrate.checkpoints" in module else module.split(".")[1]
+    return next((name for name in ("_migrate.checkpoints", "_migrate.groups") if name in module), module.split(".")[1])
 
 
 def signature(function):

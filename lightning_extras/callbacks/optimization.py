@@ -17,13 +17,16 @@ from lightning_extras._compat.callbacks import HiddenCallback, callbacks_of, is_
 from lightning_extras._compat.loop import Point
 from lightning_extras._compat.patching import is_instance_of
 from lightning_extras._compat.torch_internals import keep_no_decay_marks
+from lightning_extras._migrate.groups import earlier_setups, format_of_groups
 from lightning_extras._utils.ranks import is_sharded, local_shard
 from lightning_extras.callbacks.scoring import ScoringCallback
 from lightning_extras.checkpoints.nonfinite import WEIGHTS
+from lightning_extras.checkpoints.reading import GROUPS_KEY, VERSION
 from lightning_extras.config.patterns import parameter_names
 from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.inspection import averaging_optimizers, parameters_of
 from lightning_extras.optim.selection import name_some
+from lightning_extras.optim.setups import OptimizerSetup
 from lightning_extras.optim.to_lightning import SchedulerView, epochs_between_steps
 from lightning_extras.optim.unfrozen import averaging_unfrozen
 from lightning_extras.schedules.driver import ScheduleDriver
@@ -51,6 +54,14 @@ class OptimizationCallback(HiddenCallback):
         self._averaging: list[Any] = []  # the optimizers with `train()` and `eval()`
         self._is_training = False  # if False, those may be in either mode
         self._patches = ExitStack()
+        self._format_of_groups = VERSION
+
+    def setups_in_force(self, setups: dict[str, OptimizerSetup], module: nn.Module) -> dict[str, OptimizerSetup]:
+        """Return what to build this fit's optimizers from. A stored run keeps its groups."""
+        if self._format_of_groups < VERSION and (earlier := earlier_setups(setups, module)):
+            return earlier
+        self._format_of_groups = VERSION
+        return setups
 
     def attach(
         self,
@@ -71,9 +82,18 @@ class OptimizationCallback(HiddenCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.close()
+        self._format_of_groups = VERSION
         if stage == "fit":
             keep_no_decay_marks(pl_module)
             self._patches.enter_context(averaging_unfrozen(trainer))
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get("optimizer_states") and not self._drivers:  # FSDP has built its optimizers by now
+            self._format_of_groups = format_of_groups(checkpoint)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get("optimizer_states"):
+            checkpoint[GROUPS_KEY] = self._format_of_groups
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_schedulers = bool(trainer.lr_scheduler_configs)

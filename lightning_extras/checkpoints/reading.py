@@ -20,6 +20,7 @@ STATE_KEY = "lightning_extras"
 CONFIG_KEY = "lightning_extras_config"
 SUMS_KEY = "lightning_extras_epoch_log"
 TERMS_KEY = "lightning_extras_terms"
+GROUPS_KEY = "lightning_extras_groups"
 STAMP_KEY = "lightning_extras_stamp"
 _MARK = "lightning_extras stamp "
 

@@ -226,6 +226,8 @@ class Function(Loss):
     def _as_tensor(self, result: Any, outputs: Any) -> Tensor:
         if isinstance(self.function, nn.AdaptiveLogSoftmaxWithLoss):
             result = -result.output
+        elif type(self.function) in (nn.MultiMarginLoss, nn.MultiLabelMarginLoss):  # their kernels pass over a NaN
+            result = result.masked_fill(outputs.isnan().any(-1), torch.nan)
         if isinstance(result, numbers.Real):
             result = torch.tensor(float(result), dtype=torch.float32, device=getattr(outputs, "device", None))
         if not isinstance(result, Tensor):

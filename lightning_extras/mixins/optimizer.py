@@ -66,7 +66,8 @@ class OptimizerMixin(Mixin, ResumableModule):
 
     def optimizer_plan(self) -> str:
         """Return a table of each group's optimizer, parameter count, rate, weight decay, clipping and schedules."""
-        return format_plan(self._lx_build_drivers(), self._lx_optimizer_setups or {}, cast(LightningModule, self))
+        setups = self._lx_setups()
+        return format_plan(self._lx_build_drivers(setups), setups, cast(LightningModule, self))
 
     def configure_optimizers(self) -> Any:
         """Build what `set_optimizer` was given."""
@@ -90,15 +91,18 @@ class OptimizerMixin(Mixin, ResumableModule):
             return {label: arguments_of(one.spec) for label, one in (self._lx_optimizer_setups or {}).items()}
         return super()._lx_describe(section)
 
-    def _lx_build_drivers(self) -> dict[str, ScheduleDriver]:
+    def _lx_setups(self) -> dict[str, OptimizerSetup]:
         if self._lx_optimizer_setups is None:
             raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
-        rates_now = {_rate_of(setup, self._lx_rate_factor) for setup in self._lx_optimizer_setups.values()}
+        return self._lx_optimizer_setups
+
+    def _lx_build_drivers(self, setups: dict[str, OptimizerSetup]) -> dict[str, ScheduleDriver]:
+        rates_now = {_rate_of(setup, self._lx_rate_factor) for setup in setups.values()}
         watched = {**self._lx_watched_values("hparams_initial"), **self._lx_watched}
         self._lx_scale_rates(rate_factor(watched, self._lx_watched_values("hparams"), rates_now))
-        drivers = build_drivers(cast(LightningModule, self), self._lx_optimizer_setups, self._lx_trainable_only)
+        drivers = build_drivers(cast(LightningModule, self), setups, self._lx_trainable_only)
         for label, driver in drivers.items():
-            if self._lx_rate_factor != 1 and not is_built(self._lx_optimizer_setups[label].spec):
+            if self._lx_rate_factor != 1 and not is_built(setups[label].spec):
                 groups = driver.optimizer.param_groups
                 set_values(groups, "lr", [rate * self._lx_rate_factor for rate in rates(groups)])
         return drivers
@@ -106,10 +110,12 @@ class OptimizerMixin(Mixin, ResumableModule):
     def _lx_build_for_fit(self, phases: Phases | None = None) -> dict[str, ScheduleDriver]:
         module = cast(LightningModule, self)
         note_unflattened_ranks(module if module.trainer.model is None else module.trainer.model)
-        drivers = self._lx_build_drivers()
+        callback = ensure_callback(module.trainer, OptimizationCallback)
+        setups = callback.setups_in_force(self._lx_setups(), module)
+        drivers = self._lx_build_drivers(setups)
         optimizers = [driver.optimizer for driver in drivers.values()]
-        check_trainer_settings(module, (self._lx_optimizer_setups or {}).values(), optimizers)
-        ensure_callback(module.trainer, OptimizationCallback).attach(module, drivers, phases, self._lx_scale_rates)
+        check_trainer_settings(module, setups.values(), optimizers)
+        callback.attach(module, drivers, phases, self._lx_scale_rates)
         return drivers
 
     def _lx_scale_rates(self, factor: float) -> None:

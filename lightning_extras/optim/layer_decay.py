@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,11 +26,18 @@ class Depth(NamedTuple):
     name: str = ""
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Neighbouring blocks of one class in the container whose members' names start with `prefix`."""
 
     prefix: str
     blocks: list[nn.Module]
+
+    @property
+    def has_inner_layers(self) -> bool:
+        return bool(_blocks_in(self.blocks[0]))
+
+    def is_among(self, params: set[Tensor]) -> bool:
+        return any(param in params for block in self.blocks for param in block.parameters())
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,8 @@ class LayerDecay:
         if self.layers:
             layers = _named_layers(model, self.layers, f"{config_path}.layers")
         else:
-            layers = _find_layers(model, {param for param in own if param.requires_grad}, f"{config_path}.layer_decay")
+            trained = {param for param in own if param.requires_grad}
+            layers = self.find_layers(model, trained, f"{config_path}.layer_decay")
         inside: dict[Tensor, Depth] = {}
         for index, layer in enumerate(layers):
             for param in layer.parameters():
@@ -74,10 +82,60 @@ class LayerDecay:
         for param in reversed(params[first:]):
             depth = depths[param] = inside.get(param, depth)
         last = max(place for place, param in enumerate(params) if param in inside)
-        sides = _sides(model, layers)
+        sides = self.sides(model, layers)
         for param in (param for param in (*params[:first], *params[last + 1 :]) if param in sides):
             depths[param] = Depth(len(layers) + 1, "before_layers") if sides[param] else Depth()
         return depths
+
+    def find_layers(self, model: nn.Module, trained: set[Tensor], config_path: str) -> list[nn.Module]:
+        """Return the model's one stack of layers. Blocks go before an MLP's plain layers, and trained before frozen."""
+        runs, fix = runs_in(model, _holds_towers), "Name their container, or list them in order, in `layers`."
+        if not runs:
+            raise ValueError(f"{config_path}: {type(model).__name__} has no ModuleList or Sequential of layers. {fix}")
+        stages: dict[tuple[str, str], list[nn.Module]] = {}  # `layer1` and `layer2` are stages of one stack
+        for prefix, blocks in runs:
+            stages.setdefault((_stack_of(prefix), type(blocks[0]).__name__), []).extend(blocks)
+
+        def rank(run: Run) -> tuple[bool, bool, int]:
+            is_repeated = len(stages[_stack_of(run.prefix), type(run.blocks[0]).__name__]) > 1
+            has_blocks = is_repeated and run.has_inner_layers
+            return has_blocks, run.is_among(trained), 0 if has_blocks else len(run.blocks)
+
+        best, outermost = best_runs(runs, rank)
+        if len({_stack_of(run.prefix) if rank(run)[0] else run.prefix for run in outermost}) > 1:
+            found = [f"{run.prefix[:-1]!r} ({len(run.blocks)} {type(run.blocks[0]).__name__})" for run in outermost]
+            raise ValueError(
+                f"{config_path}: there are several stacks of layers, {list_some(found)}, and their order is unclear. "
+                f"{fix} Give towers that run side by side an optimizer each."
+            )
+        known = {block for run in best for block in run.blocks}
+        return [layer for run in outermost for block in run.blocks for layer in _layers_of_stage(block, known)]
+
+    def sides(self, model: nn.Module, layers: list[nn.Module]) -> dict[Tensor, bool]:
+        """Return whether a parameter outside of the layers feeds them, wherever a name or a shape shows that.
+
+        The order in which a model has registered its parts needn't be that of its forward pass.
+        """
+        inside = {module for layer in layers for module in layer.modules()}
+        around = {module for module in model.modules() if not inside.isdisjoint(module.modules())}
+        matrices = [param.shape[:2] for param in layers[0].parameters() if param.ndim > 1]
+        width, read_by_heads = next(iter(matrices), ()), {size for p in layers[-1].parameters() for size in p.shape[:2]}
+        sides: dict[Tensor, bool] = {}
+        for parent in (module for module in model.modules() if module in around and module not in inside):
+            for name, param in parent.named_parameters(recurse=False):
+                if _INPUT_WORDS.intersection(words_of(name)):
+                    sides[param] = True
+            for name, part in parent.named_children():
+                words, linear = words_of(name), [one for one in part.modules() if isinstance(one, nn.Linear)]
+                if part in around or name.isdigit():  # a Sequential has its parts in their order
+                    continue
+                gives_other_width = bool(linear) and linear[-1].out_features not in width
+                if _INPUT_WORDS.intersection(words[-1:]) or isinstance(part, nn.Embedding):
+                    sides |= dict.fromkeys(part.parameters(), True)
+                elif _HEAD_WORDS.intersection(words) or (gives_other_width and linear[0].in_features in read_by_heads):
+                    sides = dict.fromkeys(part.parameters(), False) | sides  # a tied head goes with its embedding
+                    read_by_heads |= {one.out_features for one in linear}
+        return sides
 
 
 def _has_parameters(module: nn.Module) -> bool:
@@ -107,41 +165,22 @@ def _named_layers(model: nn.Module, patterns: list[str], config_path: str) -> li
     return layers
 
 
-def _find_layers(model: nn.Module, trained: set[Tensor], config_path: str) -> list[nn.Module]:
-    """Return the model's one stack of layers. Blocks go before an MLP's plain layers, and trained before frozen."""
-    runs = [
-        _Run(prefix, list(blocks))
+def runs_in(model: nn.Module, is_passed_over: Callable[[nn.Module], bool] = lambda _: False) -> list[Run]:
+    """Return the runs of blocks in all containers."""
+    return [
+        Run(prefix, list(blocks))
         for prefix, module in clean_modules(model)
-        if isinstance(module, _CONTAINERS) and not _holds_towers(module)
+        if isinstance(module, _CONTAINERS) and not is_passed_over(module)
         for _, blocks in itertools.groupby(_blocks_in(module), key=lambda block: type(block).__name__)
     ]
-    fix = "Name their container, or list them in order, in `layers`."
-    if not runs:
-        raise ValueError(f"{config_path}: {type(model).__name__} has no ModuleList or Sequential of layers. {fix}")
-    stages: dict[tuple[str, str], list[nn.Module]] = {}  # `layer1` and `layer2` are stages of one stack
-    for prefix, blocks in runs:
-        stages.setdefault((_stack_of(prefix), type(blocks[0]).__name__), []).extend(blocks)
 
-    def rank(run: _Run) -> tuple[bool, bool, int]:
-        is_repeated = len(stages[_stack_of(run.prefix), type(run.blocks[0]).__name__]) > 1
-        has_blocks = is_repeated and bool(_blocks_in(run.blocks[0]))
-        is_trained = any(param in trained for block in run.blocks for param in block.parameters())
-        return has_blocks, is_trained, 0 if has_blocks else len(run.blocks)
 
+def best_runs(runs: list[Run], rank: Callable[[Run], tuple[int, ...]]) -> tuple[list[Run], list[Run]]:
+    """Return the runs of the highest rank, and those among them that lie in no other's block."""
     highest = max(map(rank, runs))
     best = list({tuple(run.blocks): run for run in runs if rank(run) == highest}.values())
     nested = {module for run in best for block in run.blocks for module in block.modules() if module is not block}
-    outermost = [run for run in best if run.blocks[0] not in nested]
-    if len({_stack_of(run.prefix) if highest[0] else run.prefix for run in outermost}) > 1:
-        found = list_some(
-            [f"{run.prefix[:-1]!r} ({len(run.blocks)} {type(run.blocks[0]).__name__})" for run in outermost]
-        )
-        raise ValueError(
-            f"{config_path}: there are several stacks of layers, {found}, and their order is unclear. {fix} "
-            "Give towers that run side by side an optimizer each."
-        )
-    known = {block for run in best for block in run.blocks}
-    return [layer for run in outermost for block in run.blocks for layer in _layers_of_stage(block, known)]
+    return best, [run for run in best if run.blocks[0] not in nested]
 
 
 def _holds_towers(container: nn.Module) -> bool:
@@ -164,30 +203,3 @@ def _layers_of_stage(stage: nn.Module, blocks: set[nn.Module]) -> list[nn.Module
     container = stage if isinstance(stage, _CONTAINERS) else getattr(stage, "blocks", getattr(stage, "layers", None))
     inner = [block for block in _blocks_in(container) if block in blocks] if isinstance(container, _CONTAINERS) else []
     return inner or [stage]
-
-
-def _sides(model: nn.Module, layers: list[nn.Module]) -> dict[Tensor, bool]:
-    """Return whether a parameter outside of the layers feeds them, wherever a name or a shape shows that.
-
-    The order in which a model has registered its parts needn't be that of its forward pass.
-    """
-    inside = {module for layer in layers for module in layer.modules()}
-    around = {module for module in model.modules() if not inside.isdisjoint(module.modules())}
-    matrices = [param.shape[:2] for param in layers[0].parameters() if param.ndim > 1]
-    width, read_by_heads = next(iter(matrices), ()), {size for p in layers[-1].parameters() for size in p.shape[:2]}
-    sides: dict[Tensor, bool] = {}
-    for parent in (module for module in model.modules() if module in around and module not in inside):
-        for name, param in parent.named_parameters(recurse=False):
-            if _INPUT_WORDS.intersection(words_of(name)):
-                sides[param] = True
-        for name, part in parent.named_children():
-            words, linear = words_of(name), [one for one in part.modules() if isinstance(one, nn.Linear)]
-            if part in around or name.isdigit():  # a Sequential has its parts in their order
-                continue
-            gives_other_width = bool(linear) and linear[-1].out_features not in width
-            if _INPUT_WORDS.intersection(words[-1:]) or isinstance(part, nn.Embedding):
-                sides |= dict.fromkeys(part.parameters(), True)
-            elif _HEAD_WORDS.intersection(words) or (gives_other_width and linear[0].in_features in read_by_heads):
-                sides = dict.fromkeys(part.parameters(), False) | sides  # a tied head goes with its embedding
-                read_by_heads |= {one.out_features for one in linear}
-    return sides

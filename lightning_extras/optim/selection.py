@@ -86,7 +86,7 @@ def without_decay(no_decay: NoDecay, own: Names, model: nn.Module | None, config
         if model is None:
             raise ValueError(f"{config_path}: 'auto' asks the modules. Pass the model, or write `no_decay: true`.")
         patterns = [pattern for pattern in patterns if pattern != "auto"]
-        spared |= _spared_by_modules(model)
+        spared |= _of_norms_and_marked(model) | listed_by_modules(model)
     if is_auto or True in items:
         _require_shapes(own, own, config_path)
         spared |= {param for param, aliases in own.items() if rank_of(param) in (0, 1) or any(map(_is_bias, aliases))}
@@ -95,13 +95,19 @@ def without_decay(no_decay: NoDecay, own: Names, model: nn.Module | None, config
     return spared
 
 
-def _spared_by_modules(model: nn.Module) -> set[Tensor]:
-    """Return the norm layers' parameters, the marked ones, and what each module's `no_weight_decay()` names."""
+def _of_norms_and_marked(model: nn.Module) -> set[Tensor]:
     spared: set[Tensor] = set()
     for _, module in clean_modules(model):
         if any(_NORM_CLASS.search(kind.__name__) for kind in type(module).__mro__):
             spared.update(module.parameters(recurse=False))
         spared.update(map(module.get_parameter, marked_for_no_decay(module)))
+    return spared
+
+
+def listed_by_modules(model: nn.Module) -> set[Tensor]:
+    """Return what each module's `no_weight_decay()` names."""
+    spared: set[Tensor] = set()
+    for _, module in clean_modules(model):
         if not callable(listing := getattr(module, "no_weight_decay", None)):
             continue
         patterns = [pattern for name in listing() for pattern in (name, f"{name}.*")]  # timm lists some that it lacks

@@ -1,5 +1,6 @@
 """What surrounds an optimizer's step: closures, hooks between the backward pass and the update, and clipping."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_extras._compat.torch_internals import norms_of
+from lightning_extras._compat.torch_internals import multiply_all, norms_of
 from lightning_extras._utils.devices import is_readable, widest_float
 from lightning_extras.config.values import number
 from lightning_extras.optim.inspection import may_read_the_loss, needs_closure, parameters_of, starts_from_a_gradient
 
 Action = Callable[[Optimizer], None]
+_LARGEST_TO_SQUARE = 2.0**40  # in float32, even for billions of values
 
 
 def before_each_update(optimizer: Optimizer, action: Action) -> None:
@@ -166,6 +168,9 @@ def _clip_norm(params: list[Tensor], limit: float) -> None:
     total = nn.utils.get_total_norm(grads) if is_readable(grads[0]) else None
     if total is None or total.isinf():
         device = grads[0].device
+        if widest_float(device) is torch.float32:  # a gradient this large is clipped anyway
+            largest = nn.utils.get_total_norm(grads, math.inf).float()
+            multiply_all(grads, (_LARGEST_TO_SQUARE / largest).clamp(max=1))
         norms = torch.stack([norm.to(device) for norm in norms_of(grads, widest_float(device))])
         total = torch.linalg.vector_norm(norms)
         if total.dtype is not grads[0].dtype:

@@ -20,7 +20,7 @@ SOURCE: ContextVar[tuple[Sequence[Any], int]] = ContextVar("source_of_batch", de
 def count_samples(batch: Any, *others: Any) -> int | None:
     """Return the batch's number of samples, or None if that can't be told.
 
-    Where its shapes allow several answers, those of `others` decide, such as its outputs, and then its loader's size.
+    Where its shapes allow several answers, its loader's size decides, and then the shapes of `others`, such as outputs.
 
     >>> import torch
     >>> sounds, images = [torch.ones(100), torch.ones(5)], [torch.ones(3, 4, 4), torch.ones(3, 6, 4)]
@@ -32,12 +32,16 @@ def count_samples(batch: Any, *others: Any) -> int | None:
     loaders, batch_idx = SOURCE.get()
     stacks = bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
     counts = _counts(batch, stacks=stacks)
+    if len(counts) != 1 and loaders and (size := _size_of_batch(loaders[0], batch_idx)):
+        counts = {size} if size in counts else {count for count in counts if count < size} or counts
+    else:
+        size = None
     for other in others:
         if len(counts) != 1:
             found = _counts(other, stacks=stacks)
             counts = counts & found or counts or found
-    if len(counts) != 1 and loaders and (size := _size_of_batch(loaders[0], batch_idx)):
-        counts = {size} if size in counts or not counts else counts
+    if size and (not counts or size in counts):
+        return size
     if len(counts) > 1 and is_sequence(batch):  # a detector's targets, or else fields as in `(x, y)`
         is_of_samples = len(batch) in counts and all(isinstance(item, Mapping) for item in batch)
         counts &= {len(batch)} if is_of_samples else _common([_counts(item, stacks=stacks) for item in batch])
@@ -51,6 +55,8 @@ def count_samples(batch: Any, *others: Any) -> int | None:
 def _size_of_batch(loader: Any, batch_idx: int) -> int | None:
     batches = getattr(loader, "batch_sampler", None)
     size = getattr(batches, "batch_size", None)
+    if isinstance(sizes := getattr(batches, "batch_sizes", None), list) and batch_idx < len(sizes):
+        return int(sizes[batch_idx])
     if isinstance(batches, BatchSampler) and isinstance(batches.sampler, Sized) and isinstance(size, int):
         return max(0, min(size, len(batches.sampler) - batch_idx * size))
     return size if isinstance(size, int) else None

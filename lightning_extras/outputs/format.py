@@ -208,7 +208,9 @@ class OutputFormat(Pickled):
         else:
             targets = targets.movedim(dim, -1).to(scores.dtype)
             batch = ClassBatch(kind, scores, targets, self._mask_ignored_rows(targets, mask), dim)
-        self._check(batch, targets, any_scale=any_scale)
+        fault = self._check(batch, targets, any_scale=any_scale)
+        if kind == "labels" and isinstance(fault, Tensor):  # a kernel's own assertion would come first, and say less
+            return batch._replace(targets=shared(("spared", fault), lambda: batch.targets.masked_fill(fault, 0)))
         return batch
 
     def _mask_ignored_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -241,8 +243,12 @@ class OutputFormat(Pickled):
             return batch.scores
         return batch.scores.sigmoid() if batch.kind == "binary" else batch.scores.softmax(-1)
 
-    def _check(self, batch: ClassBatch, given: Tensor, *, any_scale: bool) -> None:
-        """Check the values, of which `given` has the targets as they came. Only a first batch may wait for that."""
+    def _check(self, batch: ClassBatch, given: Tensor, *, any_scale: bool) -> Fault:
+        """Check the values, of which `given` has the targets as they came, and return the flag of those targets.
+
+        Only a first batch may wait for the device.
+        """
+        fault: Fault = False
         needs_look = not torch.compiler.is_compiling() and batch.kind not in self._checked
         if not needs_look:
             key = ("faulty", batch.kind, given, batch.mask, batch.scores.size(-1))
@@ -250,11 +256,12 @@ class OutputFormat(Pickled):
             needs_look = fault is not False and is_found(fault, f"{self.config_path}: {_FAULTY_TARGETS[batch.kind]}")
             if not any_scale and not self.from_logits:
                 counted = batch.mask if batch.mask is None or batch.kind == "binary" else batch.mask.unsqueeze(-1)
-                fault = is_outside(batch.scores, counted, -1e-6, 1 + 1e-6, allow_nan=True)
-                needs_look |= is_found(fault, f"{self.config_path}: takes probabilities, but got others. {_LOGITS_FIX}")
+                other = is_outside(batch.scores, counted, -1e-6, 1 + 1e-6, allow_nan=True)
+                needs_look |= is_found(other, f"{self.config_path}: takes probabilities, but got others. {_LOGITS_FIX}")
         if needs_look:
             targets = given.reshape(batch.targets.shape) if batch.kind == "labels" else batch.targets
             self._look_at(batch._replace(targets=targets), any_scale=any_scale)
+        return fault
 
     def _look_at(self, batch: ClassBatch, *, any_scale: bool) -> None:
         """Raise for any fault, with the values that show it. This waits for the device."""

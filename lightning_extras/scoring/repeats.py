@@ -19,6 +19,7 @@ class LastSampleAlone:
         self.batches, self.sampler = batches, batches.sampler
         self.batch_size: Any = getattr(batches, "batch_size", None)
         self.drop_last = getattr(batches, "drop_last", False)
+        self.batch_sizes: list[int] = []  # in the pass that is under way
         self._is_in_order = type(batches).__iter__ is BatchSampler.__iter__
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -28,7 +29,9 @@ class LastSampleAlone:
         else:
             *_, last = self.sampler
             next(batch for batch in batches if last in batch).remove(last)
-        return iter([*filter(None, batches), [last]])
+        batches = [*filter(None, batches), [last]]
+        self.batch_sizes = list(map(len, batches))
+        return iter(batches)
 
     def __len__(self) -> int:
         if self._is_in_order:

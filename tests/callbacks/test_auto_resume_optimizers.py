@@ -9,7 +9,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn, optim
 from torch.distributed import fsdp
 from torch.utils.data import DataLoader
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import lightning_extras as lx
 from tests.support import Observer, make_trainer
 from tests.support.children import on_ranks
+from tests.support.ranks import FsdpOnCpu
 from tests.support.resuming import At, Augmented, assert_same, caught, expect_crash, seed_generators, validation
 
 ADAM = {"name": "adam", "lr": 0.05}
@@ -204,13 +205,6 @@ def test_fsdp2_resumes_whichever_parameters_have_a_state(as_folder):
         run(f"run{index}", model(), 4 if model is Thawed else 2)
         resumed = run(f"run{index}", model(("auxiliary", "main")), every=99)
         assert_same(weights(resumed), weights(run(f"straight{index}", model(), every=99)))
-
-
-class FsdpOnCpu(FSDPStrategy):
-    """Lightning's own takes only a GPU's index."""
-
-    def _setup_model(self, model):
-        return fsdp.FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
 
 
 @pytest.mark.two_ranks

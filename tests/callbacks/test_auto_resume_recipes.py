@@ -21,7 +21,6 @@ from tests.support.resuming import (
     Records,
     Supervised,
     assert_same,
-    caught,
     fit,
     noise,
     shuffled,
@@ -356,13 +355,3 @@ def test_on_two_ranks():
         return [stock.EMAWeightAveraging(decay=0.8), stock.ModelCheckpoint("resume", monitor="val_loss")]
 
     lx.check_resume(lambda callbacks: train(callbacks, others, model, strategy="ddp", devices=2), steps=[3, 5])
-
-
-@pytest.mark.two_ranks
-def test_under_ddp_fine_tuning_is_named_as_inexact():
-    with caught() as warnings:
-        trainer = train("run", lambda: [Unfreeze()], strategy="ddp", devices=2, max_epochs=2)
-    if trainer.is_global_zero:
-        assert "not be exact once Unfreeze has unfrozen" in warnings[0] and "became trainable" in warnings[1]
-    torch.distributed.all_gather_object(both := [None, None], trainer.lightning_module.net[0].weight.detach())
-    assert not both[0].equal(both[1]), "DDP now averages such gradients, so the warnings can go"

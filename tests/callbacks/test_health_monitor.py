@@ -1,12 +1,15 @@
 import warnings
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
+from torchmetrics import MeanSquaredError
 
 import lightning_extras as lx
 from tests.support import make_trainer
+from tests.support.accelerator import install, make_device_trainer, on_cpu
 from tests.support.event_files import scalars
 from tests.support.monitored import SCALED, Fused, Manual, every_kind_of_run, first_gradients, marked, plant
 from tests.support.phases import Gan
@@ -20,6 +23,7 @@ from tests.support.regression import (
     make_net,
     scaler_plugin,
 )
+from tests.support.resuming import At, expect_crash
 
 
 def fit(model, batches, monitor=None, **options):
@@ -117,6 +121,61 @@ def test_skip_equals_a_run_without_that_batch(direction):
     assert trainer.callback_metrics["train_mae"] == pytest.approx(
         torch.cat([x for x, _ in batches[:3] + batches[4:]]).abs().mean()
     )
+
+
+class Scored(lx.SupervisedMixin, L.LightningModule):
+    """It has each kind of running sum: the mixins', one of `self.log`, and a metric of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.own = make_net(), MeanSquaredError()
+        self.set_optimizer("adam")
+        self.set_loss("mse")
+        self.set_metrics(["mae", "r2", "kendall_rank_corr_coef"])
+
+    def forward(self, x):
+        return self.net(x)
+
+    def extra_losses(self, outputs, batch):
+        self.own.update(outputs.detach(), batch[1])
+        self.log_dict({"own": self.own, "size": outputs.abs().mean()}, on_step=False, on_epoch=True, sync_dist=True)
+        return {"energy": outputs.square().mean()}
+
+
+def check_skip(place, accumulate=1, *, crash=None, make=make_trainer, is_faulty=True, **options):
+    """Compare the weights and the epoch's values with those of a run without the faulty update's batches."""
+    batches, start = marked(*[place] * is_faulty, value=torch.nan), place - place % accumulate
+    options |= {"max_epochs": 1, "accumulate_grad_batches": accumulate}
+    for crashes in [[At(crash)], []] if crash else [[]]:
+        saver = [lx.AutoResume("run", every=1)] if crash else []
+        trainer = make(callbacks=[lx.HealthMonitor(on_nonfinite="skip"), *saver, *crashes], **options)
+        with expect_crash(crashes):
+            trainer.fit(model := Scored(), loader(batches))
+    (other := make(**options)).fit(clean := Scored(), loader(batches[:start] + batches[start + accumulate :]))
+    actual, expected = (dict(one.callback_metrics, train_loss_step=0) for one in (trainer, other))
+    assert len(expected) > 7
+    torch.testing.assert_close(on_cpu([actual, model.state_dict()]), on_cpu([expected, clean.state_dict()]))
+
+
+@pytest.mark.filterwarnings("ignore:.*The update is dropped")
+@pytest.mark.parametrize(
+    ("place", "accumulate", "crash"), [(0, 1, None), (3, 1, 6), (6, 1, 5), (0, 2, None), (2, 2, 6), (5, 3, None)]
+)
+def test_a_skipped_update_counts_in_no_value_of_the_epoch(place, accumulate, crash):
+    check_skip(place, accumulate, crash=crash, gradient_clip_val=0.1, gradient_clip_algorithm="value")
+
+
+@pytest.mark.two_ranks
+@pytest.mark.filterwarnings("ignore:.*The update is dropped")
+def test_it_counts_on_no_rank():
+    check_skip(3, 2, make=ddp, is_faulty=rank() == 1)
+
+
+@pytest.mark.in_child
+@pytest.mark.filterwarnings("ignore:.*The update is dropped")
+def test_it_counts_in_no_batch_that_an_accelerator_holds_back():
+    install()
+    check_skip(3, make=make_device_trainer, busy=range(7))
 
 
 @pytest.mark.filterwarnings("ignore:.*The update is dropped")

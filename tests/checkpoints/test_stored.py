@@ -80,6 +80,21 @@ class MeanOfBatches(Supervised):
         self.set_loss("mse", normalize="batch")
 
 
+class Staged(Supervised):
+    """Release 0.2.0 took its head for an early layer, decayed only its second stage, and didn't know the mark."""
+
+    def __init__(self):
+        super().__init__(COSINE | {"layer_decay": 0.5, "no_decay": "auto", "weight_decay": 0.1})
+        self.head = self.net[2]
+        self.layer1, self.layer2 = (nn.Sequential(*(fixed_net(4) for _ in range(count))) for count in (2, 3))
+        self.last = self.net[0]
+        self.layer1[0][0].weight._no_weight_decay = True
+        del self.net
+
+    def forward(self, x):
+        return self.head(self.last(self.layer2(self.layer1(x))))
+
+
 class WithHyperparameters(Supervised):
     def __init__(self, optimizer, loss, metrics):
         super().__init__(optimizer, loss, metrics)
@@ -342,6 +357,7 @@ RUNS = {
         partial(Supervised, adamw(None)), saved_after=14, callbacks=lambda: [EMAWeightAveraging(decay=0.8)]
     ),
     "format_3_attributes": Run(Stateful, callbacks=lambda: [Unfreeze()], sampler=Turning),
+    "format_3_groups": Run(Staged),
     "format_3_metrics": Run(
         Classifier, batch=classification, callbacks=lambda: [ModelPruning("l1_unstructured", amount=0.1)]
     ),
@@ -453,6 +469,20 @@ def test_a_stored_run_ends_as_it_did_in_its_release(name):
         actual = resume(RUNS[name], STORED / f"{name}.pt")
     assert [str(warning.message) for warning in caught] == []
     assert_continues(actual, torch.load(STORED / f"{name}.expected.pt", weights_only=True), RUNS[name].saved_after)
+
+
+@pytest.mark.parametrize("auto_resume", [True, False])
+def test_a_stored_run_keeps_its_groups_through_further_resumes(auto_resume):
+    run = Run(Staged, saved_after=14, epochs=4, auto_resume=auto_resume)
+    expected = torch.load(STORED / "format_2_groups.expected.pt", weights_only=True)
+    assert expected["rates"][0] != torch.load(STORED / "format_3_groups.expected.pt", weights_only=True)["rates"][0]
+    stop = resuming.At(BATCHES + 1)
+    saver = partial(lx.AutoResume, "run", every=1) if auto_resume else partial(ModelCheckpoint, "run")
+    with pytest.warns(UserWarning, match="optimizer: this run keeps the groups"), resuming.expect_crash([stop]):
+        fit(dataclasses.replace(run, callbacks=lambda: [stop]), saver(), STORED / "format_2_groups.pt")
+    with pytest.warns(UserWarning, match="this run keeps the groups|exists and is not empty"):
+        actual = fit(run, saver(), None if auto_resume else next(Path("run").iterdir()))
+    assert_continues(actual, expected, 3 * BATCHES)
 
 
 def test_a_run_that_ignores_its_checkpoint_does_not_pass():
@@ -663,6 +693,8 @@ SHA256 = {
     "format_2_cut.pt": "5b2c7e038425893c7474ecc4dd5b0efe1e837905f88c20d3b68fd3ad601bcafc",
     "format_2_flags.expected.pt": "dae94fbaadd44081cd7a7c13c89b8792b931bb39356a644a53cc0bfeb63ebfeb",
     "format_2_flags.pt": "845af283a391c43e8c1f028ff0c800629c63cda99a8cc97d8d98ce0938580526",
+    "format_2_groups.expected.pt": "67bb8272091915dbf981ca63d762053c3e3d1169041142b9c7189930455abe29",
+    "format_2_groups.pt": "152a7af72985edbbac66ddfe797ad235ee15a6cfbee2e4ca674d5a0d01177c20",
     "format_2_objects.expected.pt": "5b7f0d2fd2e08eaea2340fbffd932788f3c9750e526e29a69e8bf29f6d7e6707",
     "format_2_objects.pt": "73c54fc3ec7dc9aac9c19d035640e87a18de8a534d4bf270adc72eef6b95ff7b",
     "format_2_recipe.expected.pt": "dff4cc84425d158182ce2a305c42595da423956f734403b7b1d9f6e1ed24be6d",
@@ -725,6 +757,8 @@ SHA256 = {
     "format_3_attributes.pt": "cc706f33e5605365ee2555b9adc318cfe3497c322fb1542c7618d8605a3887ec",
     "format_3_finished_in_epoch.expected.pt": "02207d524cc69e1317ec05d4e99fe7ea4a7ccecddfe2eb41088a015438cb4a19",
     "format_3_finished_in_epoch.pt": "11bc2321cfec9d0d10e3133406ec851c100bd5aaee043caf456908ebecf08a16",
+    "format_3_groups.expected.pt": "3bc33b88c9afc8fb1445fb4ea2ce6d8dd1372ad2d0a784c42af09aabdaa3a1a5",
+    "format_3_groups.pt": "599da1d8eccbf485da0ee4ab9798b58c25148ab601841ee69894e8b627c55f97",
     "format_3_metrics.expected.pt": "e2050e8448b8d310fcf65ccdef076150de9d9632ac714f8c2fe99a015b9e0d8a",
     "format_3_metrics.pt": "f95be67f7d374aabb7c53bb9d2e14ed3e26c0283e3dc3b8ed2232622bf8f7ab7",
     "format_3_recipe.expected.pt": "173f209d1189c4a6ba786e0f1a64ceeb1745548cf7f388b771f767649d49cc33",

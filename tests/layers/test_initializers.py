@@ -93,6 +93,17 @@ def test_norm_layers_and_padding_rows_are_left_alone():
     assert values == {name: {0.5 if "bias" in name else 3} for name in values}
 
 
+def test_frozen_weights_stay_unless_a_pattern_names_them():
+    net = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+    pretrained = copy.deepcopy(net[0].state_dict())
+    lx.initialize(net, "ones")
+    torch.testing.assert_close(net[0].state_dict(), pretrained)
+    assert net[1].weight.eq(1).all()
+    with pytest.raises(ValueError, match=r"all the weights are frozen.*params='\*'"):
+        lx.initialize(net[0], "ones")
+    assert lx.initialize(net, "ones", params="0.*")[0].weight.eq(1).all()
+
+
 def test_patterns_and_labels():
     before, model = copy.deepcopy(model := make_model()), model
     lx.initialize(

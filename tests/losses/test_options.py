@@ -91,6 +91,29 @@ def test_a_list_that_fits_both_axes_of_sequences_asks_for_the_class_axis():
     assert_close(ours, F.binary_cross_entropy_with_logits(logits, truth, pos_weight=factors))
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "focal",
+        "ce",
+        {"name": "focal", "gamma": 0.5},
+        {"name": "focal", "multilabel": True},
+        {"name": "binary_focal_crossentropy", "from_logits": True},
+    ],
+    ids=str,
+)
+def test_a_class_that_minus_infinity_rules_out_gets_the_gradient_of_a_very_low_logit(spec):
+    def loss_and_gradient(low, targets):
+        logits = torch.tensor([[low, 1.0, 2.0], [0.5, low, -1.0]], requires_grad=True)
+        (loss := lx.build_loss(spec)(logits, targets)).backward()
+        return loss, logits.grad
+
+    labels = torch.tensor([1, 2])
+    is_binary = "multilabel" in spec or "from_logits" in spec
+    for targets in [torch.eye(3)[labels]] + ([] if is_binary else [labels]):
+        assert_close(loss_and_gradient(-torch.inf, targets), loss_and_gradient(-1e4, targets))
+
+
 def test_kl_divergence_passes_over_a_class_that_both_rule_out():
     logits = torch.tensor([[0.0, 1, -torch.inf]], requires_grad=True)
     value = lx.build_loss("kl_divergence", from_logits=True)(logits, logits.detach().softmax(1))

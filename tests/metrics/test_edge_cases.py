@@ -6,6 +6,7 @@ import torchmetrics
 from sklearn import metrics as sk
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_extras as lx
 
@@ -108,6 +109,33 @@ def test_an_option_without_an_effect_warns_once(spec, columns, words):
         for _ in range(2):
             metric.update(torch.rand(6, 3).softmax(1)[:, :columns], torch.arange(6) % 2)
     assert len(caught) == 1
+
+
+def test_a_last_batch_with_one_class_keeps_the_task():
+    """In-batch negatives give scores of shape (N, N), and so (1, 1) for a last pair."""
+    loss, accuracy = lx.build_loss("cross_entropy"), lx.build_metric("accuracy", from_logits=True)
+    for scores, labels in ((5 * torch.eye(4), torch.arange(4)), (torch.tensor([[5.0]]), torch.tensor([0]))):
+        assert_close(loss(scores, labels), F.cross_entropy(scores, labels))
+        accuracy.update(scores, labels)
+    assert accuracy.compute() == 1
+
+
+@pytest.mark.in_child
+def test_the_deterministic_mode_makes_no_table_of_positions_and_pairs_of_classes():
+    class Largest(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            result = operator(*arguments, **(options or {}))
+            sizes.append(result.nbytes if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    torch.use_deterministic_algorithms(True)
+    sizes, logits, labels = [], torch.randn(512, 100), torch.arange(512) % 100
+    for spec in ("cohen_kappa", "matthews_corr_coef", torchmetrics.CohenKappa("multiclass", num_classes=100)):
+        metric = lx.build_metric(spec, from_logits=True)
+        with Largest():
+            metric.update(logits, labels)
+    assert metric.compute().item() == pytest.approx(sk.cohen_kappa_score(labels, logits.argmax(1)), abs=1e-6)
+    assert max(sizes) < 2**20 and torch.are_deterministic_algorithms_enabled()
 
 
 def test_exact_match_is_the_share_of_whole_sequences():

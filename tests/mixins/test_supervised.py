@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import runpy
 
 import lightning as L
@@ -11,10 +12,13 @@ import torch
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from sklearn import metrics as sk
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -70,6 +74,48 @@ def test_several_loaders_get_lightnings_suffixes_and_their_own_results():
     assert trainer.validate(model, [loader(*item) for item in sets], verbose=False) == [first, second]
     trainer.validate(model, [iter(list(loader(*item))) for item in sets], verbose=False)  # of unknown length
     assert logged(trainer) == first | second
+
+
+@pytest.mark.parametrize("method", ["validate", "test"])
+def test_the_printed_table_has_each_value_in_its_loaders_column(method, capsys):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(*data(9, seed=3), strict=True)
+
+    first, second = getattr(make_trainer(), method)(Net(metrics=None), [loader(*data(20)), DataLoader(Stream(), 4)])
+    ((own,), (other,)), table = (first.values(), second.values()), capsys.readouterr().out
+    assert [float(text) for text in re.findall(r"\d\.\d{5,}", table)] == [own, other] and own != other
+
+
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}], ids=str)
+def test_logits_that_are_sharded_over_the_classes_train_as_whole_ones(options):
+    class Tagger(lx.SupervisedMixin, L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.head = nn.Linear(4, 6)
+            self.set_optimizer({"name": "sgd", "lr": 0.5})
+            self.set_loss({"name": "ce", **options})
+            self.set_metrics(["accuracy", "perplexity"])
+
+        def forward(self, x):
+            return self.head(x)
+
+        def configure_model(self):
+            if self.device_mesh is not None:
+                plan = {"head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)}
+                parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
+
+    batches = DataLoader(list(zip(torch.randn(6, 5, 4), torch.randint(6, (6, 5)), strict=True)), 2)
+    for index, (_, labels) in enumerate(batches.dataset):
+        labels[index + 1 :] = -100
+    (whole := make_trainer(max_epochs=1)).fit(Tagger(), batches)
+    sharded = make_trainer(strategy=ModelParallelStrategy(1, 2), devices=2, max_epochs=1, use_distributed_sampler=False)
+    with loss_parallel():
+        sharded.fit(Tagger(), batches)
+    assert_close(sharded.lightning_module.head.weight.full_tensor(), whole.lightning_module.head.weight)
+    assert_close(sharded.callback_metrics, whole.callback_metrics)
 
 
 def test_hooks_that_skip_super_lose_nothing_and_see_the_values():

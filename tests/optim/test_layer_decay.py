@@ -68,6 +68,54 @@ def test_a_tie_asks_unless_one_stack_is_frozen():
     assert depths(model)["decoder.blocks.0.1.weight"] == 3
 
 
+def block():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def module_of(**parts):
+    model = nn.Module()
+    for name, part in parts.items():
+        model.add_module(name, part)
+    return model
+
+
+def stack(count):
+    return nn.Sequential(*(block() for _ in range(count)))
+
+
+def test_the_stages_of_a_residual_network_are_one_stack():
+    stages = {f"layer{index}": stack(count) for index, count in enumerate((2, 1, 3, 2), 1)}
+    found = depths(module_of(conv1=nn.Linear(4, 4), **stages, fc=nn.Linear(4, 3)))
+    assert list(dict.fromkeys(found.values())) == list(range(9, -1, -1))
+
+
+@pytest.mark.parametrize("name", ["head", "classifier", "fc"])
+def test_a_head_has_the_whole_rate_wherever_it_is_registered(name):
+    found = depths(module_of(**{name: nn.Linear(4, 3)}, blocks=stack(3), embedding=nn.Embedding(9, 4)))
+    assert (found[f"{name}.weight"], found["blocks.2.0.weight"], found["embedding.weight"]) == (0, 1, 4)
+
+
+@pytest.mark.slow
+def test_hugging_faces_models_with_stages_follow_their_depth_and_two_towers_ask():
+    import transformers
+
+    resnet = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 3], layer_type="basic")
+    swin = transformers.SwinConfig(embed_dim=4, depths=[2, 2], num_heads=[1, 1], image_size=16, window_size=2)
+    for model in (transformers.ResNetForImageClassification(resnet), transformers.SwinForImageClassification(swin)):
+        found = depths(model)
+        blocks = {name: re.search(r"\.(\d)\.(?:layers|blocks)\.(\d)\.", name) for name in found}
+        order = sorted({(*match.groups(), found[name]) for name, match in blocks.items() if match})
+        assert [depth for *_, depth in order] == [4, 3, 2, 1]
+        assert (next(iter(found.values())), next(reversed(found.values()))) == (5, 0)
+
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4}
+    text, vision = sizes | {"num_hidden_layers": 2}, sizes | {"num_hidden_layers": 3, "image_size": 32}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    with pytest.raises(ValueError, match="several stacks of layers.*text_model.*vision_model.*`layers`"):
+        depths(clip)
+    assert depths(clip, params="text_model.*", layers=None)["text_model.encoder.layers.1.mlp.fc1.weight"] == 1
+
+
 def test_it_multiplies_a_groups_own_rate():
     groups = {"biases": {"params": "*.bias", "lr": 4.0}}
     assert depths(Blocks(), groups=groups, no_decay=True)["blocks.2.1.bias"] == -1

@@ -4,8 +4,8 @@ import os
 from functools import partial
 
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import lightning_extras as lx
 from tests.support import make_trainer
@@ -44,6 +44,13 @@ def fsdp(sharded_files=True, **options):
         data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=sharded_files
     )
     return ddp(strategy=strategy, **options)
+
+
+class FsdpOnCpu(FSDPStrategy):
+    """Lightning's own takes only a GPU's index."""
+
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
 
 
 def full(model):
