@@ -61,6 +61,27 @@ def time_mixins(width, data, steps, accumulate):
     print(f"{title} {added(own, silent)} to a Trainer that logs nothing, and {added(own, tuned)} to the tuned module")
 
 
+class TwoTerms(WithMixins):
+    """Has a second term, over all samples or over those that a mask keeps."""
+
+    def __init__(self, normalize, is_masked):
+        super().__init__(1024)
+        self.is_masked = is_masked
+        self.set_loss("cross_entropy", normalize=normalize)
+
+    def extra_losses(self, outputs, batch):
+        kept = batch[1] > (4 if self.is_masked else -1)
+        return {"size": (outputs[:, 0].square().where(kept, 0).sum() / kept.sum(), kept.sum())}
+
+
+def time_terms(data, steps):
+    """Print what the exact weights of two accumulated terms add to a mean over batches."""
+    for is_masked, counts in ((False, "equal"), (True, "different")):
+        runs = [(TwoTerms(normalize, is_masked), data, []) for normalize in ("batch", "update")]
+        peer, own = side_by_side(runs, steps, turn=20, accumulate_grad_batches=4)
+        print(f"W=1024, accumulating 4: two terms with {counts} counts add {added(own, peer)} to normalize='batch'")
+
+
 def time_groups(count):
     model = nn.ModuleDict({part: nn.Sequential(*(nn.Linear(1, 1) for _ in range(count // 4))) for part in "ab"})
     groups = {"odd": {"params": "a.*[13579].*", "lr": 0.1}}
@@ -88,6 +109,7 @@ def main():
     data = Epoch(make_batches(300))
     for width, accumulate in itertools.product((128, 1024), (1, 4)):
         time_mixins(width, data, 2 * steps if width == 128 else steps // 2, accumulate)
+    time_terms(data, steps // 2)
     if arguments.mixins:
         return
     for width in (128, 1024):

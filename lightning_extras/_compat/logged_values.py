@@ -67,7 +67,7 @@ def mark_logged_sums(trainer: Trainer) -> Callable[[], None]:
     results = trainer.fit_loop.epoch_loop._results
 
     def sums() -> dict[str, Any]:
-        return {key: one for key, one in results.items() if one.is_tensor and one.meta.on_epoch}
+        return {key: one for key, one in results.items() if one.is_tensor and one.meta.on_epoch and not one.has_reset}
 
     marks = {key: mark_metric(metric) for key, metric in sums().items()}
 

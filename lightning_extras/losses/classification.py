@@ -92,7 +92,7 @@ class CategoricalCrossentropy(_MulticlassLoss):
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         kind, dim = self.format.layout(outputs, targets)
-        if is_sharded(outputs):
+        if type(outputs) is not Tensor and is_sharded(outputs):
             _, logits, labels, mask, _ = self.classify(upcast(outputs), targets, mask)
             labels = labels if mask is None else labels.where(mask, self.format.ignored)
             total = full_tensor(self.fused_sum(logits.flatten(0, -2), labels.ravel()))
@@ -108,11 +108,17 @@ class CategoricalCrossentropy(_MulticlassLoss):
         is_mean = self.reduction in ("mean", "mean_with_sample_weight")
         if not (has_labels and is_mean and weight is None and mask is None and self.weight is None):
             return self.reduce(self.costs(batch.fill_masked()), weight)
-        if batch.mask is None and outputs.ndim == 2 and len(outputs) and self.normalizes and not self.z_loss:
+        if (
+            batch.mask is None
+            and outputs.ndim == 2
+            and (rows := outputs.size(0))
+            and self.normalizes
+            and not self.z_loss
+        ):
             mean = F.cross_entropy(
                 outputs, batch.targets, ignore_index=self.format.ignored, label_smoothing=self.label_smoothing
             )
-            return LossResult(mean, mean.detach() * len(outputs), len(outputs))
+            return LossResult(mean, mean.detach() * rows, rows)
         if batch.dim == 1:
             total = self.fused_sum(outputs, batch.targets)
         else:

@@ -92,8 +92,8 @@ class LossTracker(Pickled):
         compiled: CompiledLosses | None = None,
     ) -> BatchLoss | None:
         """Return the batch's loss. With `track`, add it to the sums, in which `samples` weights the bare `extras`."""
-        added = [] if extras is None else read_extras(extras, _device_of(scored.outputs), "loss")
-        self._extra_names.update(term.name for term in added)
+        if added := [] if extras is None else read_extras(extras, _device_of(scored.outputs), "loss"):
+            self._extra_names.update(term.name for term in added)
         batch: SplitBatch = {}
         if not self.settings.is_empty:  # outputs that no loss reads may have any structure
             batch = (self._plan or self._match(flatten(scored.outputs))).split_batch(*scored)
@@ -103,13 +103,15 @@ class LossTracker(Pickled):
         if added and not self._terms:
             self._check_lone_extras(added, scored.targets)
         terms = self._evaluate_terms(batch, compiled, track=track)
-        weighted = [self._weigh(term, samples or 1, track=track) for term in added]
-        values = [term.value for term in terms if term.value is not None] + [term.value for term in weighted]
+        values, weighted = [term.value for term in terms if term.value is not None], []
+        for extra in added:
+            weighted.append(self._weigh(extra, samples or 1, track=track))
+            values.append(weighted[-1].value)
         if not values:
             return None
         total = sum(values[1:], values[0])
         self.sums.samples += (samples or 1) if track else 0
-        if track and total.requires_grad and not all(value.requires_grad for value in values):
+        if track and len(values) > 1 and total.requires_grad and not all(value.requires_grad for value in values):
             self._warn_of_missing_gradients(terms, added)
         in_use = [term if own.factor_in_total else None for own, term in zip(self._terms, terms, strict=True)]
         return BatchLoss(total, in_use, weighted, samples or 1)

@@ -48,6 +48,11 @@ class HeldBatches:
         self._targets.append(targets.clone())
         return True
 
+    def copy(self) -> "HeldBatches":
+        twin = HeldBatches()
+        twin._form, twin._outputs, twin._targets = self._form, self._outputs[:], self._targets[:]
+        return twin
+
     def take(self) -> OutputBatch | None:
         """Return the held batches as one, and forget them."""
         if not self._outputs:
@@ -74,6 +79,8 @@ class MetricTracker(Pickled):
     After `configure`, the metrics inherit the format of their output's loss or, in a stage without losses, that of its
     loss in training. With `clone`, the user's metric objects are copied and never updated.
     """
+
+    _marks: dict[int, Callable[[], None]] | None = None  # of the metrics that have had a batch since `mark`
 
     def __init__(self, settings: MetricSettings, *, clone: bool = False) -> None:
         self.entries: list[Entry] = []
@@ -184,6 +191,8 @@ class MetricTracker(Pickled):
             for entry in self.entries:
                 if entry.output in batch:
                     outputs, targets, weight, mask = batch[entry.output]
+                    if self._marks is not None and id(entry.metric) not in self._marks:
+                        self._marks[id(entry.metric)] = entry.metric.mark()
                     entry.metric.add(detached(outputs), targets, weight if entry.weighted else None, mask)
 
     def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
@@ -228,19 +237,19 @@ class MetricTracker(Pickled):
         return {entry.metric.name: entry.metric.has_state() for entry in self.entries}
 
     def mark(self) -> Callable[[], None]:
-        """Return a function that takes back all batches from now on."""
-        self._add_held()
-        marks = [(entry.metric, entry.metric.mark()) for entry in self.entries]
+        """Return a function that takes back all batches from now on. It holds until the next call."""
+        held, marks = self._held.copy(), dict[int, Callable[[], None]]()
+        self._marks = marks
 
         def undo() -> None:
-            self._held = HeldBatches()
-            for entry in self.entries:
-                next((undo for metric, undo in marks if metric is entry.metric), entry.metric.reset)()
+            self._held = held.copy()
+            for mark in marks.values():
+                mark()
 
         return undo
 
     def reset(self) -> None:
-        self._held = HeldBatches()
+        self._held, self._marks = HeldBatches(), None
         for entry in self.entries:
             entry.metric.reset()
 

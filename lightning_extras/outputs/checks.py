@@ -11,12 +11,12 @@ from lightning_extras._utils.devices import is_readable, is_transformed
 from lightning_extras._utils.ranks import local_shard
 
 Fault = bool | Tensor
-_MAX_UNREAD = 4096  # checks, for a plain loop in which nothing else reads the flags
+_MAX_UNREAD = 4096  # flags, for a loop in which nothing else reads them
 
 
 class _Flags:
     def __init__(self) -> None:
-        self.by_message: dict[tuple[str, torch.device], Tensor] = {}
+        self.by_message: dict[tuple[str, torch.device], list[Tensor]] = {}
         self.unread = 0
         self.in_graph: list[tuple[Tensor, str]] | None = None
 
@@ -52,8 +52,7 @@ def is_found(fault: Fault, message: str) -> bool:
     if is_readable(fault):
         return bool(fault)
     if not fault.is_meta and not is_transformed(fault):
-        key = message, fault.device
-        _FLAGS.by_message[key] = fault | _FLAGS.by_message[key] if key in _FLAGS.by_message else fault
+        _FLAGS.by_message.setdefault((message, fault.device), []).append(fault)
         _FLAGS.unread += 1
         if _FLAGS.unread >= _MAX_UNREAD:
             raise_if_faulty()
@@ -75,7 +74,7 @@ def take_fault() -> str | None:
     """Return the message of a fault since the last call, or None. This waits for the device."""
     flags = _FLAGS.by_message
     forget_faults()
-    return next((message for (message, _), flag in flags.items() if flag), None)
+    return next((message for (message, _), found in flags.items() if torch.stack(found).any()), None)
 
 
 def raise_if_faulty() -> None:

@@ -101,15 +101,22 @@ class ClassBatch(NamedTuple):
         return (self.targets.unsqueeze(-1) == classes).to(self.scores.dtype)
 
 
-def _labels(targets: Tensor, mask: Tensor | None, axis: int | None, ignored: int) -> tuple[Tensor, Tensor | None]:
-    """Return class labels without their `axis` of size 1, and their mask. On the CPU that is None if they all count."""
+def _labels(
+    targets: Tensor, mask: Tensor | None, axis: int | None, ignored: int
+) -> tuple[Tensor, Tensor | None, float]:
+    """Return class labels without their `axis` of size 1, their mask, and the highest if that settles their check.
+
+    On the CPU the mask is None if they all count.
+    """
     labels = targets if axis is None else targets.squeeze(axis)
     labels = labels if labels.dtype is torch.int64 else labels.long()
     if mask is None and is_readable(labels):
-        is_short = labels.ndim == 1 and labels.shape[0] <= 512  # then a list is the quickest to search
-        if ignored not in (labels.tolist() if is_short else labels.numpy()):
-            return labels, None
-    return labels, and_mask(labels != ignored, mask)
+        if labels.ndim == 1 and 0 < labels.shape[0] <= 512:  # then a list is the quickest to search
+            if ignored not in (found := set(labels.tolist())):
+                return labels, None, math.inf if min(found) < 0 or targets.is_floating_point() else max(found)
+        elif ignored not in labels.numpy():
+            return labels, None, math.inf
+    return labels, and_mask(labels != ignored, mask), math.inf
 
 
 @dataclass
@@ -204,14 +211,14 @@ class OutputFormat(Pickled):
             scores = shared_view(outputs, ("classes last", dim), lambda: outputs.movedim(dim, -1))
         if kind == "labels":
             given = targets, mask, None if targets.ndim < outputs.ndim else dim, self.ignored
-            batch = ClassBatch(kind, scores, *shared((kind, *given), lambda: _labels(*given)), dim)
+            labels, mask, most = shared((kind, *given), lambda: _labels(*given))
+            batch = ClassBatch(kind, scores, labels, mask, dim)
+            if most < scores.size(-1) and self.from_logits and kind in self._checked:
+                return batch
         else:
             targets = targets.movedim(dim, -1).to(scores.dtype)
             batch = ClassBatch(kind, scores, targets, self._mask_ignored_rows(targets, mask), dim)
-        fault = self._check(batch, targets, any_scale=any_scale)
-        if kind == "labels" and isinstance(fault, Tensor):  # a kernel's own assertion would come first, and say less
-            return batch._replace(targets=shared(("spared", fault), lambda: batch.targets.masked_fill(fault, 0)))
-        return batch
+        return self._check(batch, targets, any_scale=any_scale)
 
     def _mask_ignored_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor | None:
         if self.ignore_index is None:
@@ -234,8 +241,7 @@ class OutputFormat(Pickled):
         targets = targets.reshape(scores.shape)
         mask = self.mask_ignored(targets, None if mask is None else broadcast_to(mask, scores.shape))
         batch = ClassBatch("binary", scores, targets.to(scores.dtype), mask, None)
-        self._check(batch, targets, any_scale=False)
-        return batch
+        return self._check(batch, targets, any_scale=False)
 
     def probabilities(self, batch: ClassBatch) -> Tensor:
         """Return the scores, after a sigmoid or softmax if they are logits."""
@@ -243,16 +249,13 @@ class OutputFormat(Pickled):
             return batch.scores
         return batch.scores.sigmoid() if batch.kind == "binary" else batch.scores.softmax(-1)
 
-    def _check(self, batch: ClassBatch, given: Tensor, *, any_scale: bool) -> Fault:
-        """Check the values, of which `given` has the targets as they came, and return the flag of those targets.
-
-        Only a first batch may wait for the device.
-        """
-        fault: Fault = False
+    def _check(self, batch: ClassBatch, given: Tensor, *, any_scale: bool) -> ClassBatch:
+        """Check the values, of which `given` has the targets as they came. Only a first batch may wait for that."""
+        safe = batch.targets
         needs_look = not torch.compiler.is_compiling() and batch.kind not in self._checked
         if not needs_look:
             key = ("faulty", batch.kind, given, batch.mask, batch.scores.size(-1))
-            fault = shared(key, lambda: _has_faulty_targets(batch, given))
+            fault, safe = shared(key, lambda: _check_later(batch, given))
             needs_look = fault is not False and is_found(fault, f"{self.config_path}: {_FAULTY_TARGETS[batch.kind]}")
             if not any_scale and not self.from_logits:
                 counted = batch.mask if batch.mask is None or batch.kind == "binary" else batch.mask.unsqueeze(-1)
@@ -261,7 +264,7 @@ class OutputFormat(Pickled):
         if needs_look:
             targets = given.reshape(batch.targets.shape) if batch.kind == "labels" else batch.targets
             self._look_at(batch._replace(targets=targets), any_scale=any_scale)
-        return fault
+        return batch._replace(targets=safe) if batch.kind == "labels" else batch
 
     def _look_at(self, batch: ClassBatch, *, any_scale: bool) -> None:
         """Raise for any fault, with the values that show it. This waits for the device."""
@@ -301,16 +304,25 @@ _FAULTY_TARGETS = {
 }
 
 
-def _has_faulty_targets(batch: ClassBatch, given: Tensor) -> Fault:
-    """Return whether `check_targets` would raise, without a wait for the device."""
+def _check_later(batch: ClassBatch, given: Tensor) -> tuple[Fault, Tensor]:
+    """Return whether `check_targets` would raise, without a wait for the device, and targets that no kernel refuses.
+
+    A kernel's assertion would come before our error, and say less.
+    """
+    _, scores, targets, mask, _ = batch
     if batch.kind == "binary":
-        return is_outside(batch.targets, batch.mask, 0, 1)
+        return is_outside(targets, mask, 0, 1), targets
     if batch.kind == "rows":
-        return and_mask(invalid_distributions(batch.targets) | batch.targets.isnan().any(-1), batch.mask).any()
-    fault = is_outside(batch.targets, batch.mask, 0, batch.scores.shape[-1] - 1)
+        return and_mask(invalid_distributions(targets) | targets.isnan().any(-1), mask).any(), targets
+    if is_readable(targets):
+        fault, safe = is_outside(targets, mask, 0, scores.size(-1) - 1), targets
+    else:
+        safe = targets.clamp(0, scores.size(-1) - 1)
+        safe = safe if mask is None else safe.where(mask, targets)
+        fault = (safe != targets).any()
     if given.is_floating_point():
-        return and_mask(given.reshape(batch.targets.shape) != batch.targets, batch.mask).any() | fault
-    return fault
+        fault = and_mask(given.reshape(targets.shape) != targets, mask).any() | fault
+    return fault, safe
 
 
 def _span(values: Tensor) -> str:

@@ -1,10 +1,10 @@
 """Weight each batch of an update by its count, for `set_loss(normalize="update")`."""
 
 import zlib
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -109,7 +109,7 @@ class UpdateWeights:
         """Settle what `end_batch` returns. An optimizer such as SAM goes on to evaluate the batch at other weights."""
         if self._kept_loss is None:
             update = self._latest
-            self._kept_loss = self._loss if update is None else update.window.loss().to(update.loss_dtype)
+            self._kept_loss = update.window.loss(update.loss_dtype) if update and update.loss_dtype else self._loss
 
     def weight_batch(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         """Weight the coming backward pass. It serves as `on_before_backward`."""
@@ -197,7 +197,7 @@ class UpdateWeights:
 
     def _take_step_loss(self, counted: dict[int, int]) -> StepLoss:
         """Give each term its slot. The batch's size is the count of its first mean."""
-        step, earlier, samples = StepLoss(), Counter[int](), 0
+        step, earlier, samples = StepLoss(), [0] * len(self._modules), 0
         accumulates = self._trainer.accumulate_grad_batches > 1
         sizes: list[tuple[int, Count]] = []  # each after its priority
         bare: list[Tensor] = []
@@ -208,7 +208,7 @@ class UpdateWeights:
                 step.declared.add(slot)
             if value is not None and count is not None:
                 has_weight &= value.requires_grad
-                others, _, had_weight = step.terms.get(slot) or StepTerm([], 0, has_weight=False)
+                others, _, had_weight = step.terms.get(slot, ((), 0, False))
                 step.terms[slot] = StepTerm([*others, value], count, has_weight or had_weight)
                 if value.requires_grad and slot not in (SUMMED, BY_BATCH):
                     sizes.append((2 if slot == BARE else not has_weight, count))
@@ -244,7 +244,7 @@ class UpdateWeights:
         if step.declared == {SUMMED} and self.history.has_had_sum_among_others():
             step.declared.add(BARE)
         if sizes or (samples and step.declared != {SUMMED}):
-            step.size = min(sizes, key=lambda item: item[0])[1] if sizes else samples
+            step.size = min(sizes, key=itemgetter(0))[1] if sizes else samples
         self.forget_losses()
         return step
 

@@ -21,6 +21,7 @@ from lightning_extras.outputs.sums import Count, as_number
 # A slot stands for the same term in all batches and on all ranks. These are the window's own: the batches' sizes, the
 # steps that have several terms, and the terms that are means over samples, sums, or means over batches.
 SIZE, SEVERAL, BARE, SUMMED, BY_BATCH, FIRST_SLOT = range(6)
+_CPU = torch.device("cpu")
 
 
 class StepTerm(NamedTuple):
@@ -124,11 +125,11 @@ class Window:
         strays = (squares * squares[SIZE] > bound) | ((squares > 0) & (products == 0))
         return torch.stack([weighted > 0, strays & (weighted > 0)])
 
-    def loss(self) -> Tensor:
+    def loss(self, dtype: torch.dtype) -> Tensor:
         """Return the loss over the batches so far, of all ranks."""
         counts = self._sums.counts.clone()
         counts[SUMMED].fill_(1)
-        return _divide(self._sums.values, counts).sum()
+        return _divide(self._sums.values, counts).sum().to(dtype)
 
 
 def _add(total: Tensor, value: Count) -> None:
@@ -147,8 +148,9 @@ class EvenWindow:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self._counts: list[object] = []
+        self._counts: dict[int, int] = {}  # of each batch, by slot
         self._batches: list[tuple[StepLoss, dict[int, float]]] = []
+        self._total = 0.0
 
     @property
     def is_full(self) -> bool:
@@ -157,25 +159,26 @@ class EvenWindow:
 
     def add(self, loss: StepLoss) -> bool:
         """Note a batch, or return False if it needs a `Window`."""
-        counts = [term.count for term in loss.terms.values()]
-        if loss.size is None or SUMMED in loss.terms or not all(type(one) is int and one > 0 for one in counts):
+        counts, values = {}, {}
+        for slot, (tensors, count, _) in loss.terms.items():
+            if type(count) is not int or count <= 0 or slot == SUMMED:
+                return False
+            counts[slot], values[slot] = count, sum(map(as_number, tensors))
+        if loss.size is None or (self._batches and counts != self._counts):
             return False
-        if self._batches and self._counts != [*loss.terms, *counts]:
-            return False
-        self._counts = [*loss.terms, *counts]
-        values = {slot: sum(map(as_number, term.values)) for slot, term in loss.terms.items()}
-        terms = {slot: term._replace(values=[]) for slot, term in loss.terms.items()}
-        self._batches.append((StepLoss(terms, loss.size, loss.declared), values))
+        for term in loss.terms.values():
+            term.values.clear()  # lets go of the graph
+        self._counts, self._total = counts, self._total + sum(values.values())
+        self._batches.append((loss, values))
         return True
 
-    def loss(self) -> Tensor:
+    def loss(self, dtype: torch.dtype) -> Tensor:
         """Return the loss over the batches so far."""
-        total = sum(value for _, values in self._batches for value in values.values())
-        return torch.tensor(total / len(self._batches), dtype=torch.float64, device="cpu")
+        return torch.scalar_tensor(self._total / len(self._batches), dtype=dtype, device=_CPU)
 
     def as_window(self, slots: int) -> Window:
         """Return a `Window` that has had the same batches."""
-        window = Window(self.length, 1, slots, torch.device("cpu"))
+        window = Window(self.length, 1, slots, _CPU)
         for loss, values in self._batches:
             for slot, value in values.items():
                 loss.terms[slot].values.append(torch.tensor(value, dtype=torch.float64, device="cpu"))

@@ -8,7 +8,7 @@ from torch import nn
 from torchmetrics import MeanSquaredError
 
 import lightning_extras as lx
-from tests.support import make_trainer
+from tests.support import classification, make_trainer
 from tests.support.accelerator import install, make_device_trainer, on_cpu
 from tests.support.event_files import scalars
 from tests.support.monitored import SCALED, Fused, Manual, every_kind_of_run, first_gradients, marked, plant
@@ -163,6 +163,20 @@ def check_skip(place, accumulate=1, *, crash=None, make=make_trainer, is_faulty=
 )
 def test_a_skipped_update_counts_in_no_value_of_the_epoch(place, accumulate, crash):
     check_skip(place, accumulate, crash=crash, gradient_clip_val=0.1, gradient_clip_algorithm="value")
+
+
+@pytest.mark.filterwarnings("ignore:.*The update is dropped")
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_nor_among_the_small_batches_that_a_metric_counts_together(accumulate):
+    x, y = classification.data(200)
+    windows = torch.arange(200) // (2 * accumulate)
+    x[[0, 64, 67, 131]] = torch.nan
+    kept = ~torch.isin(windows, windows[x.isnan().any(1)])
+    monitor = lx.HealthMonitor(on_nonfinite="skip")
+    trainer = make_trainer(max_epochs=1, callbacks=monitor, accumulate_grad_batches=accumulate)
+    trainer.fit(model := classification.Net(metrics="accuracy"), classification.loader(x, y, batch_size=2))
+    expected = classification.expected(model, x[kept], y[kept], "train")
+    assert classification.logged(trainer) == {name: expected[name] for name in ("train_loss", "train_accuracy")}
 
 
 @pytest.mark.two_ranks
