@@ -89,9 +89,7 @@ class Attributes(StatePart):
 
     def _own_values(self, state: dict[str, Any]) -> Values:
         first: Values = state["values"]
-        if self.trainer.is_global_zero:
-            return first
-        if not self.run.has_own_rank:
+        if self.trainer.is_global_zero or not self.run.has_own_rank:
             return first
         return {
             path: {slot: first[path][slot] if one == () else one for slot, one in slots.items()}
