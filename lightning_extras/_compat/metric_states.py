@@ -58,14 +58,18 @@ def update(metric: Metric, arguments: Sequence[Tensor]) -> None:
     if not isinstance(metric, PearsonCorrCoef) or len(arguments) < 3:
         metric.update(*arguments)
         return
-    require_names("PearsonCorrCoef", "torchmetrics", pearson, ["_final_aggregation"])
     *columns, known = arguments
     count = known.sum(0).to(columns[0].dtype)
     means = [values.where(known, 0).sum(0) / count.clamp_min(1) for values in columns]
     x, y = ((values - mean).where(known, 0) for values, mean in zip(columns, means, strict=True))
     batch = (*means, x.abs().amax(0), y.abs().amax(0), x.square().sum(0), y.square().sum(0), (x * y).sum(0), count)
-    stacked: Any = (torch.stack([getattr(metric, name), new]) for name, new in zip(_PEARSON, batch, strict=True))
-    load_metric_state(metric, dict(zip(_PEARSON, pearson._final_aggregation(*stacked), strict=True)))
+    load_metric_state(metric, _merge_pearson([metric.metric_state, dict(zip(_PEARSON, batch, strict=True))]))
+
+
+def _merge_pearson(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    require_names("PearsonCorrCoef", "torchmetrics", pearson, ["_final_aggregation"])
+    stacked: Any = (torch.stack([state[name] for state in states]) for name in _PEARSON)
+    return dict(zip(_PEARSON, pearson._final_aggregation(*stacked), strict=True))
 
 
 def curve_inputs(metric: Any) -> tuple[Any, Any]:
@@ -163,11 +167,12 @@ def compact_state(metric: Metric) -> dict[str, Any]:
             is_joined = metric._reductions[name] is dim_zero_cat  # as it is when it is computed or synced
             state[name] = [joined] if is_joined else list(joined.split([len(part) for part in value]))
         else:
-            state[name] = list(map(_copy_to_cpu, value)) if isinstance(value, list) else _copy_to_cpu(value)
+            state[name] = list(map(copy_to_cpu, value)) if isinstance(value, list) else copy_to_cpu(value)
     return state
 
 
-def _copy_to_cpu(value: Any) -> Any:
+def copy_to_cpu(value: Any) -> Any:
+    """Copy a tensor, since a metric goes on changing its own in place."""
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
@@ -186,11 +191,9 @@ def share_of_states(metric: Metric, states: list[dict[str, Any]], own: range) ->
     shares = [states[rank] for rank in own if states[rank]]
     if len(shares) == 1:
         return shares[0]
-    merged: dict[str, Any] = {}
     if isinstance(metric, PearsonCorrCoef) and shares:
-        require_names("PearsonCorrCoef", "torchmetrics", pearson, ["_final_aggregation"])
-        stacked: Any = (torch.stack([share[name] for share in shares]) for name in _PEARSON)
-        return dict(zip(_PEARSON, pearson._final_aggregation(*stacked), strict=True))
+        return _merge_pearson(shares)
+    merged: dict[str, Any] = {}
     reductions: dict[str, Any] = metric._reductions
     for name, reduce in reductions.items():
         parts, default = [share[name] for share in shares], metric._defaults[name]

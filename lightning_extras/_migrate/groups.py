@@ -16,7 +16,7 @@ from lightning_extras.checkpoints.reading import GROUPS_KEY
 from lightning_extras.config.patterns import Names, parameter_names
 from lightning_extras.optim.groups import assign_parameters, plan_groups
 from lightning_extras.optim.layer_decay import LayerDecay, Run, best_runs, runs_in
-from lightning_extras.optim.selection import listed_by_modules
+from lightning_extras.optim.selection import listed_by_modules, says_auto
 from lightning_extras.optim.setups import OptimizerSetup
 
 EARLIER = 2
@@ -58,7 +58,7 @@ def earlier_setups(setups: dict[str, OptimizerSetup], model: nn.Module) -> dict[
 def _earlier(setup: OptimizerSetup, own: Names, model: nn.Module) -> OptimizerSetup:
     if setup.layer_decay:
         setup = replace(setup, layer_decay=_ByRegistration(setup.layer_decay.factor, setup.layer_decay.layers))
-    if isinstance(setup.no_decay, list) and "auto" in setup.no_decay and ["auto"] not in own.values():
+    if isinstance(setup.no_decay, list) and says_auto(setup.no_decay, own):
         spared = listed_by_modules(model)
         listed = [aliases[0] for param, aliases in own.items() if param in spared]
         setup = replace(setup, no_decay=[True, *listed, *(item for item in setup.no_decay if item != "auto")])

@@ -253,9 +253,8 @@ class ScoringCallback(HiddenCallback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stages, self._run.evaluation = self._run.evaluation, {}
         self._raise_if_faulty(trainer, on_all_ranks=False)
-        indices = {
-            index for rank in gather_from(trainer, list(stages)) for index in rank
-        }  # a rank may have had no batch
+        # A rank may have had no batch of some loader.
+        indices = {index for rank in gather_from(trainer, list(stages)) for index in rank}
         with warnings.catch_warnings():
             # A monitored name must exist in the sanity check too, but warnings about its few batches would mislead.
             if trainer.sanity_checking:

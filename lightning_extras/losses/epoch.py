@@ -69,12 +69,8 @@ class LossSums(Pickled):
         def undo() -> None:
             for mark in marks:
                 mark()
-            now, self.factors, self.samples, self.earlier_samples = (
-                self.factors,
-                factors,
-                samples,
-                earlier_samples.copy(),
-            )
+            now = self.factors
+            self.factors, self.samples, self.earlier_samples = factors, samples, earlier_samples.copy()
             self.set_factors(now)
 
         return undo

@@ -10,6 +10,7 @@ from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import full_tensor
 from lightning_extras.config.errors import shown
 from lightning_extras.outputs.checks import refuse_if
+from lightning_extras.outputs.counting import unknown_count
 from lightning_extras.outputs.shapes import upcast
 from lightning_extras.outputs.sums import Count
 
@@ -78,6 +79,12 @@ def read_term(name: str, given: Any, device: torch.device | None, config_path: s
         is_used = count > 0 if isinstance(count, Tensor) else term.value.new_zeros((), dtype=torch.bool)
         term = term._replace(value=term.value.where(is_used, 0))
     return term._replace(count=count)
+
+
+def require_counts(terms: Iterable[ExtraTerm], config_path: str) -> None:
+    """Raise unless each term has a count of its own, for a batch whose samples can't be counted."""
+    if any(term.count is None for term in terms):
+        raise unknown_count(config_path)
 
 
 def _describe(value: Any) -> str:

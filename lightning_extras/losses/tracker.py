@@ -12,9 +12,9 @@ from lightning_extras.config.errors import shown
 from lightning_extras.losses.base import Loss, LossResult
 from lightning_extras.losses.epoch import SUMMED, TOTAL, LossSums
 from lightning_extras.losses.plan import CompiledLosses, LossSettings, OutputPlan, Term, plan_outputs
-from lightning_extras.losses.terms import ExtraLosses, ExtraTerm, read_extras, warn_of_missing_gradient
+from lightning_extras.losses.terms import ExtraLosses, ExtraTerm, read_extras, require_counts, warn_of_missing_gradient
 from lightning_extras.outputs.checks import refuse_if
-from lightning_extras.outputs.counting import count_samples, unknown_count
+from lightning_extras.outputs.counting import count_samples
 from lightning_extras.outputs.format import PADDING, OutputFormat
 from lightning_extras.outputs.structure import Form, OutputBatch, OutputStructure, SplitBatch, flatten
 from lightning_extras.outputs.sums import Count
@@ -98,23 +98,24 @@ class LossTracker(Pickled):
         if not self.settings.is_empty:  # outputs that no loss reads may have any structure
             batch = (self._plan or self._match(flatten(scored.outputs))).split_batch(*scored)
         samples = samples or count_samples(scored.targets, scored.outputs)
-        if samples is None and any(term.count is None for term in added):
-            raise unknown_count("loss")
+        if samples is None:
+            require_counts(added, "loss")
+            samples = 1
         if added and not self._terms:
             self._check_lone_extras(added, scored.targets)
         terms = self._evaluate_terms(batch, compiled, track=track)
         values, weighted = [term.value for term in terms if term.value is not None], []
         for extra in added:
-            weighted.append(self._weigh(extra, samples or 1, track=track))
+            weighted.append(self._weigh(extra, samples, track=track))
             values.append(weighted[-1].value)
         if not values:
             return None
         total = sum(values[1:], values[0])
-        self.sums.samples += (samples or 1) if track else 0
+        self.sums.samples += samples if track else 0
         if track and len(values) > 1 and total.requires_grad and not all(value.requires_grad for value in values):
             self._warn_of_missing_gradients(terms, added)
         in_use = [term if own.factor_in_total else None for own, term in zip(self._terms, terms, strict=True)]
-        return BatchLoss(total, in_use, weighted, samples or 1)
+        return BatchLoss(total, in_use, weighted, samples)
 
     def _evaluate_terms(self, batch: SplitBatch, compiled: CompiledLosses | None, *, track: bool) -> list[BatchTerm]:
         known = compiled.results if compiled is not None and compiled.settings is self.settings else None
@@ -203,9 +204,8 @@ def _device_of(outputs: Any) -> torch.device | None:
 
 
 def _evaluate(loss: Loss, batch: OutputBatch, from_graph: LossResult | None) -> LossResult:
-    if from_graph is None or (
-        loss.format.multiclass and 1 in batch.outputs.shape[1:]
-    ):  # a graph knows no earlier batch
+    # A graph knows no earlier batch, and so takes a single class for a yes/no task.
+    if from_graph is None or (loss.format.multiclass and 1 in batch.outputs.shape[1:]):
         return loss.evaluate(*batch)
     if not loss.has_run:  # the checks of a first batch read its values, which a graph can't
         with no_grad():

@@ -262,12 +262,8 @@ class MetricTracker(Pickled):
         form = self._structure.form
         return {"form": form, "output_names": self._output_names(form), "metrics": metrics}
 
-    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
-        """Restore the metrics that are in `state`, and warn of the others."""
-        self.load_share([state], range(1), device)
-
     def load_share(self, states: Sequence[Mapping[str, Any]], own: range, device: torch.device) -> None:
-        """Take over the states of the `own` ranks among all that have saved one."""
+        """Take over the states of the `own` ranks among all that have saved one, and warn of metrics without one."""
         first = next(filter(None, states), None)
         if first is None or self.settings.is_empty:
             return

@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 from lightning_extras._utils.ranks import has_peers
 from lightning_extras.config.errors import shown, suggest
 from lightning_extras.config.values import checked_list, flag
-from lightning_extras.losses.terms import ExtraTerm, GivenTerm, read_extras, warn_of_missing_gradient
+from lightning_extras.losses.terms import ExtraTerm, GivenTerm, read_extras, require_counts, warn_of_missing_gradient
 from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.optim.combined import AlternatingOptimizer, Phases
 from lightning_extras.optim.inspection import needs_closure, parameters_of, scaler_of
 from lightning_extras.optim.to_lightning import for_automatic_optimization
-from lightning_extras.outputs.counting import count_samples, unknown_count
+from lightning_extras.outputs.counting import count_samples
 from lightning_extras.scoring.stage import StageMetrics, stage_in_step
 
 
@@ -150,26 +150,24 @@ class AlternatingMixin(OptimizerMixin, ScoringMixin):
             )
         if not given:
             return None
-        terms, samples = (
-            read_extras(given, cast(LightningModule, self).device, f"phase_loss: {phase}"),
-            count_samples(batch),
-        )
-        if samples is None and any(term.count is None for term in terms):
-            raise unknown_count(f"phase_loss: {phase}")
+        terms = read_extras(given, cast(LightningModule, self).device, f"phase_loss: {phase}")
+        if (samples := count_samples(batch)) is None:
+            require_counts(terms, f"phase_loss: {phase}")
+            samples = 1
         total, stage = sum((term.value for term in terms[1:]), terms[0].value), stage_in_step(self)
         for name, value, lacks_gradient, count, _ in terms:
             if name != "loss":
-                self._log_mean(f"{phase}_{name}", value, samples or 1 if count is None else count)
+                self._log_mean(f"{phase}_{name}", value, samples if count is None else count)
             if lacks_gradient and total.requires_grad and (phase, name) not in self._lx_without_gradient:
                 self._lx_without_gradient |= {(phase, name)}
                 warn_of_missing_gradient(name, f"phase_loss: {phase}")
         if stage is not None:
-            self._lx_log_total(stage, f"{phase}_loss", terms, total, samples or 1)
+            self._lx_log_total(stage, f"{phase}_loss", terms, total, samples)
             if stage.updates is not None and total.requires_grad:
                 # A bare term may be a result of `compute_loss`, which has its weight already.
                 own = [term for term in terms if term.count is not None or not stage.updates.has_loss]
                 own = [term._replace(name=f"{phase} {term.name}") for term in own]
-                stage.updates.add(self, BatchLoss(total, [], own, samples or 1), None)
+                stage.updates.add(self, BatchLoss(total, [], own, samples), None)
         return total
 
     def _lx_log_total(

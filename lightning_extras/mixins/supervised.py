@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import shown
 from lightning_extras.losses.plan import CompiledLosses
-from lightning_extras.losses.terms import GivenTerm, read_extras
+from lightning_extras.losses.terms import GivenTerm, read_extras, require_counts
 from lightning_extras.mixins.base import compiler_disabled
 from lightning_extras.mixins.initializer import InitializerMixin
 from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
 from lightning_extras.mixins.optimizer import OptimizerMixin
-from lightning_extras.outputs.counting import count_samples, unknown_count
+from lightning_extras.outputs.counting import count_samples
 from lightning_extras.outputs.sharing import sharing
 from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.scoring.settings import NO_METRICS, losses_of, running_stage
@@ -116,8 +116,8 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         added: dict[str, Any] = {}
         if has_extras:
             added = {"regularization_losses": extras, "batch_size": count_samples(batch, targets, outputs)}
-            if added["batch_size"] is None and any(term.count is None for term in read_extras(extras, None, "loss")):
-                raise unknown_count("extra_losses")
+            if added["batch_size"] is None:
+                require_counts(read_extras(extras, None, "loss"), "extra_losses")
         # A method of the user's own may change the tensors in place, and then the metrics can't reuse the loss's work.
         is_stock = kind.compute_loss is LossMixin.compute_loss and kind.update_metrics is MetricsMixin.update_metrics
         with sharing() if is_stock else contextlib.nullcontext():

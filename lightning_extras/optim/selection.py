@@ -76,13 +76,17 @@ def read_no_decay(value: Any, config_path: str) -> NoDecay:
     return list(read_patterns(value, config_path))
 
 
+def says_auto(no_decay: NoDecay, own: Names) -> bool:
+    """Return whether `no_decay` has the word `auto`, and no parameter has that name."""
+    return isinstance(no_decay, list) and "auto" in no_decay and not any("auto" in aliases for aliases in own.values())
+
+
 def without_decay(no_decay: NoDecay, own: Names, model: nn.Module | None, config_path: str) -> set[Tensor]:
     """Return those of an optimizer's `own` parameters that `no_decay` spares."""
     items = [no_decay] if isinstance(no_decay, bool) else no_decay
     patterns = [item for item in items if isinstance(item, str)]
     spared: set[Tensor] = set()
-    is_auto = "auto" in patterns and not any("auto" in aliases for aliases in own.values())
-    if is_auto:
+    if is_auto := says_auto(no_decay, own):
         if model is None:
             raise ValueError(f"{config_path}: 'auto' asks the modules. Pass the model, or write `no_decay: true`.")
         patterns = [pattern for pattern in patterns if pattern != "auto"]

@@ -17,7 +17,6 @@ _MAX_UNREAD = 4096  # flags, for a loop in which nothing else reads them
 class _Flags:
     def __init__(self) -> None:
         self.by_message: dict[tuple[str, torch.device], list[Tensor]] = {}
-        self.unread = 0
         self.in_graph: list[tuple[Tensor, str]] | None = None
 
 
@@ -53,8 +52,7 @@ def is_found(fault: Fault, message: str) -> bool:
         return bool(fault)
     if not fault.is_meta and not is_transformed(fault):
         _FLAGS.by_message.setdefault((message, fault.device), []).append(fault)
-        _FLAGS.unread += 1
-        if _FLAGS.unread >= _MAX_UNREAD:
+        if sum(map(len, _FLAGS.by_message.values())) >= _MAX_UNREAD:
             raise_if_faulty()
     return False
 
@@ -67,7 +65,7 @@ def refuse_if(fault: Fault, message: str) -> None:
 
 def forget_faults() -> None:
     """Drop the flags that have not been read."""
-    _FLAGS.by_message, _FLAGS.unread = {}, 0
+    _FLAGS.by_message = {}
 
 
 def take_fault() -> str | None:

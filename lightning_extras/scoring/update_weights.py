@@ -151,9 +151,8 @@ class UpdateWeights:
                 self._allow_repeated_backward()
                 terms = [(value, window.own_weight(slot)) for value in values[slot]]
                 own.accumulate(slot, loss, terms, self._params())
-        if (
-            step.declared == {SUMMED} and SUMMED in step.terms and SUMMED not in apart
-        ):  # it only undoes Lightning's mean
+        # A sum that is the only term needs a weight that undoes Lightning's mean, and no gradient of its own.
+        if step.declared == {SUMMED} and SUMMED in step.terms and SUMMED not in apart:
             values[SUMMED] = step.terms[SUMMED].values
             weights[SUMMED] = loss.new_full((), window.length * self._ranks, dtype=torch.float32)
         terms = [(value, weights[slot]) for slot in values for value in values[slot]]
@@ -169,10 +168,8 @@ class UpdateWeights:
             refuse_if(window.findings()[1].any(), message)
             return []
         # The CPU's findings are there at once. On sharded ranks, those of the first batch show which terms there are.
-        is_cpu, has_several = (
-            self._trainer.strategy.root_device.type == "cpu",
-            sum(len(term.values) for term in step.terms.values()) > 1,
-        )
+        is_cpu = self._trainer.strategy.root_device.type == "cpu"
+        has_several = sum(len(term.values) for term in step.terms.values()) > 1
         reads_now = (is_cpu and has_several) or (self._is_sharded and (is_cpu or self._is_first_batch))
         self._is_first_batch = False
         if reads_now:

@@ -359,7 +359,7 @@ class TorchmetricsAdapter(OutputMetric):
             return torch.tensor(torch.nan)
         saw_nan = bool(self.saw_nan)
         if self.inner.sync_on_compute and self.inner.distributed_available_fn():
-            ranks = gather((saw_nan, _copy_to_cpu(self.centre)))
+            ranks = gather((saw_nan, metric_states.copy_to_cpu(self.centre)))
             saw_nan, centre = any(one for one, _ in ranks), next((one for _, one in ranks if one is not None), None)
             if centre is not None:
                 metric_states.set_states(
@@ -387,7 +387,7 @@ class TorchmetricsAdapter(OutputMetric):
         self._flush()
         states = {path: metric_states.compact_state(part) for path, part in self._parts().items()}
         found = {**self.inferred, "keeps_order": self.keeps_order, "saw_nan": bool(self.saw_nan)}
-        found["centre"] = _copy_to_cpu(self.centre)
+        found["centre"] = metric_states.copy_to_cpu(self.centre)
         return {**super().running_state(), "found": found, "states": states if self.has_data else None}
 
     def load_running_state(self, state: Mapping[str, Any], device: torch.device) -> None:
@@ -400,7 +400,7 @@ class TorchmetricsAdapter(OutputMetric):
         if state["states"] is not None:
             self.has_data, self.restored, self.is_placed = True, True, False
             for path, part in self._parts().items():
-                saved = map_leaves(_copy_to_cpu, state["states"][path])
+                saved = map_leaves(metric_states.copy_to_cpu, state["states"][path])
                 if part.metric_state.keys() < saved.keys():  # it takes only the states that it has
                     saved = {name: saved[name] for name in part.metric_state}
                 metric_states.set_states(part, saved)
@@ -461,8 +461,3 @@ def _as_result(value: Any) -> Any:
 
 def _as_nan(value: Any) -> Any:
     return to_result_dtype(value) * torch.nan if isinstance(value, Tensor) else value
-
-
-def _copy_to_cpu(value: Any) -> Any:
-    """Copy a tensor, since the metric goes on changing its own in place."""
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
