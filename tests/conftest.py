@@ -20,6 +20,11 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--skip-missing", action="store_true", help="skip the tests that import a missing package")
+    parser.addoption("--every", type=int, default=1, help="run only one in this many of the tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = items[:: config.getoption("--every")]
 
 
 def skipped_if_a_package_is_missing(report, config):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
     LearningRateFinder,
@@ -20,7 +20,8 @@ from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from lightning_extras._compat.patching import intercept, is_instance_of, require_names
+from lightning_extras._compat.packages import Callback, is_a
+from lightning_extras._compat.patching import intercept, require_names
 
 T = TypeVar("T")
 CallbackT = TypeVar("CallbackT", bound=Callback)
@@ -44,8 +45,8 @@ MODEL_CHECKPOINT_NAMES = (
 
 
 def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
-    """Return the trainer's callbacks of one class."""
-    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+    """Return the trainer's callbacks of one class, in either package."""
+    return [callback for callback in trainer.callbacks if is_a(callback, kind)]  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(1024)
@@ -124,7 +125,7 @@ def set_saving_progress(
 
 
 @contextlib.contextmanager
-def without_idle_hooks(callback: Callback) -> Iterator[None]:
+def without_idle_hooks(callback: Any) -> Iterator[None]:
     """Turn off the hooks of a step that a callback lacks. Lightning wraps even an empty one in its profiler."""
     idle = [
         name for name in STEP_HOOKS if getattr(getattr(callback, name), "__func__", None) is getattr(Callback, name)
@@ -183,7 +184,7 @@ class LoggerWatcher:
             super().__setattr__(name, value)
             trainer = getattr(getattr(value, "__self__", None), "_trainer", None) if name == "log" else None
             for logger in getattr(trainer, "loggers", ()):
-                if isinstance(logger, CSVLogger):
+                if is_a(logger, CSVLogger):
                     _keep_file(logger)
             if trainer is not None:
                 self._before_loggers_open(trainer)
@@ -230,11 +231,10 @@ def event_file(logger: TensorBoardLogger) -> str:
 
 
 def lr_finder_of(trainer: Any) -> Any:
-    """Return the Trainer's `LearningRateFinder` from either Lightning package, or None. `Tuner.lr_find` adds one."""
-    for callback in trainer.callbacks:
-        if is_instance_of(callback, "LearningRateFinder"):
-            require_names("lr_find with OptimizerMixin", "lightning", callback, ["optimal_lr"])
-            return callback
+    """Return the Trainer's `LearningRateFinder`, or None. `Tuner.lr_find` adds one."""
+    for callback in callbacks_of(trainer, LearningRateFinder):
+        require_names("lr_find with OptimizerMixin", "lightning", callback, ["optimal_lr"])
+        return callback
     return None
 
 
@@ -251,7 +251,7 @@ def is_sweeping(trainer: Any, callback: object) -> bool:
 def is_tuning(trainer: Trainer) -> bool:
     """Return whether this `fit` is a `Tuner`'s, which ends before any real training."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, LearningRateFinder | BatchSizeFinder):
+        if is_a(callback, LearningRateFinder, BatchSizeFinder):
             require_names("AutoResume", "lightning", callback, ["_early_exit"])
             if callback._early_exit:
                 return True

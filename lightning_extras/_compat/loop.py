@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.connectors import checkpoint_connector
 from lightning.pytorch.trainer.states import TrainerFn
 from torchmetrics import SumMetric
 
+from lightning_extras._compat.packages import modules_named
 from lightning_extras._compat.patching import has_name, intercept, is_instance_of, is_interceptor, require_names
 
 
@@ -435,11 +435,13 @@ def offer_last_checkpoint(callback_class: type, find: Callable[[Any, Any], str |
 
     Lightning resolves that name before any hook, so its class is patched. `find` may give None to leave the choice.
     """
-    connector: Any = getattr(checkpoint_connector, "_CheckpointConnector", None)
-    if not has_name(connector, "_parse_ckpt_path"):  # `check_names` says so
-        return
-    original = connector._parse_ckpt_path
+    for module in modules_named("trainer.connectors.checkpoint_connector"):
+        if has_name(module, "_CheckpointConnector._parse_ckpt_path"):  # otherwise `check_names` says so
+            connector = module._CheckpointConnector
+            connector._parse_ckpt_path = _with_last_checkpoint(connector._parse_ckpt_path, callback_class, find)
 
+
+def _with_last_checkpoint(original: Callable[..., Any], callback_class: type, find: Callable[..., Any]) -> Any:
     @functools.wraps(original)
     def parse(self: Any, state_fn: TrainerFn, ckpt_path: Any, *arguments: Any, **options: Any) -> Any:
         for callback in self.trainer.callbacks if ckpt_path == "last" and state_fn != TrainerFn.FITTING else ():
@@ -447,4 +449,4 @@ def offer_last_checkpoint(callback_class: type, find: Callable[[Any, Any], str |
                 ckpt_path = find(callback, self.trainer) or ckpt_path
         return original(self, state_fn, ckpt_path, *arguments, **options)
 
-    connector._parse_ckpt_path = parse
+    return parse

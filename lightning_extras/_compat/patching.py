@@ -18,7 +18,7 @@ def has_name(owner: object, path: str) -> bool:
 
 
 def is_instance_of(instance: object, *class_names: str) -> bool:
-    """Test for a class by its name, since `lightning.pytorch` and `pytorch_lightning` each have their own."""
+    """Test for a class by its name, so that its module need not be imported."""
     return any(base.__name__ in class_names for base in type(instance).__mro__)
 
 

@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import launchers
 from torch.multiprocessing.spawn import ProcessExitedException
 from torch.utils.data import DataLoader
 
+from lightning_extras._compat.packages import modules_named
 from lightning_extras._compat.patching import has_name, intercept, is_instance_of, require_names
 
 LOADER_NAMES = ("_get_iterator", "_iterator")
@@ -114,10 +114,12 @@ _CODE = 128 + signal.SIGTERM
 @functools.cache
 def forward_sigterm(callback_class: type) -> None:
     """Have the launcher of a fit with such a callback wait for its ranks after a SIGTERM. Others stay as they are."""
-    if (launcher_class := getattr(launchers, _LAUNCHER, None)) is None:
-        return
-    original = launcher_class.launch
+    for launchers in modules_named("strategies.launchers"):
+        if (launcher_class := getattr(launchers, _LAUNCHER, None)) is not None:
+            launcher_class.launch = _forwarding_sigterm(launcher_class.launch, callback_class)
 
+
+def _forwarding_sigterm(original: Callable[..., Any], callback_class: type) -> Callable[..., Any]:
     @functools.wraps(original)
     def launch(launcher: Any, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         trainer = options.get("trainer")
@@ -139,7 +141,7 @@ def forward_sigterm(callback_class: type) -> None:
         finally:
             signal.signal(signal.SIGTERM, earlier)
 
-    launcher_class.launch = launch
+    return launch
 
 
 def _forward(launcher: Any, earlier: Any, number: int, frame: Any) -> None:

@@ -5,12 +5,13 @@ import functools
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 
 from lightning_extras._compat import loop, processes
 from lightning_extras._compat.callbacks import STEP_HOOKS, LoggerWatcher, callbacks_of, is_tuning, without_idle_hooks
 from lightning_extras._compat.loop import Point
+from lightning_extras._compat.packages import Callback
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.messages import redact_error, redacting_errors, redacting_log
 from lightning_extras.checkpoints.filesystems import absolute
@@ -94,11 +95,6 @@ class AutoResume(Pickled, LoggerWatcher, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Enable saving and resuming for `fit`, but not for the Tuner. In other stages, only complete a `ckpt_path`."""
         self._close()
-        if not isinstance(trainer, Trainer):
-            raise TypeError(
-                "AutoResume: the Trainer is from `pytorch_lightning`, and this callback from `lightning.pytorch`; the "
-                "two imports don't mix. Import the Trainer and the module from `lightning`."
-            )
         if len(callbacks_of(trainer, AutoResume)) > 1:
             raise ValueError("AutoResume: the Trainer has several, but a run resumes from one folder. Keep one.")
         self._rate_was_tuned |= bool(callbacks_of(trainer, LearningRateFinder))

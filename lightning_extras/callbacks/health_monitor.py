@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -15,6 +15,7 @@ from lightning_extras._compat.callbacks import callbacks_of
 from lightning_extras._compat.logged_values import mark_logged_sums
 from lightning_extras._compat.loop import Point
 from lightning_extras._compat.metric_states import mark_metric
+from lightning_extras._compat.packages import Callback
 from lightning_extras._compat.patching import require_names
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import is_sharded

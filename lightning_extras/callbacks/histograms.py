@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_extras._compat.packages import Callback
 from lightning_extras._compat.patching import is_instance_of
 from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.config.patterns import read_patterns

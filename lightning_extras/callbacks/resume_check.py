@@ -11,9 +11,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from lightning_extras._compat.packages import Callback
 from lightning_extras._utils.nests import map_leaves
 from lightning_extras._utils.ranks import gather, local_shard
 from lightning_extras.callbacks.auto_resume import AutoResume

@@ -4,8 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from lightning_extras._compat.packages import Callback
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather_from
 from lightning_extras.config.values import folder

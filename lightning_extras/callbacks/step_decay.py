@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._compat.packages import Callback
 from lightning_extras._compat.torch_internals import SchedulerPatch
 from lightning_extras._utils.messages import warn
 from lightning_extras.config.errors import shown

@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.plugins.io import CheckpointIO
-
+from lightning_extras._compat.packages import CheckpointIO
 from lightning_extras._utils.messages import redact, redacting_errors
 from lightning_extras.checkpoints import reading, storage
 from lightning_extras.checkpoints.background import SaveQueue, wait_for_saves

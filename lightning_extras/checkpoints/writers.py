@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning.pytorch.strategies.xla import XLAStrategy
 
+from lightning_extras._compat.packages import both, is_a
 from lightning_extras._utils.nests import tensors_in
 from lightning_extras._utils.ranks import gather, is_sharded, run_on_rank_zero
 from lightning_extras.checkpoints import checksum, reading, shards, storage
@@ -109,7 +110,9 @@ class ShardWriter:
                 self._group = None
 
     def _knows_layout(self, checkpoint: dict[str, Any]) -> bool:
-        is_stock = type(self._strategy).save_checkpoint is ModelParallelStrategy.save_checkpoint
+        is_stock = type(self._strategy).save_checkpoint in [
+            kind.save_checkpoint for kind in both(ModelParallelStrategy)
+        ]
         return is_stock and any(map(is_sharded, tensors_in(checkpoint.get("state_dict"))))
 
     def _write_shards(self, checkpoint: dict[str, Any], folder: str) -> None:
@@ -172,7 +175,7 @@ def _portable(error: Exception, rank: int) -> Exception:
 
 def choose_writer(strategy: Strategy, folder: str, background: bool) -> FileWriter | ShardWriter:
     """Return the writer for a strategy. One that shards the model tells Lightning to restore it after its set-up."""
-    if not strategy.restore_checkpoint_after_setup and not isinstance(strategy, XLAStrategy):
+    if not strategy.restore_checkpoint_after_setup and not is_a(strategy, XLAStrategy):
         return FileWriter(strategy, background)
     if not is_local(folder):
         raise ValueError(

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins import DoublePrecision
 from lightning_extras._compat import loop
 from lightning_extras._compat.callbacks import callbacks_of
 from lightning_extras._compat.loop import Point
+from lightning_extras._compat.packages import is_a
 from lightning_extras._migrate.checkpoints import upgrade
 from lightning_extras._utils.messages import warn_on_rank_zero
 from lightning_extras._utils.ranks import gather_from, run_on_rank_zero
@@ -87,7 +88,7 @@ class CheckpointLoader:
                 f"AutoResume: {run.path!r} records no config, so on_change='apply' sees only the changes that show in "
                 "its optimizers' and schedulers' states."
             )
-        if isinstance(trainer.precision_plugin, DoublePrecision):  # Lightning would load into single precision first
+        if is_a(trainer.precision_plugin, DoublePrecision):  # Lightning would load into single precision first
             trainer.precision_plugin.convert_module(trainer.lightning_module)
         for part in self._parts:
             part.on_checkpoint_read(run.checkpoint)

@@ -19,6 +19,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_extras._compat import callbacks
+from lightning_extras._compat.packages import is_a
 from lightning_extras._utils.messages import warn
 from lightning_extras.checkpoints import storage
 from lightning_extras.checkpoints.filesystems import absolute
@@ -188,9 +189,9 @@ class Logs:
         self._logs: dict[str, tuple[str, _EventLog | _CsvLog]] = {}  # with the folder that holds all versions
         self._is_in_fit = trainer.state.fn == "fit"
         for logger in trainer.loggers if trainer.is_global_zero else ():
-            if isinstance(logger, CSVLogger):
+            if is_a(logger, CSVLogger):
                 self._add("csv", logger.log_dir, _CsvLog(logger, patches, is_in_fit=self._is_in_fit))
-            elif isinstance(logger, TensorBoardLogger):
+            elif is_a(logger, TensorBoardLogger):
                 self._add("events", logger.log_dir, _EventLog(logger))
         trackers = trackers_of(trainer) if trainer.is_global_zero and self._is_in_fit else {}
         self._trackers = [TrackedRun(key, logger, patches) for key, logger in trackers.items()]

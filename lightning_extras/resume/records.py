@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_extras._compat import callbacks, loop
 from lightning_extras._compat.callbacks import callbacks_of
 from lightning_extras._compat.loop import Point
+from lightning_extras._compat.packages import is_a
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import run_on_rank_zero
 from lightning_extras.checkpoints import discovery, reading, storage
@@ -87,9 +88,7 @@ def open_trackers(trainer: Trainer, folder: str) -> None:
 
 def continue_logs_in_evaluation(trainer: Trainer, folder: str) -> None:
     """Have `validate` and `test` add to the run's `metrics.csv`, and leave any other."""
-    if trainer.is_global_zero and any(
-        isinstance(one, CSVLogger) and callbacks.is_waiting(one) for one in trainer.loggers
-    ):
+    if trainer.is_global_zero and any(is_a(one, CSVLogger) and callbacks.is_waiting(one) for one in trainer.loggers):
         history = History(folder, None)
         with only_warning(f"read {folder!r}"):
             history = newest_history(folder)

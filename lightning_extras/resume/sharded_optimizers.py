@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_extras._compat.packages import is_a
 from lightning_extras._utils.nests import map_leaves
 from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.optim.inspection import GroupNames, named_parameters
@@ -40,7 +41,7 @@ def read(strategy: Strategy, path: str, checkpoint: dict[str, Any], names: Group
 
 def load(strategy: Strategy, optimizer: Optimizer, state: State) -> None:
     """Load a state that `read` has given. Every rank must call it."""
-    if isinstance(strategy, FSDPStrategy):  # its parameters are slices of flat ones
+    if is_a(strategy, FSDPStrategy):  # its parameters are slices of flat ones
         from torch.distributed import fsdp
 
         assert strategy.model is not None

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_extras._compat import loop, processes
 from lightning_extras._compat.loop import Point
+from lightning_extras._compat.packages import class_for
 from lightning_extras._utils import random_state
 from lightning_extras._utils.ranks import Poll, gather_from
 from lightning_extras.optim.inspection import training_point_kept
@@ -106,7 +107,7 @@ class SigtermHandler:
         rank_zero_info(f"AutoResume: SIGTERM at step {self._trainer.global_step}. Run the same command to go on.")
         loop.let_ranks_exit(self._trainer)
         self._trainer.strategy.barrier()
-        stop = SIGTERMException()  # its constructor differs between releases of Lightning
+        stop = class_for(self._trainer, SIGTERMException)()  # its constructor differs between releases of Lightning
         stop.code = 128 + signal.SIGTERM
         raise stop
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import lightning as L
 import pytest
-import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import (
     EarlyStopping,
@@ -108,18 +107,6 @@ def test_a_percentage_of_an_unknown_length_is_refused_before_the_first_step():
 def test_two_of_them_are_refused():
     with pytest.raises(ValueError, match="several"):
         fit("run", callbacks=lambda: [lx.AutoResume("other")])
-
-
-def test_the_other_lightning_package_is_named():
-    class Old(pytorch_lightning.LightningModule):
-        def training_step(self, batch):
-            raise AssertionError
-
-        def configure_optimizers(self):
-            raise AssertionError
-
-    with pytest.raises(TypeError, match=r"pytorch_lightning.*lightning.pytorch"):
-        make_trainer(pytorch_lightning, max_epochs=1, callbacks=[lx.AutoResume("run")]).fit(Old(), shuffled())
 
 
 def test_stock_lightning_and_plain_torch_open_the_files():

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_extras._compat.packages import both
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.arrays import pack, unpack
 from lightning_extras._utils.messages import is_credential
@@ -252,6 +253,6 @@ def _empty(kind: type, stored: Mapping[Any, Any]) -> Any:
     if issubclass(kind, collections.deque):
         collections.deque.__init__(value, (), stored["maxlen"])
     elif issubclass(kind, nn.Module):
-        twin = LightningModule() if issubclass(kind, LightningModule) else nn.Module()
+        twin = LightningModule() if issubclass(kind, both(LightningModule)) else nn.Module()
         vars(value).update(vars(twin))
     return value

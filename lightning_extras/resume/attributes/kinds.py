@@ -22,6 +22,7 @@ from lightning.fabric.utilities.data import AttributeDict
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Dataset, Sampler, Subset
 
+from lightning_extras._compat.packages import both
 from lightning_extras._compat.patching import is_instance_of
 from lightning_extras._utils.random_state import GENERATORS
 from lightning_extras.config.descriptions import SCALARS
@@ -87,7 +88,7 @@ COMPOUNDS: dict[str, tuple[type, Callable[[Any], Any], Callable[..., Any]]] = {
     ),
 }
 CONTAINERS = (dict, list, set, collections.deque)
-_PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace, AttributeDict, Subset, ConcatDataset)
+_PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace, *both(AttributeDict), Subset, ConcatDataset)
 _TORCH_HELPERS = ("torch.optim", "torch.amp", "torch.distributions")
 _RESOURCES = {"_thread", "threading", "socket", "ssl", "subprocess", "multiprocessing", "_multiprocessing"}
 

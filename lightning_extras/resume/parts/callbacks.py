@@ -20,6 +20,7 @@ from lightning_extras._compat.callbacks import (
     set_spike_window,
     spike_window,
 )
+from lightning_extras._compat.packages import is_a
 from lightning_extras.resume.parts.base import SavePoint, StatePart
 from lightning_extras.resume.run import Run
 
@@ -30,7 +31,7 @@ class StockCallbacks(StatePart):
     def on_first_epoch(self) -> None:
         for callback in callbacks_of(self.trainer, Callback) if self.run.batch else ():
             # SWA builds its scheduler there, and knows that it has averaged this epoch's weights already.
-            if isinstance(callback, GradientAccumulationScheduler | ProgressBar | StochasticWeightAveraging):
+            if is_a(callback, GradientAccumulationScheduler, ProgressBar, StochasticWeightAveraging):
                 callback.on_train_epoch_start(self.trainer, self.module)
 
 

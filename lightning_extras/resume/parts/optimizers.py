@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_extras._compat import loop
 from lightning_extras._compat.callbacks import callbacks_of
 from lightning_extras._compat.loop import Point
+from lightning_extras._compat.packages import is_a
 from lightning_extras.checkpoints.nonfinite import WEIGHTS
 from lightning_extras.checkpoints.reading import STATE_KEY
 from lightning_extras.config.descriptions import digest
@@ -45,11 +46,11 @@ class OptimizerStates(StatePart):
         super().__init__(run)
         self._stand_ins: dict[Tensor, str] = {}  # for the parameters that come only with the attributes
         strategy = self.trainer.strategy
-        if isinstance(strategy, ModelParallelStrategy | FSDPStrategy):
+        if is_a(strategy, ModelParallelStrategy, FSDPStrategy):
             run.patches.enter_context(loop.around(self.trainer, Point.LOAD_FILE, self._load_beside_shards))
         else:
             run.patches.enter_context(loop.around(self.trainer, Point.LOAD_OPTIMIZERS, self._load))
-        if isinstance(strategy, ModelParallelStrategy):
+        if is_a(strategy, ModelParallelStrategy):
             run.patches.enter_context(loop.around(self.trainer, Point.OPTIMIZER_STATE, _without_first_step))
 
     def state_dict(self, save: SavePoint) -> dict[str, Any]:
