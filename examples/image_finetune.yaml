@@ -27,7 +27,7 @@ trainer:
     class_path: lightning.pytorch.loggers.TensorBoardLogger
     init_args: {save_dir: runs/image_finetune, name: "", version: logs}
   callbacks:
-    - class_path: lightning.pytorch.callbacks.EMAWeightAveraging
+    - class_path: lightning_extras.EMA
       init_args: {decay: 0.97}
     - class_path: lightning_extras.AutoResume
       init_args: {dirpath: runs/image_finetune, every: 1min}

@@ -1,7 +1,9 @@
 """Mixins and callbacks for PyTorch Lightning: parts by name, several optimizers, cheap monitoring, exact resume."""
 
+from lightning_extras._compat import packages as _packages  # noqa: F401  # ahead of any other import of Lightning
 from lightning_extras._migrate import pickles as _pickles
 from lightning_extras.callbacks.auto_resume import AutoResume
+from lightning_extras.callbacks.ema import EMA
 from lightning_extras.callbacks.health_monitor import HealthMonitor
 from lightning_extras.callbacks.histograms import Histograms
 from lightning_extras.callbacks.resume_check import check_resume
@@ -37,6 +39,7 @@ from lightning_extras.optim.multi import MultiOptim, OptimSched
 from lightning_extras.schedules.curves import step_decay
 
 __all__ = [
+    "EMA",
     "AlternatingMixin",
     "AutoResume",
     "GroupSpec",
