@@ -1,10 +1,12 @@
 """The attributes and messages of torchmetrics that our metrics rely on beyond its documented methods."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import ExplainedVariance, Metric, PearsonCorrCoef, R2Score, RelativeSquaredError
 from torchmetrics.classification import BinaryConfusionMatrix, MulticlassConfusionMatrix, MultilabelConfusionMatrix
@@ -208,3 +210,40 @@ def share_of_states(metric: Metric, states: list[dict[str, Any]], own: range) ->
         else:
             merged[name] = torch.cat(parts) if reduce is dim_zero_cat else reduce(torch.stack(parts))
     return merged
+
+
+def synced_states(metric: Metric, states: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return what `compute` reads after a sync of these ranks' states. One without a reduction is stacked."""
+    require_names(type(metric).__name__, "torchmetrics", metric, ["_reductions"])
+    if len(states) == 1:
+        return states[0]
+    synced: dict[str, Any] = {}
+    reductions: dict[str, Any] = metric._reductions
+    for name, reduce in reductions.items():
+        parts = [state[name] for state in states]
+        if isinstance(parts[0], list):
+            synced[name] = [item for part in parts for item in part]
+        elif reduce is dim_zero_cat:
+            synced[name] = reduce(parts)
+        else:
+            synced[name] = torch.stack(parts) if reduce is None else reduce(torch.stack(parts))
+    return synced
+
+
+def moved(states: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """Return a metric's states on a device."""
+    with torch.inference_mode(False):
+        return dict(move_data_to_device(dict(states), device))
+
+
+@contextlib.contextmanager
+def unsynced(metrics: Iterable[Metric]) -> Iterator[None]:
+    """Have these metrics compute from their own states alone."""
+    conditions = [(metric, metric.distributed_available_fn) for metric in metrics]
+    for metric, _ in conditions:
+        metric.distributed_available_fn = lambda: False
+    try:
+        yield
+    finally:
+        for metric, condition in conditions:
+            metric.distributed_available_fn = condition

@@ -66,12 +66,13 @@ _ADDED: dict[str, dict[str, Any]] = {
         "on_change": "raise",
     },
     "CategoricalCrossentropy": {"z_loss": 0.0},
-    "CTC": {"zero_infinity": False},
+    "CTC": {"zero_infinity": False, "blank": 0},
     "Function": {"own_ignore_index": None, "_may_need_shape": True},
+    "KLDivergence": {"teacher_logits": False, "temperature": 1.0},
     "Loss": {"_copies": {}},
     "LossTracker": {"_extra_names": set(), "_output_keys": set()},
     "ScheduleSetup": {"length_option": "total_steps", "on_validation": False},
-    "Tversky": {"smooth": 0.0},
+    "Tversky": {"smooth": 0.0, "include_background": True, "weight": None},
 }
 EMPTY_LOSS_SUMS: dict[str, Any] = {"factors": {}, "earlier": {}, "earlier_samples": {}}
 
@@ -96,7 +97,8 @@ class Pickled:
             state = {_ATTRIBUTES.get(key, key): value for key, value in state.items()}
         for base in type(self).__mro__:
             added = _ADDED.get(base.__name__, {}) if _classes.get(base.__name__) is base else {}
-            state = state | {key: copy.copy(value) for key, value in added.items() if key not in state}
+            present = state.keys() | state.get("_buffers", {}).keys()
+            state = state | {key: copy.copy(value) for key, value in added.items() if key not in present}
         if name in _UPGRADES:
             state = _UPGRADES[name](state)
         getattr(super(), "__setstate__", vars(self).update)(state)

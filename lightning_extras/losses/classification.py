@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from lightning_extras._utils.ranks import full_tensor, is_sharded
 from lightning_extras.config.errors import shown
-from lightning_extras.config.values import number
+from lightning_extras.config.values import flag, number
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_class_weights, safe_mean
 from lightning_extras.losses.binary import binary_costs, binary_focal, expected_cost, read_smoothing, smoothed
 from lightning_extras.losses.large_logits import RowCosts, is_large, row_costs
@@ -227,7 +227,32 @@ class GeneralizedCrossEntropy(_MulticlassLoss):
 
 
 class KLDivergence(_MulticlassLoss):
-    """The divergence of the output's distribution from the target's, summed over the classes."""
+    """The divergence of the output's distribution from the target's, summed over the classes.
+
+    With `teacher_logits` the targets are logits, and so by default are the outputs. A `temperature` divides the logits
+    of both, and multiplies the loss by its square, which keeps the size of the gradients.
+    """
+
+    def __init__(self, *, teacher_logits: bool = False, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.teacher_logits, self.temperature = (
+            flag(teacher_logits, "teacher_logits"),
+            number(temperature, "temperature"),
+        )
+        if self.temperature <= 0:
+            raise ValueError(f"temperature: {shown(temperature)} must be above 0. Use 1, or more for softer targets.")
+        if self.teacher_logits:
+            self.format.from_logits = True
+
+    def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> ClassBatch:
+        if self.teacher_logits:
+            kind, dim = self.format.layout(outputs, targets)
+            if kind == "labels" or not targets.is_floating_point():
+                raise self.format.error(
+                    "teacher_logits is set, but the targets are labels. Give the teacher's outputs."
+                )
+            targets = (upcast(targets) / self.temperature).softmax(dim or -1)
+        return super().classify(outputs, targets, mask)
 
     def per_position(self, batch: ClassBatch) -> Tensor:
         # Keras clips both sides at 1e-7, which is more than most classes of a large vocabulary have.
@@ -236,7 +261,12 @@ class KLDivergence(_MulticlassLoss):
             logs = batch.scores.log_softmax(-1)
         else:  # only a probability of zero counts as 1e-7, which keeps the loss finite
             logs = rows.detach().clamp(max=EPSILON).where(batch.scores <= _TINY, batch.scores).log()
-        return (rows * (rows.log() - logs.where(rows > _TINY, 0))).sum(-1)
+        if self.temperature != 1:
+            logs = (logs / self.temperature).log_softmax(-1)
+            if not self.teacher_logits:
+                rows = (rows.log() / self.temperature).where(rows > _TINY, -1e30).softmax(-1).clamp_min(_TINY)
+        values = (rows * (rows.log() - logs.where(rows > _TINY, 0))).sum(-1)
+        return values if self.temperature == 1 else values * self.temperature**2
 
 
 class CategoricalHinge(_MulticlassLoss):

@@ -22,6 +22,7 @@ UNNAMED = " unnamed"  # the means over samples in the total
 COUNTED = " counted "  # a mean over its own count in the total
 SHOWN = " shown "  # a logged term, before its weight
 NAMED = " named "  # a mean over samples with the weight 1, which is logged and in the total
+PART = " part "  # a named term's share of its output's loss, under that logged name, a line break and its own name
 
 
 class LossSums(Pickled):
@@ -60,6 +61,11 @@ class LossSums(Pickled):
         if term.name != "loss":
             self.current.add(SHOWN + term.name, total, count)
         self.current.add(UNNAMED if term.count is None else COUNTED + term.key, total * factor, count)
+
+    def add_part(self, name: str, term: ExtraTerm, factor: float, samples: int) -> None:
+        """Add such a term to the logged value `name` too, with this factor."""
+        count = samples if term.count is None else term.count
+        self.current.add(f"{PART}{name}\n{term.name}", term.value.detach() * count * factor, count)
 
     def mark(self) -> Callable[[], None]:
         """Return a function that takes back all batches from now on. The factors stay as they are then."""
@@ -101,6 +107,8 @@ class LossSums(Pickled):
                 summands["loss"].append(total / samples[TOTAL])
             elif key.startswith(COUNTED) and count != 0:
                 summands["loss"].append(total / count)
+            elif key.startswith(PART) and count != 0:
+                summands.setdefault(key.removeprefix(PART).partition("\n")[0], []).append(total / count)
             if (label := _logged_name(key)) is not None:
                 logged[label] = accumulate(logged.get(label), total, count)
         for name, (total, count) in logged.items():

@@ -16,7 +16,7 @@ from lightning_extras.config.values import flag
 from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss
 from lightning_extras.losses.classification import CategoricalCrossentropy, NegativeLogLikelihood
 from lightning_extras.losses.distance import Elementwise
-from lightning_extras.losses.terms import read_term
+from lightning_extras.losses.terms import ExtraTerm, read_extras, read_term
 from lightning_extras.outputs.checks import refuse_if
 from lightning_extras.outputs.counting import count_samples, unknown_count
 from lightning_extras.outputs.shapes import (
@@ -58,12 +58,27 @@ class Function(Loss):
     def evaluate(self, outputs: Any, targets: Any, weight: TensorLike, mask: TensorLike) -> LossResult:
         if not self.whole:
             return super().evaluate(outputs, targets, weight, mask)
+        result = self.evaluate_whole(outputs, targets, weight, mask)
+        if not isinstance(result, list):
+            return result
+        total = sum((term.value for term in result), torch.zeros((), device=self._device))
+        return LossResult(total, total, 1)
+
+    def evaluate_whole(
+        self, outputs: Any, targets: Any, weight: TensorLike, mask: TensorLike
+    ) -> LossResult | list[ExtraTerm]:
+        """Call a `whole` function. Return its one loss, or its named terms, of which there are none after a None."""
         leaves: list[Any] = []
         flatten(outputs, leaves)
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         if device is not None and device != self._device:
             self.move_to(device)
         result = self.function(outputs, targets)
+        if result is None:
+            return []
+        if isinstance(result, Mapping):
+            self._refuse_for_one_number(weight, mask)
+            return read_extras({str(name): term for name, term in result.items()}, device, self.format.config_path)
         if isinstance(result, tuple) and len(result) == 2 and not hasattr(result, "_fields"):
             self._refuse_for_one_number(weight, mask)
             _, values, _, count, _ = read_term(self.name, result, device, self.format.config_path)
@@ -231,7 +246,8 @@ class Function(Loss):
         if isinstance(result, numbers.Real):
             result = torch.tensor(float(result), dtype=torch.float32, device=getattr(outputs, "device", None))
         if not isinstance(result, Tensor):
-            raise self.format.error(f"{self.name} returned a {type(result).__name__}. Return a tensor.")
+            fix = "Return a tensor" + ("." if self.whole else ", or named terms with `whole: true`.")
+            raise self.format.error(f"{self.name} returned a {type(result).__name__}. {fix}")
         return upcast(result)
 
 

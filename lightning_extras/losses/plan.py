@@ -170,6 +170,8 @@ def evaluate_in_graph(
 
 
 def _evaluate(loss: Loss, batch: OutputBatch | None) -> LossResult | None:
-    if batch is None or not loss.can_compile or any(item.device != batch.outputs.device for item in loss.buffers()):
+    if batch is None or batch.targets is None or not loss.can_compile:
+        return None
+    if any(item.device != batch.outputs.device for item in loss.buffers()):
         return None
     return loss.evaluate(*batch)

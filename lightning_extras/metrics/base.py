@@ -28,6 +28,8 @@ class OutputMetric(Pickled, Metric):
 
     full_state_update = False
     counts_positions = False  # whether it only counts, so that several batches may come as one
+    whole = False  # whether it takes the outputs and targets untouched, even if they are nests
+    needs_targets = True
     restored = False
     saw_nan: Fault = False
     # The options that it takes beside those of its constructor.

@@ -2,12 +2,16 @@
 
 import functools
 import inspect
+import re
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
-from torchmetrics import Metric, audio, classification, clustering, image, nominal, regression, segmentation
+from torchmetrics import Metric, audio, classification, clustering, image, nominal, regression, segmentation, text
+from torchmetrics.detection.mean_ap import MeanAveragePrecision
 
+from lightning_extras._utils.devices import float32_by_default
 from lightning_extras._utils.messages import warn
 from lightning_extras.config import registry, specs
 from lightning_extras.config.errors import normalize
@@ -20,6 +24,7 @@ from lightning_extras.metrics import confusion, means
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.torchmetrics import subclasses
 from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
+from lightning_extras.metrics.whole import WholeAdapter, WholeMean, is_whole_by_default
 from lightning_extras.outputs.format import OPTIONS
 from lightning_extras.outputs.structure import Spec
 
@@ -102,6 +107,8 @@ def _from_loss(spec: ResolvedSpec) -> OutputMetric:
     sets_from_logits = spec.target in (LOSSES["bce_with_logits"], LOSSES["sum"], *TORCH_LOSSES)
     if is_built_in and not sets_from_logits and "from_logits" not in spec.options:
         loss.format.from_logits = None  # inherit it from the output's loss, or else take probabilities as Keras does
+    if all(term.whole for _, _, term in loss.terms()):
+        return WholeMean(loss)
     return means.RootMean(loss) if spec.target is _RMSE else means.LossMean(loss)
 
 
@@ -112,8 +119,9 @@ def _keywords(factory: Any) -> dict[str, inspect.Parameter]:
 
 def _from_factory(spec: ResolvedSpec) -> OutputMetric:
     """Build a name that was registered with a factory, which may return a metric or a function."""
-    own = {key: value for key, value in spec.options.items() if key in _keywords(spec.target) or key not in OPTIONS}
-    specs.check_options(replace(spec, options=own), also=OPTIONS)
+    ours = [*OPTIONS, "whole"]
+    own = {key: value for key, value in spec.options.items() if key in _keywords(spec.target) or key not in ours}
+    specs.check_options(replace(spec, options=own), also=ours)
     rest = {key: value for key, value in spec.options.items() if key not in own}
     return make_metric(spec.target(**own), spec.config_path, rest)
 
@@ -124,8 +132,11 @@ def _from_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
     is_class = isinstance(target, type)
     kind = target if is_class else type(target)
     is_ours = issubclass(kind, OutputMetric)
-    extra_options = kind.extra_options if is_ours else TorchmetricsAdapter.extra_options
     keywords = _keywords(spec.target) if is_class else {}
+    is_whole = not is_ours and is_whole_by_default(target)
+    if not is_ours and "whole" in spec.options.keys() - keywords:
+        is_whole = flag(spec.options["whole"], f"{spec.config_path}.whole")
+    extra_options = kind.extra_options if is_ours else ("whole", *(() if is_whole else OPTIONS))
     is_upstream = kind.__init__.__module__.startswith("torchmetrics.")  # a user's class may take any keyword
     if kind.__module__.startswith("torchmetrics.classification"):
         keywords.pop("ignore_index", None)  # such positions are dropped before the metric sees them
@@ -138,7 +149,10 @@ def _from_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
             flag(value, f"{spec.config_path}.{key}")
     metric: OutputMetric = target
     with spec.reporting(ValueError, prefix=f"{name}: "):
-        if not is_ours:
+        if is_whole:
+            with torch.inference_mode(False), float32_by_default():  # its state may be updated outside of that mode
+                metric = WholeAdapter(spec.target(**own) if is_class else target)
+        elif not is_ours:
             metric = TorchmetricsAdapter(spec.target, own)
         elif is_class:
             metric = spec.target(**own)
@@ -148,13 +162,13 @@ def _from_metric(spec: ResolvedSpec, name: str) -> OutputMetric:
     return metric
 
 
-# Metrics that download a network get no name, because a name may come from a checkpoint.
-_DOWNLOADS = ("ARNIQA", "Inception", "Perceptual", "DeepImage", "DeepNoise", "NonIntrusive")
+# Metrics that download a network or a tokenizer get no name, because a name may come from a checkpoint.
+_DOWNLOADS = "ARNIQA|Inception|Perceptual|DeepImage|DeepNoise|NonIntrusive|BERT|InfoLM|ROUGE|Sacre"
 _TORCHMETRICS = {
     snake_case(name): getattr(package, name)
-    for package in (audio, image, nominal, segmentation, clustering, regression, classification)
+    for package in (text, audio, image, nominal, segmentation, clustering, regression, classification)
     for name in package.__all__
-    if not any(word in name for word in _DOWNLOADS)
+    if not re.search(_DOWNLOADS, name)
 }
 _COUNTS = {name: functools.partial(confusion.Confusion, name) for name in confusion.STATISTICS}
 _OURS: dict[str, registry.Factory] = {
@@ -170,6 +184,8 @@ _OURS: dict[str, registry.Factory] = {
     **_COUNTS,
     "auc": classification.AUROC,
     "iou mean_iou": classification.JaccardIndex,
+    "mean_average_precision": MeanAveragePrecision,
+    "squad": text.SQuAD,
     "perplexity": means.Perplexity,
     "r2_score r2": subclasses.R2Score,
     "psnr": subclasses.PSNR,

@@ -12,6 +12,10 @@ from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.outputs.sums import to_result_dtype
 
 
+class ByClass(dict[int, Tensor]):
+    """A value for each of some classes, by their labels, as a part of a metric's result."""
+
+
 def read_class_names(value: Any, config_path: str) -> Any:
     """Return one list of names as a tuple, and the lists for several outputs as a list or mapping of such tuples.
 
@@ -43,12 +47,15 @@ def read_class_names(value: Any, config_path: str) -> Any:
 def is_by_class(metric: OutputMetric, value: Any) -> bool:
     """Return whether the first axis of a result runs over the classes. That of averaged `stat_scores` doesn't."""
     if not isinstance(value, Tensor):
-        return False
+        return isinstance(value, Mapping) and any(isinstance(item, ByClass) and item for item in value.values())
     return value.ndim > (1 if metric.label.endswith("stat_scores") else 0)
 
 
-def numbers_by_class(metric: OutputMetric, value: Tensor, class_names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+def numbers_by_class(metric: OutputMetric, value: Any, class_names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
     """Split a result into `<name>_<class>`. A confusion matrix has the classes on its second axis too."""
+    if isinstance(value, Mapping):
+        yield from numbers(metric.name, {key: _with_names(item, class_names) for key, item in value.items()})
+        return
     has_background = getattr(getattr(metric, "inner", None), "include_background", True)
     names = class_names if has_background else class_names[1:]
     if len(value) != len(names):
@@ -59,6 +66,14 @@ def numbers_by_class(metric: OutputMetric, value: Tensor, class_names: Sequence[
     is_matrix = value.shape == (len(names), len(names)) and metric.label.endswith("confusion_matrix")
     for name, item in zip(names, value, strict=True):
         yield from numbers(f"{metric.name}_{name}", dict(zip(names, item, strict=True)) if is_matrix else item)
+
+
+def _with_names(value: Any, class_names: Sequence[str]) -> Any:
+    if not isinstance(value, ByClass):
+        return value
+    if lacking := [label for label in value if not 0 <= label < len(class_names)]:
+        raise ValueError(f"class_names: has no name for the label {lacking[0]}. Name each class, from 0 on.")
+    return {class_names[label]: item for label, item in value.items()}
 
 
 def numbers(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

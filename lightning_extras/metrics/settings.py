@@ -34,6 +34,11 @@ class MetricSettings(Pickled):
     is_empty: bool
     class_names: Any = None  # a tuple of names, or a list or mapping of such tuples that follows the outputs
     on_step: bool = False
+    wholes: tuple[Any, ...] = ()  # the specs of the metrics that take their outputs untouched
+
+    def is_whole(self, spec: Any) -> bool:
+        """Return whether this is one of those."""
+        return any(is_same_spec(spec, whole) for whole in self.wholes)
 
     @classmethod
     def read(
@@ -62,7 +67,8 @@ class MetricSettings(Pickled):
                     raise ValueError(f"{path}: this {metric.label} object is listed twice. Build one for each place.")
                 objects.append(given)
         names = read_class_names(checked_copy(class_names, "class_names"), "class_names")
-        return cls(configs, check_names(output_names), options, objects, not built, names, flag(on_step, "on_step"))
+        wholes, on_step = tuple(spec for _, spec, metric in built if metric.whole), flag(on_step, "on_step")
+        return cls(configs, check_names(output_names), options, objects, not built, names, on_step, wholes)
 
 
 def _try_building(config: Any, config_path: str) -> list[tuple[str, Any, OutputMetric]]:
@@ -70,6 +76,18 @@ def _try_building(config: Any, config_path: str) -> list[tuple[str, Any, OutputM
     specs = specs_in(map_leaves(_as_dict, config), config_path)
     with explaining_spellings("metric", config, config_path):
         return [(path, spec, make_metric(spec, path)) for path, spec in specs]
+
+
+def is_same_spec(one: Any, other: Any) -> bool:
+    """Return whether two specs are equal. A metric object equals only itself."""
+    return bool(map_leaves(_comparable, one) == map_leaves(_comparable, other))
+
+
+def _comparable(leaf: Any) -> Any:
+    """Return a stand-in for a part of a spec on which `==` doesn't give a bool."""
+    if isinstance(leaf, Metric):
+        return id(leaf)
+    return leaf.tolist() if hasattr(leaf, "tolist") else leaf
 
 
 def _as_dict(leaf: Any) -> Any:

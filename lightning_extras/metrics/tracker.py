@@ -1,24 +1,23 @@
 """Update the metrics of all outputs with each batch, and compute the epoch's values."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence, Set
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.messages import warn
-from lightning_extras._utils.nests import map_leaves
-from lightning_extras._utils.ranks import full_tensor, gather
+from lightning_extras._utils.ranks import full_tensor, gather, is_sharded
 from lightning_extras.config.specs import is_labelled
 from lightning_extras.losses.plan import LossSettings, Term, plan_outputs
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
 from lightning_extras.metrics.naming import is_by_class, numbers, numbers_by_class
-from lightning_extras.metrics.settings import MetricSettings, clone_metrics, labelled_specs
+from lightning_extras.metrics.settings import MetricSettings, clone_metrics, is_same_spec, labelled_specs
 from lightning_extras.outputs.format import OutputFormat
 from lightning_extras.outputs.sharing import detached, sharing
 from lightning_extras.outputs.structure import Form, Node, OutputBatch, OutputStructure, SplitBatch, flatten, is_spec
@@ -63,9 +62,9 @@ class HeldBatches:
 
 
 class Entry(NamedTuple):
-    """One metric on one output, with the spec and the format that it was built from."""
+    """One metric on one output, with the spec and the format that it was built from. A whole one has a node."""
 
-    output: int
+    output: int | Node
     metric: OutputMetric
     weighted: bool
     spec: Any = None
@@ -80,6 +79,7 @@ class MetricTracker(Pickled):
     loss in training. With `clone`, the user's metric objects are copied and never updated.
     """
 
+    _wholes: Set[Node] = frozenset()  # the nodes that have a whole metric
     _marks: dict[int, Callable[[], None]] | None = None  # of the metrics that have had a batch since `mark`
 
     def __init__(self, settings: MetricSettings, *, clone: bool = False) -> None:
@@ -99,41 +99,66 @@ class MetricTracker(Pickled):
         output_names = self._output_names(form)
         structure = OutputStructure(form, output_names)
 
-        def is_whole(value: Any, node: Node) -> bool:
-            if is_labelled(value):  # the keys are labels of metrics, unless they name the outputs
-                names_output = node is structure.root and (output_names or structure.names[0] in value)
-                return node.is_leaf and not names_output
-            return is_spec(value, node) or not any(isinstance(item, list | tuple) for item in value)
+        def is_for_node(value: Any, node: Node) -> bool:
+            if not is_labelled(value):
+                return is_spec(value, node) or not any(isinstance(item, list | tuple) for item in value)
+            if node is structure.root and (output_names or not value.keys().isdisjoint(structure.names)):
+                return False  # the keys name the outputs, and not the metrics
+            return node.is_leaf or (not node.keyed and all(map(self.settings.is_whole, value.values())))
 
-        configs = {key: structure.per_output(config, key, is_whole) for key, config in self.settings.configs.items()}
-        formats = self._formats(structure)
-        class_names = structure.per_output(self.settings.class_names, "class_names", lambda x, _: isinstance(x, tuple))
+        placed = {key: structure.per_node(config, key, is_for_node) for key, config in self.settings.configs.items()}
         entries: dict[str, Entry] = {}
-        for (index, output), key in itertools.product(enumerate(structure.names), configs):
-            config, prefix, weighted = configs[key][index], structure.prefix(index), key == "weighted_metrics"
-            needs_clone = self._clone or sum(other is config for other in configs[key]) > 1
-            path = f"{key}.{output}" if prefix else key
-            for label, spec in labelled_specs(config, path):
-                metric = make_metric(clone_metrics(spec) if needs_clone else spec, path)
-                metric.inherit_format(formats[index])
-                name = f"{prefix}{label or metric.label}"
-                if weighted and name in entries and not entries[name].weighted:
-                    name = f"{prefix}weighted_{label or metric.label}"
-                if name in entries:
-                    raise ValueError(f"{path}: two metrics are called {name!r}. Label them: {{one: ..., other: ...}}.")
-                metric.name = name
-                entry = Entry(index, metric, weighted, spec, formats[index], class_names[index])
-                entries[name] = self._carry_over(entry)
-        self.entries, self._used = list(entries.values()), {entry.output for entry in entries.values()}
+        for prefix, label, entry in self._entries_of(structure, placed):
+            name = f"{prefix}{label}"
+            if entry.weighted and name in entries and not entries[name].weighted:
+                name = f"{prefix}weighted_{label}"
+            if name in entries:
+                path = entry.metric.format.config_path
+                raise ValueError(f"{path}: two metrics are called {name!r}. Label them: {{one: ..., other: ...}}.")
+            entry.metric.name = name
+            entries[name] = self._carry_over(entry)
+        self.entries = list(entries.values())
+        self._used = {entry.output for entry in self.entries if isinstance(entry.output, int)}
+        self._wholes = {entry.output for entry in self.entries if isinstance(entry.output, Node)}
         self._structure, self._is_matched = structure, True
         # Whole numbers add up alike in any grouping. Without `clone`, the user may look at the metrics at any time.
         only_counts = all(entry.metric.counts_positions and not entry.weighted for entry in self.entries)
         self._may_hold = self._clone and only_counts and len(structure.names) == 1
         return structure
 
+    def _entries_of(
+        self, structure: OutputStructure, placed: dict[str, list[tuple[Node, Any]]]
+    ) -> list[tuple[str, str, Entry]]:
+        """Build each metric for its node if it is whole, or else for each output there. Give its prefix and label."""
+        formats = functools.cache(
+            lambda: self._formats(structure)
+        )  # the loss may be for other outputs than a whole one
+        class_names = structure.per_output(self.settings.class_names, "class_names", lambda x, _: isinstance(x, tuple))
+        found: list[tuple[int, str, str, Entry]] = []
+        for key, parts in placed.items():
+            for node, config in parts:
+                own_path = f"{key}.{prefix[:-1]}" if (prefix := structure.prefix_of(node)) else key
+                for label, spec in labelled_specs(config, own_path):
+                    outputs: Sequence[int | Node] = [node] if self.settings.is_whole(spec) else node.span
+                    needs_clone = self._clone or len(outputs) > 1 or sum(other is config for _, other in parts) > 1
+                    for output in outputs:
+                        index = output if isinstance(output, int) else node.span.start
+                        prefix = structure.prefix(output) if isinstance(output, int) else structure.prefix_of(node)
+                        path = f"{key}.{prefix[:-1]}" if prefix else key
+                        metric = make_metric(clone_metrics(spec) if needs_clone else spec, path)
+                        output_format = None if metric.whole else formats()[index]
+                        if output_format is not None:
+                            metric.inherit_format(output_format)
+                        names = class_names[index] if node.span else None
+                        entry = Entry(output, metric, key == "weighted_metrics", spec, output_format, names)
+                        found.append((index, prefix, label or metric.label, entry))
+        return [item[1:] for item in sorted(found, key=itemgetter(0))]
+
     def _output_names(self, form: Form) -> list[str] | None:
+        """Return the metrics' own names, or else those of the loss, unless it is for other outputs."""
         losses = self._training_losses if self._losses.is_empty and self._loss_terms(form) else self._losses
-        return self.settings.output_names or losses.output_names
+        fits = len(losses.output_names or ()) == len(OutputStructure(form, None).names) or not self.settings.wholes
+        return self.settings.output_names or (losses.output_names if fits else None)
 
     def _formats(self, structure: OutputStructure) -> list[OutputFormat]:
         """Return each output's format: the user's options, and then those of its loss."""
@@ -160,7 +185,7 @@ class MetricTracker(Pickled):
         old = next((entry for entry in self.entries if entry.metric.name == new.metric.name), None)
         if old is None or not old.metric.has_state():
             return new
-        if map_leaves(_comparable, old.spec) != map_leaves(_comparable, new.spec):
+        if not is_same_spec(old.spec, new.spec):
             _warn_of_restart(new.metric.name, "was set again with other options or as another object")
         elif old.format == new.format:
             return new._replace(metric=old.metric)
@@ -171,14 +196,18 @@ class MetricTracker(Pickled):
     def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
         """Pair each output that has a metric with its part of the batch."""
         structure = self._structure if self._is_matched and self._structure else self._match(flatten(outputs))
-        return structure.split_batch(outputs, targets, weight, mask, self._used)
+        split = structure.split_batch(outputs, targets, weight, mask, self._used) if self._used else {}
+        for node in self._wholes:
+            if (part := structure.part_under(node, OutputBatch(outputs, targets, weight, mask))).outputs is not None:
+                split[node] = part
+        return split
 
     def update(self, batch: SplitBatch) -> None:
         """Add the batch to each metric whose output it has."""
         for index, part in batch.items():
-            if type(part.outputs) is not Tensor:  # as logits that are sharded over the classes
+            if type(part.outputs) is not Tensor and is_sharded(part.outputs):  # as logits may be, over the classes
                 batch[index] = part._replace(outputs=full_tensor(part.outputs.detach()))
-        if not (self._may_hold and batch and self._held.hold(batch[0])):
+        if not (self._may_hold and batch and batch[0].targets is not None and self._held.hold(batch[0])):
             self._add_held()
             self._add(batch)
 
@@ -189,11 +218,13 @@ class MetricTracker(Pickled):
     def _add(self, batch: SplitBatch) -> None:
         with sharing():
             for entry in self.entries:
-                if entry.output in batch:
-                    outputs, targets, weight, mask = batch[entry.output]
-                    if self._marks is not None and id(entry.metric) not in self._marks:
-                        self._marks[id(entry.metric)] = entry.metric.mark()
-                    entry.metric.add(detached(outputs), targets, weight if entry.weighted else None, mask)
+                metric, part = entry.metric, batch.get(entry.output)
+                if part is None or (part.targets is None and metric.needs_targets):
+                    continue
+                if self._marks is not None and id(metric) not in self._marks:
+                    self._marks[id(metric)] = metric.mark()
+                outputs = part.outputs if metric.whole else detached(part.outputs)
+                metric.add(outputs, part.targets, part.weight if entry.weighted else None, part.mask)
 
     def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
         """Return the values over all ranks, as scalars. A metric that has had no batch is left out."""
@@ -280,13 +311,6 @@ class MetricTracker(Pickled):
                 )
             except NotImplementedError:
                 _warn_of_restart(metric.name, "has states that can't be merged for other ranks")
-
-
-def _comparable(leaf: Any) -> Any:
-    """Return a stand-in for a part of a spec on which `==` doesn't give a bool."""
-    if isinstance(leaf, Metric):
-        return id(leaf)
-    return leaf.tolist() if hasattr(leaf, "tolist") else leaf
 
 
 def _warn_of_restart(name: str, reason: str) -> None:

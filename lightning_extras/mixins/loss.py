@@ -53,7 +53,7 @@ class LossMixin(ScoringMixin):
 
         Args:
             config: One loss for every output, or a list or mapping of them that follows the outputs.
-            weights: The factor of each output's loss in the total, in the same forms. A mapping may name extra terms.
+            weights: The factor of each output's loss in the total, in the same forms. A mapping may name terms too.
             output_names: Names for outputs that are a tensor, a list or a tuple.
             stages: "train", "val", "test" or a list of them. The other stages keep their losses. The default is all.
             normalize: With "update", an update's gradient is that of the loss over all of its batches and ranks taken
@@ -87,7 +87,7 @@ class LossMixin(ScoringMixin):
         regularization_losses: ExtraLosses = None,
         batch_size: int | None = None,
     ) -> Tensor | None:
-        """Return the batch's loss, or None if no output has a target. In a step, add it to the epoch's.
+        """Return the batch's loss, or None if no loss has anything to score. In a step, add it to the epoch's.
 
         Args:
             outputs: A tensor, or any nest of them.

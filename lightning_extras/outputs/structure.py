@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
@@ -41,7 +41,7 @@ class OutputBatch(NamedTuple):
         return OutputBatch(*(function(item) if isinstance(item, Tensor) else item for item in self))
 
 
-SplitBatch = dict[int, OutputBatch]  # by the index of the output
+SplitBatch = dict["int | Node", OutputBatch]  # by the index of the output, or the node of a whole metric
 
 
 def fields_of(nest: Any) -> dict[str, Any] | None:
@@ -95,7 +95,10 @@ def check_names(names: Sequence[str] | str | None) -> list[str] | None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """One output, or a list or mapping of them. `span` holds the indices of the outputs under it."""
+    """One output, or a list or mapping of them. `span` holds the indices of the outputs under it.
+
+    `path` has the keys that lead to it from the root.
+    """
 
     span: range
     children: list[Node]
@@ -103,6 +106,11 @@ class Node:
     is_leaf: bool = False
     is_mapping: bool = False
     name: str = ""
+    path: tuple[str, ...] = ()
+
+    def holds(self, other: Node) -> bool:
+        """Return whether `other` is this node, or is under it."""
+        return other.path[: len(self.path)] == self.path
 
 
 class OutputStructure:
@@ -141,13 +149,13 @@ class OutputStructure:
         start = len(self.names)
         if form is None:
             self.names.append("_".join(path))
-            self._leaves.append(Node(range(start, start + 1), [], {}, is_leaf=True))
+            self._leaves.append(Node(range(start, start + 1), [], {}, is_leaf=True, path=tuple(path)))
             return self._leaves[-1]
         items = enumerate(form, 1) if isinstance(form, list) else dict(form).items()
         nodes = {str(key): self._node(item, [*path, str(key)]) for key, item in items}
         keyed = {} if isinstance(form, list) else nodes
         span = range(start, len(self.names))
-        return Node(span, list(nodes.values()), keyed, is_mapping=isinstance(form, dict), name="_".join(path))
+        return Node(span, list(nodes.values()), keyed, False, isinstance(form, dict), "_".join(path), tuple(path))
 
     def with_wholes(self, nodes: Sequence[Node]) -> OutputStructure:
         """Return a structure that hands on what is under each of these nodes as it is, under the node's first index."""
@@ -159,8 +167,14 @@ class OutputStructure:
         """Return what goes before the names that are logged for an output."""
         for node in self._wholes:
             if index in node.span and not node.is_leaf:
-                return "" if node is self.root else f"{node.name}_"
+                return self.prefix_of(node)
         return f"{self.names[index]}_" if len(self.names) > 1 else ""
+
+    def prefix_of(self, node: Node) -> str:
+        """Return the `prefix` of something that takes all that is under a node."""
+        if node.is_leaf:
+            return self.prefix(node.span.start)
+        return "" if node is self.root else f"{node.name}_"
 
     def per_output(self, value: Any, config_path: str, is_whole: Callable[[Any, Node], bool]) -> list[Any]:
         """Return the part of `value` that belongs to each output, or None.
@@ -168,15 +182,22 @@ class OutputStructure:
         A part for which `is_whole` is true is not split further, and goes to every output under its node.
         """
         parts: list[Any] = [None] * len(self.names)
+        for node, part in self.per_node(value, config_path, is_whole):
+            for index in node.span:
+                if parts[index] is not None:
+                    raise ValueError(f"{config_path}: the output {self.names[index]!r} is named twice. Keep one.")
+                parts[index] = part
+        return parts
+
+    def per_node(self, value: Any, config_path: str, is_whole: Callable[[Any, Node], bool]) -> list[tuple[Node, Any]]:
+        """Return each part of `value` for which `is_whole` is true, with the node that it belongs to."""
+        parts: list[tuple[Node, Any]] = []
 
         def visit(value: Any, node: Node, where: str) -> None:
             if value is None:
                 return
             if is_whole(value, node):
-                for index in node.span:
-                    if parts[index] is not None:
-                        raise ValueError(f"{config_path}: the output {self.names[index]!r} is named twice. Keep one.")
-                    parts[index] = value
+                parts.append((node, value))
                 return
             if (fields := fields_of(value)) is not None and not isinstance(value, Mapping):
                 value = fields if node.keyed or fields.keys() <= self._named.keys() else list(fields.values())
@@ -206,37 +227,55 @@ class OutputStructure:
             naming += f" If `{key}` is {TYPE_KEYS[key]} word for a class, write `name` in its place."
         raise ValueError(f"{where}: the model has no output {shown(key)}. {hint}{naming}")
 
-    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Container[int]) -> SplitBatch:
-        """Pair each output with its part of the batch. Leave out those that aren't `used` or lack a value or target."""
+    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any, used: Set[int]) -> SplitBatch:
+        """Pair each output that is `used`, and isn't None, with its part of the batch. Its targets may be None."""
         if self.form is None and _is_dense(outputs) and _is_dense(targets) and weight is None and mask is None:
             return {0: OutputBatch(outputs, targets, None, None)}
+
+        def is_opaque(node: Node) -> bool:
+            """What is under such a node may have another form in each batch, as a list of texts has."""
+            return node in self._wholes or used.isdisjoint(node.span)
+
         leaves: list[Any] = []
-        if self._wholes:  # what is under those nodes may have another form in each batch
-            leaves = self.per_output(outputs, "outputs", lambda _, node: node.is_leaf or node in self._wholes)
-        elif (form := flatten(outputs, leaves)) != self.form:
-            raise ValueError(
-                f"outputs: were {self.names} in the first batch and are now {OutputStructure(form, None).names}. "
-                "Keep their structure, with None for an output that a batch lacks."
-            )
+        if self._wholes or (form := flatten(outputs, leaves)) != self.form:
+            if not self._wholes and _pruned(form, self.root, is_opaque) != _pruned(self.form, self.root, is_opaque):
+                raise ValueError(
+                    f"outputs: were {self.names} in the first batch and are now {OutputStructure(form, None).names}. "
+                    "Keep their structure, with None for an output that a batch lacks."
+                )
+            leaves = self.per_output(outputs, "outputs", lambda _, node: node.is_leaf or is_opaque(node))
         given = {"targets": targets, "sample_weight": weight, "mask": mask}
-        columns = [self.per_output(value, config_path, self._is_data) for config_path, value in given.items()]
-        split = {}
+        columns = [
+            self.per_output(value, config_path, lambda part, node: _is_data(part) or is_opaque(node))
+            for config_path, value in given.items()
+        ]
+        split: SplitBatch = {}
         for index, batch in enumerate(map(OutputBatch, leaves, *columns)):
-            if index in used and batch.outputs is not None and batch.targets is not None:
-                if not any(index in node.span for node in self._wholes):
+            if index in used and batch.outputs is not None:
+                if batch.targets is not None and not any(index in node.span for node in self._wholes):
                     self._check(self.names[index], batch)
                 split[index] = batch
         return split
 
-    def _is_data(self, value: Any, node: Node) -> bool:
-        if isinstance(value, Tensor) or node in self._wholes:
-            return True
-        return not (isinstance(value, Mapping) or is_sequence(value) or dataclasses.is_dataclass(value))
+    def part_under(self, whole: Node, batch: OutputBatch) -> OutputBatch:
+        """Return all that the batch has under one node, as it is. One tensor for all outputs counts for it too."""
+
+        def is_end(part: Any, node: Node) -> bool:
+            return node is whole or not node.holds(whole) or _is_data(part)
+
+        def part_of(value: Any, config_path: str) -> Any:
+            return next((part for node, part in self.per_node(value, config_path, is_end) if node.holds(whole)), None)
+
+        return OutputBatch(*map(part_of, batch, ("outputs", "targets", "sample_weight", "mask")))
 
     def _check(self, name: str, batch: OutputBatch) -> None:
         for part, value in (("outputs", batch.outputs), ("targets", batch.targets)):
             if not _is_dense(value):
-                fix = "pad ragged data and add a mask" if isinstance(value, Tensor) else "extra_losses takes any object"
+                fix = (
+                    "pad ragged data and add a mask"
+                    if isinstance(value, Tensor)
+                    else "with `whole: true`, a function or a torchmetrics metric takes any object"
+                )
                 found = "a nested tensor" if isinstance(value, Tensor) else f"of type {type(value).__name__}"
                 raise ValueError(f"{part}: {name!r} is {found}. Losses and metrics take plain tensors; {fix}.")
         if len(self.names) > 1 and batch.outputs.ndim == 0 and batch.targets.numel() > 1:
@@ -244,6 +283,24 @@ class OutputStructure:
                 f"outputs: {name!r} is one number, and can't be compared with the targets. "
                 f"Key the losses and metrics by the outputs that they are for, among {self.names}."
             )
+
+
+def _pruned(form: Form, node: Node, is_opaque: Callable[[Node], bool]) -> Form:
+    """Return a form without what it has under the opaque nodes. Where it doesn't fit `node`, it stays as it is."""
+    if is_opaque(node):
+        return None
+    if form is None or len(form) != len(node.children):
+        return form
+    keys = range(len(form)) if isinstance(form, list) else dict(form)
+    items = form if isinstance(form, list) else dict(form).values()
+    pairs = zip(keys, items, node.children, strict=True)
+    return type(form), [(key, _pruned(item, child, is_opaque)) for key, item, child in pairs]
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return True
+    return not (isinstance(value, Mapping) or is_sequence(value) or dataclasses.is_dataclass(value))
 
 
 def _is_dense(value: Any) -> bool:

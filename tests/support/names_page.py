@@ -42,7 +42,8 @@ GROUPS = {
         "Ranking": "auc average_precision",
         "Values": "rmse r2_score pearson_correlation concordance_correlation cosine_similarity",
         "Images": "iou psnr ssim",
-        "Language": "perplexity",
+        "Language": "perplexity word_error_rate char_error_rate bleu_score",
+        "Detection": "mean_average_precision",
     },
     "initializer": {
         "Keras', scaled by the layer's size": "he_normal he_uniform glorot_normal glorot_uniform lecun_normal "
@@ -67,6 +68,7 @@ MODULES = {
     "torchmetrics.regression": "torchmetrics: values",
     "torchmetrics.segmentation": "torchmetrics: segmentation",
     "torchmetrics.image": "torchmetrics: images",
+    "torchmetrics.text": "torchmetrics: texts",
     "torchmetrics.audio": "torchmetrics: sound",
     "torchmetrics.clustering": "torchmetrics: clusters",
     "torchmetrics.nominal": "torchmetrics: association",
