@@ -1,11 +1,17 @@
-"""The private names of Lightning's `WandbLogger` and `MLFlowLogger`, which take a run's id only when they are built."""
+"""The private names and patches of Lightning's `WandbLogger` and `MLFlowLogger`."""
 
+import functools
 import os
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import urlparse
 
 from lightning.fabric.utilities import logger as utilities
+from lightning.pytorch.loggers import MLFlowLogger
+from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_extras._compat.packages import both
 from lightning_extras._compat.patching import is_instance_of, require_names
 
 WANDB_NAMES = ("_experiment", "_id", "_wandb_init")
@@ -74,3 +80,25 @@ def as_mlflow_params(params: Any) -> dict[str, str]:
     return {
         name: str(value)[:250] for name, value in utilities._flatten_dict(utilities._convert_params(params)).items()
     }
+
+
+@functools.cache
+def let_mlflow_take_nested_names() -> None:
+    """Have `MLFlowLogger` write `lr/head` as `lr/head_` where it logs `lr/head/no_decay` too, into a local folder.
+
+    There each name is a file's path, and so can't be a folder as well. An optimizer is built before it meets a logger,
+    and perhaps without a mixin, so the logger's class is patched.
+    """
+    for kind in both(MLFlowLogger):
+        kind.log_metrics = rank_zero_only(_with_folders_renamed(kind.log_metrics))
+
+
+def _with_folders_renamed(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def log_metrics(logger: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        folders = {name[:end] for name in metrics for end, letter in enumerate(name) if letter == "/"}
+        if not folders.isdisjoint(metrics) and urlparse(logger.experiment.tracking_uri).scheme in ("", "file"):
+            metrics = {f"{name}_" if name in folders else name: value for name, value in metrics.items()}
+        original(logger, metrics, step)
+
+    return log_metrics

@@ -27,11 +27,12 @@ from lightning_extras.optim.combined import Phases
 from lightning_extras.optim.inspection import averaging_optimizers, parameters_of
 from lightning_extras.optim.selection import name_some
 from lightning_extras.optim.setups import OptimizerSetup
-from lightning_extras.optim.to_lightning import SchedulerView, epochs_between_steps
+from lightning_extras.optim.to_lightning import SchedulerView
 from lightning_extras.optim.unfrozen import averaging_unfrozen
 from lightning_extras.schedules.driver import ScheduleDriver
 from lightning_extras.schedules.group_values import Group, rates, set_values
 from lightning_extras.schedules.rates import Schedule
+from lightning_extras.scoring.names import LogNames
 from lightning_extras.timing.run_length import RunLength, UpdateBudget
 
 _TRAINING_POINT = "lx_training_point"  # in a saved optimizer's state of each parameter
@@ -137,10 +138,11 @@ class OptimizationCallback(HiddenCallback):
                 last, first = view.driver.schedule.validated_at, loop.first_batch_of_epoch(trainer)
                 is_awaited = last is None and config.monitor not in trainer.callback_metrics
                 is_stale = trainer.check_val_every_n_epoch is None and (last is None or last < first)
-                if is_awaited or (is_stale and config.monitor.startswith("val")):
+                is_validated = config.monitor.startswith("val") or LogNames.of(pl_module).is_of("val", config.monitor)
+                if is_awaited or (is_stale and is_validated):
                     config.frequency = trainer.current_epoch + 2
                 else:
-                    config.frequency = epochs_between_steps(config.monitor, trainer.check_val_every_n_epoch)
+                    config.frequency = (is_validated and trainer.check_val_every_n_epoch) or 1
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._switch(pl_module, training=False)

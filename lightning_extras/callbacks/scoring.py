@@ -204,15 +204,16 @@ class ScoringCallback(HiddenCallback):
         is_due = logged_values.is_logging_step(trainer)
         if is_due and trainer.loggers:  # logging waits for the device anyway
             self._raise_if_faulty(trainer, on_all_ranks=False)
+        key = run.training.names.key
         if values and (is_due or batch_idx == 0) and trainer.progress_bar_callback is not None:
-            trainer.progress_bar_metrics.update({name: value.item() for name, value in values.items()})
+            trainer.progress_bar_metrics.update({key("train", name): value.item() for name, value in values.items()})
         if (loss := values.pop(STEP_LOSS, None)) is not None:  # the next batch may have none
-            trainer.callback_metrics[STEP_LOSS] = loss
+            trainer.callback_metrics[key("train", STEP_LOSS)] = loss
             if is_due:
-                logged_values.log_now(trainer, {STEP_LOSS: loss})
+                logged_values.log_now(trainer, {key("train", STEP_LOSS): loss})
         if is_due and (recent := run.recent_metrics()) is not None:
             with without_collectives(trainer.world_size == 1):
-                metrics = {f"train_{name}_step": value for name, value in recent.compute(for_step=True).items()}
+                metrics = {key("train", f"{name}_step"): value for name, value in recent.compute(for_step=True).items()}
             recent.reset()
             trainer.callback_metrics.update(metrics)
             logged_values.log_now(trainer, metrics)
@@ -278,7 +279,7 @@ class ScoringCallback(HiddenCallback):
         suffix = "" if stage.dataloader_idx is None else f"/dataloader_idx_{stage.dataloader_idx}"
         shows_all = stage.stage != "train" and len(values) <= 4
         for name, value in values.items():
-            key = f"{stage.stage}_{name}{suffix}"
+            key = stage.names.key(stage.stage, name) + suffix
             self.higher_is_better[key] = stage.higher_is_better(name)
             in_bar = shows_all or name == "loss" or ("loss" not in values and name.endswith("loss"))
             stage.root.log(

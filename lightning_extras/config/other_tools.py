@@ -1,9 +1,8 @@
-"""Configs in other tools' words.
+"""Advice on configs in other tools' words.
 
-Lightning's `class_path` and Hydra's `_target_` name the same classes as we do, and are rewritten as specs. For the rest
-there is only advice, since the nearest spelling would train otherwise: `warmup_ratio: 0.1` is no `warmup: 0.1`, and
-Keras' `class_name` and mmengine's `type` name classes with other defaults. Those two words may also be labels, so their
-advice comes only once a config has failed as labels.
+For those in this file there is only advice, since the nearest spelling would train otherwise: `warmup_ratio: 0.1` is no
+`warmup: 0.1`, and Keras' `class_name` and mmengine's `type` name classes with other defaults. Those two words may also
+be labels, so their advice comes only once a config has failed as labels.
 """
 
 import dataclasses
@@ -121,6 +120,21 @@ def advice_on_timm_scheduler(class_name: str) -> str:
     )
 
 
+def advice_on_torchtune(path: str, arguments: dict[str, Any]) -> str | None:
+    """Return the spec for torchtune's own schedule or one of its cross-entropies, or None if `path` is neither."""
+    name = path.rpartition(".")[2] if path.startswith("torchtune.") else ""
+    if name == "get_cosine_schedule_with_warmup":
+        spec = {"name": "cosine", "warmup": arguments.get("num_warmup_steps", 0)}
+    elif name in ("CEWithChunkedOutputLoss", "LinearCrossEntropyLoss"):
+        spec = {
+            "name": "cross_entropy",
+            "options": {"class_dim": -1, "ignore_index": arguments.get("ignore_index", -100)},
+        }
+    else:
+        return None
+    return f"torchtune's {name} is made for its own training loop. Write {shown(spec, 400)}."
+
+
 TYPE_KEYS = {"class_name": "Keras'", "type": "mmengine's and DeepSpeed's"}
 _RENAMED = {"learning_rate": "lr", "epsilon": "eps", "global_clipnorm": "clip_norm", "loss_weight": "scale"}
 _KERAS_ONLY = ("name", "dtype", "jit_compile", "is_legacy_optimizer")
@@ -208,46 +222,6 @@ def _may_be_labels(config: Any) -> bool:
         is_from_keras = "class_name" in config and isinstance(config.get("config"), dict)
         return not is_from_keras and _may_be_labels(list(config.values()))
     return not isinstance(read_numbers(config), int | float)
-
-
-_HYDRA_ONLY = ("_partial_", "_convert_", "_recursive_")
-_SAME_CLASS = {"lightning.pytorch.cli.ReduceLROnPlateau": "plateau"}  # it only adds `monitor`, which is a field here
-
-
-def respell(kind: str, config: Any, config_path: str) -> Any:
-    """Return a nest of specs with each `class_path` and `_target_` in this package's spelling. Nothing is imported.
-
-    >>> respell("optimizer", {"class_path": "torch.optim.Adam", "init_args": {"lr": 0.1, "amsgrad": True}}, "opt")
-    {'name': 'torch.optim.Adam', 'lr': 0.1, 'options': {'amsgrad': True}}
-    """
-    if type(config) in (list, tuple):
-        return type(config)(respell(kind, item, f"{config_path}[{index}]") for index, item in enumerate(config))
-    if not isinstance(config, dict):
-        return config
-    if "name" not in config:
-        key = next((key for key in ("_target_", "class_path") if isinstance(config.get(key), str)), None)
-        if key is None:
-            return {label: respell(kind, item, f"{config_path}.{label}") for label, item in config.items()}
-        config = _from_path(kind, config, key, config_path)
-    if kind == "optimizer" and "scheduler" in config:
-        return config | {"scheduler": respell("scheduler", config["scheduler"], f"{config_path}.scheduler")}
-    if isinstance(config["name"], str) and normalize(config["name"]) == "sum" and "terms" in config:
-        return config | {"terms": respell("loss", config["terms"], f"{config_path}.terms")}
-    return config
-
-
-def _from_path(kind: str, config: dict[str, Any], key: str, config_path: str) -> dict[str, Any]:
-    if config.get("_args_"):
-        raise ValueError(f"{config_path}._args_: {shown(config['_args_'])} have no names. Give them as keywords.")
-    groups = {group: config.get(group) or {} for group in ("init_args", "dict_kwargs", "options")}
-    arguments = {name: value for name, value in config.items() if name not in (key, "_args_", *_HYDRA_ONLY, *groups)}
-    for group, given in groups.items():
-        if not isinstance(given, dict):
-            raise ValueError(f"{config_path}.{group}: {shown(given)} is not a mapping. Write it as {{option: value}}.")
-        if twice := [name for name in given if name in arguments]:
-            raise ValueError(f"{config_path}: {shown(twice[0])} is given twice, once under {group}. Keep one of them.")
-        arguments |= given
-    return as_spec(kind, _SAME_CLASS.get(config[key], config[key]), arguments, options=groups["options"])
 
 
 def as_spec(kind: str, name: str, arguments: dict[str, Any], *, options: Iterable[str] = ()) -> dict[str, Any]:

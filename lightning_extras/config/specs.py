@@ -14,7 +14,8 @@ from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.messages import warn
 from lightning_extras.config import registry
 from lightning_extras.config.errors import clipped, nearest, shown, suggest
-from lightning_extras.config.other_tools import advice_on_spelling, respell
+from lightning_extras.config.other_tools import advice_on_spelling
+from lightning_extras.config.respelling import respell
 from lightning_extras.config.values import checked_copy, read_numbers
 
 

@@ -174,7 +174,7 @@ class AlternatingMixin(OptimizerMixin, ScoringMixin):
         self, stage: StageMetrics, name: str, terms: list[ExtraTerm], total: Tensor, samples: int
     ) -> None:
         """Add each term to the epoch's total as a mean over its own count."""
-        stage.step_values[f"train_{name}_step"] = total.detach()
+        stage.step_values[f"{name}_step"] = total.detach()
         means, bare = stage.trackers(self).means, [term.value for term in terms if term.count is None]
         means.add(name, sum(bare, total.new_zeros(())).detach() * samples, samples)
         for term in terms:

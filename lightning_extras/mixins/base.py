@@ -34,6 +34,8 @@ def compiler_disabled(method: F) -> F:
 class Mixin(TrainerWatcher):
     """The base of all mixins. It refuses a class in which `LightningModule`, of either package, would hide one."""
 
+    log_name: str  # such as "{stage}/{name}". A default here would hide the one of a later base class.
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         later = itertools.dropwhile(lambda base: base.__name__ != "LightningModule", cls.__mro__)
@@ -73,5 +75,5 @@ class ScoringMixin(Mixin, ScoredModule, ResumableModule):
     def _log_mean(self, name: str, value: Tensor, count: Count) -> None:
         """Add a batch's mean to `<stage>_<name>`, the epoch's mean over all counts and ranks."""
         if (stage := stage_in_step(self)) is not None:
-            value = stage.step_values[f"train_{name}_step"] = upcast(value.detach().reshape(()))
+            value = stage.step_values[f"{name}_step"] = upcast(value.detach().reshape(()))
             stage.trackers(self).means.add(name, value * count, count)

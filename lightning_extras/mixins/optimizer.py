@@ -1,6 +1,7 @@
 """`OptimizerMixin`: `configure_optimizers` from a config."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule
@@ -25,6 +26,7 @@ from lightning_extras.optim.to_lightning import (
 from lightning_extras.resume.offered import ResumableModule
 from lightning_extras.schedules.driver import ScheduleDriver
 from lightning_extras.schedules.group_values import rates, set_values
+from lightning_extras.scoring.names import LogNames
 
 
 class OptimizerMixin(Mixin, ResumableModule):
@@ -94,7 +96,8 @@ class OptimizerMixin(Mixin, ResumableModule):
     def _lx_setups(self) -> dict[str, OptimizerSetup]:
         if self._lx_optimizer_setups is None:
             raise ValueError(f"{type(self).__name__} has no optimizer. Call self.set_optimizer('adamw') in __init__.")
-        return self._lx_optimizer_setups
+        val_loss = LogNames.of(cast(LightningModule, self)).key("val", "loss")
+        return {label: _watching_by_default(setup, val_loss) for label, setup in self._lx_optimizer_setups.items()}
 
     def _lx_build_drivers(self, setups: dict[str, OptimizerSetup]) -> dict[str, ScheduleDriver]:
         rates_now = {_rate_of(setup, self._lx_rate_factor) for setup in setups.values()}
@@ -123,6 +126,14 @@ class OptimizerMixin(Mixin, ResumableModule):
 
     def _lx_watched_values(self, source: str) -> dict[str, Any]:
         return watched_values(self, self._lx_optimizer_setups or {}, getattr(self, source, {}))
+
+
+def _watching_by_default(setup: OptimizerSetup, monitor: str) -> OptimizerSetup:
+    """Return the setup with this `monitor` in a plateau schedule whose spec names none."""
+    schedule = setup.schedule
+    if schedule is None or schedule.monitor is None or "monitor" in schedule.spec.fields:
+        return setup
+    return replace(setup, schedule=replace(schedule, monitor=monitor))
 
 
 def _rate_of(setup: OptimizerSetup, factor: float) -> float | None:

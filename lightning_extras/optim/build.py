@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_extras._compat.torch_internals import clear_gradients_directly
+from lightning_extras._compat.trackers import let_mlflow_take_nested_names
 from lightning_extras.config.errors import shown
 from lightning_extras.config.other_tools import advice_on_spelling
 from lightning_extras.config.patterns import Names, clean_name, parameter_names
@@ -118,6 +119,7 @@ def _from_plan(setup: OptimizerSetup, plan: list[PlannedGroup], names: Names, tr
     spec = setup.spec
     if is_built(spec):
         return cast(Optimizer, spec.target)
+    let_mlflow_take_nested_names()  # one group's name may be the start of another's
     params = [param for planned in plan for param in planned.params]
     if spec.target is torch.optim.Muon and (others := [p for p in params if p.requires_grad and p.ndim != 2]):
         raise spec.error(

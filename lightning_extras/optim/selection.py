@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_extras._compat.torch_internals import marked_for_no_decay, rank_of
 from lightning_extras._migrate.pickles import Pickled
-from lightning_extras.config.errors import list_some
+from lightning_extras.config.errors import list_some, normalize
 from lightning_extras.config.patterns import Names, clean_modules, parameter_names, read_patterns, select
 from lightning_extras.config.values import integer
 
@@ -77,8 +77,13 @@ def read_no_decay(value: Any, config_path: str) -> NoDecay:
 
 
 def says_auto(no_decay: NoDecay, own: Names) -> bool:
-    """Return whether `no_decay` has the word `auto`, and no parameter has that name."""
-    return isinstance(no_decay, list) and "auto" in no_decay and not any("auto" in aliases for aliases in own.values())
+    """Return whether `no_decay` has the word `auto`."""
+    return isinstance(no_decay, list) and any(_is_auto(item, own) for item in no_decay)
+
+
+def _is_auto(item: object, own: Names) -> bool:
+    """Return whether this is `auto`, in any case, and no parameter's name."""
+    return isinstance(item, str) and normalize(item) == "auto" and not any(item in aliases for aliases in own.values())
 
 
 def without_decay(no_decay: NoDecay, own: Names, model: nn.Module | None, config_path: str) -> set[Tensor]:
@@ -89,7 +94,7 @@ def without_decay(no_decay: NoDecay, own: Names, model: nn.Module | None, config
     if is_auto := says_auto(no_decay, own):
         if model is None:
             raise ValueError(f"{config_path}: 'auto' asks the modules. Pass the model, or write `no_decay: true`.")
-        patterns = [pattern for pattern in patterns if pattern != "auto"]
+        patterns = [pattern for pattern in patterns if not _is_auto(pattern, own)]
         spared |= _of_norms_and_marked(model) | listed_by_modules(model)
     if is_auto or True in items:
         _require_shapes(own, own, config_path)

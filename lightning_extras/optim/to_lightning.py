@@ -65,18 +65,13 @@ def for_automatic_optimization(
             config["interval"] = "epoch" if driver.on_epoch else "step"
             if driver.monitor is not None and not driver.on_validation:
                 config.update(reduce_on_plateau=True, monitor=driver.monitor)
-                if driver.on_epoch:
-                    config["frequency"] = epochs_between_steps(driver.monitor, val_every)
+                if driver.on_epoch and driver.monitor.startswith("val"):
+                    config["frequency"] = val_every or 1
             configs.append(config)
         if driver.values is not None and not alternating:
             last.append({"scheduler": SchedulerView(optimizer, driver, after_update), "interval": "step"})
     # With different names, `LearningRateMonitor` would repeat every group for each scheduler.
     return [optimizer], [config | {"name": "lr"} for config in configs + last]
-
-
-def epochs_between_steps(monitor: str, val_every: int | None) -> int:
-    """Return how often a per-epoch schedule has a new value of what it watches."""
-    return val_every or 1 if monitor.startswith("val") else 1
 
 
 def for_manual_optimization(drivers: Collection[ScheduleDriver]) -> tuple[list[Optimizer], list[LRScheduler]]:

@@ -13,7 +13,15 @@ from lightning_extras._migrate.pickles import Pickled
 from lightning_extras.config.errors import shown
 from lightning_extras.config.other_tools import advice_on_setting, advice_on_timm_scheduler
 from lightning_extras.config.registry import is_hugging_face_schedule
-from lightning_extras.config.specs import ResolvedSpec, accepted_options, check_options, describe, read_spec, unwrapped
+from lightning_extras.config.specs import (
+    ResolvedSpec,
+    accepted_options,
+    check_options,
+    describe,
+    read_config,
+    read_spec,
+    unwrapped,
+)
 from lightning_extras.config.values import choice, integer, number
 from lightning_extras.schedules.curves import DEFAULT_INTERVALS, DURATION_OPTIONS, FALLING_CURVES
 from lightning_extras.timing.durations import Duration, Unit, parse_duration
@@ -82,7 +90,7 @@ def read_schedule(config: Any, config_path: str) -> ScheduleSetup:
     duration_options = DURATION_OPTIONS.get(spec.target, {}) | _hugging_face_durations(spec, accepted)
     length_option = _length_option(spec, accepted)
     _check_options(spec, accepted, supplied=[length_option or "", *duration_options])
-    monitor = _read_monitor(spec)
+    monitor = _read_monitor(spec, config)
     interval = _read_interval(spec, is_watching=monitor is not None)
     unit: Unit = "steps" if interval == "step" else "epochs"
 
@@ -173,13 +181,15 @@ def _check_options(spec: ResolvedSpec, accepted: Mapping[str, Parameter], suppli
         raise spec.error(f"{_OWN_WARMUP} counts steps, and is {count!r}. {advice_on_setting(_OWN_WARMUP, count)}")
 
 
-def _read_monitor(spec: ResolvedSpec) -> str | None:
+def _read_monitor(spec: ResolvedSpec, config: Any) -> str | None:
     monitor: str | None = spec.fields.get("monitor")
     if isinstance(spec.target, type) and issubclass(spec.target, ReduceLROnPlateau):
         return monitor or "val_loss"
     if monitor is not None and spec.name is not None and "plateau" not in spec.name:
+        rest = {key: value for key, value in read_config("scheduler", config, "").items() if key != "monitor"}
         raise ValueError(
-            f"{spec.config_path}.monitor: {spec.name} can't watch {shown(monitor)}. Remove it, or use plateau."
+            f"{spec.config_path}.monitor: {spec.name} can't watch {shown(monitor)}. Use plateau, or write "
+            f"{shown(rest, 400)}."
         )
     return monitor
 

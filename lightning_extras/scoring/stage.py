@@ -15,11 +15,12 @@ from lightning_extras.losses.epoch import share_of_sums
 from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.metrics.tracker import MetricTracker
 from lightning_extras.outputs.sums import Means, merge_sums
+from lightning_extras.scoring.names import LogNames
 from lightning_extras.scoring.settings import ScoredModule, losses_of, metrics_of
 from lightning_extras.scoring.unrounded import Unrounded
 from lightning_extras.scoring.update_weights import UpdateWeights
 
-STEP_LOSS = "train_loss_step"
+STEP_LOSS = "loss_step"
 _IN_STEP: ContextVar[StageMetrics | None] = ContextVar("stage_metrics", default=None)
 
 
@@ -39,8 +40,9 @@ class StageMetrics:
 
     def __init__(self, root: Any, stage: str, dataloader_idx: int | None = None) -> None:
         self.root, self.stage, self.dataloader_idx = root, stage, dataloader_idx
+        self.names = LogNames.of(root)
         self.unrounded: Unrounded | None = None  # this step's batch, if the Trainer's precision has rounded it
-        self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, for the progress bar and the loggers
+        self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, by their names without the stage
         self.recent: StageMetrics | None = None  # in training, the metrics since the last logged step
         self.updates: UpdateWeights | None = None  # in training under automatic optimization
         self._trackers: dict[str, Trackers] = {}  # by the module's path under `root`
@@ -86,7 +88,7 @@ class StageMetrics:
             parts = [] if for_step else [losses.sums.compute(), means.compute()]
             for computed in (*parts, metrics.compute(for_step=for_step)):
                 if twice := computed.keys() & values.keys():
-                    name = f"{self.stage}_{min(twice)}"
+                    name = self.names.key(self.stage, min(twice))
                     raise ValueError(f"Two values would be logged as {name!r}. Rename a metric or a term.")
                 values |= computed
         return values
@@ -101,7 +103,7 @@ class StageMetrics:
         found: dict[str, bool] = {}
         for losses, _, metrics in self._trackers.values():
             found |= losses.has_targets() | metrics.has_targets()
-        return {f"{self.stage}_{name}": has_target for name, has_target in found.items()}
+        return {self.names.key(self.stage, name): has_target for name, has_target in found.items()}
 
     def reset(self) -> None:
         """Forget the sums, but keep what the metrics learned from their first batch."""
