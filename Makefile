@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py fit --config examples/digits.yaml
 
-test: .venv/.dev .venv/timm
+test: .venv/.dev .venv/timm .venv/detection
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python tests/support/mirror.py -n 2 --dist worksteal
 
 quick: .venv/.dev .venv/timm
 	$(BIN)/python -m pytest -n 2 -m "not slow and not in_child and not two_ranks"
@@ -32,6 +33,14 @@ docs: .venv/.dev
 # The tests load only timm's schedulers. It lies apart, since transformers would import it, and it needs torchvision.
 .venv/timm: .venv/.dev
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $@ -c constraints.txt timm
+	touch $@
+
+# These lie apart too: with torchvision in sight, each process of the tests would take a second longer to start.
+# PyPI's torchvision is built for CUDA. The tests need only its Python code, which loads beside any build of torch once
+# it registers no operators.
+.venv/detection: .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $@ -c constraints.txt torchvision pycocotools
+	: > $@/torchvision/_meta_registrations.py
 	touch $@
 
 # torch goes first, so that no other package picks its version. Compiling all that is installed would take minutes.

@@ -1,4 +1,5 @@
 import gzip
+import math
 import re
 import time
 from pathlib import Path
@@ -6,7 +7,6 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -124,7 +124,32 @@ def test_the_image_fine_tune_on_a_tiny_model_of_the_same_architecture_resumes_ex
     def fit(callbacks):
         torch.manual_seed(0)
         model = image_finetune.Classifier(**cli.config.fit.model.as_dict())
-        trainer = make_trainer(max_epochs=2, callbacks=[EMAWeightAveraging(decay=0.9), *callbacks])
+        trainer = make_trainer(max_epochs=2, callbacks=[lx.EMA(0.9), *callbacks])
         trainer.fit(model, cli.datamodule)
 
     lx.check_resume(fit, steps=[3])
+
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def test_the_detector_learns_and_resumes_exactly():
+    from examples import detection
+
+    assert detection.main(samples=320, max_epochs=5, **QUIET)["val/found_average_precision_mean"] > 0.2
+    lx.check_resume(lambda callbacks: detection.main(48, callbacks, max_epochs=2, **QUIET), steps=[2, 5])
+
+
+def test_the_self_supervised_student_leads_its_teacher_and_resumes_exactly():
+    from examples import self_supervised
+
+    seen = []
+    note = L.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, model, *__: seen.append(
+            [net[1][0].bias.clone() for net in (model.student, model.teacher)]
+        )
+    )
+    self_supervised.main(192, [note], max_epochs=2, **QUIET)
+    share = 0.02 * (1 + math.cos(math.pi * 3 / 6)) / 2
+    torch.testing.assert_close(seen[3][1] - seen[2][1], share * (seen[3][0] - seen[2][1]), rtol=0.01, atol=1e-8)
+    lx.check_resume(lambda callbacks: self_supervised.main(192, callbacks, max_epochs=2, **QUIET), steps=[2, 3])
