@@ -16,6 +16,7 @@ def isolated(tmp_path, monkeypatch):
     """Run each test in its own folder, from the same seed, and undo what Lightning writes to the environment."""
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)
+    os.environ.pop("PL_GLOBAL_SEED", None)
     torch.manual_seed(0)
     yield
     os.environ.clear()

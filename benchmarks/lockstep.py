@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import lightning as L
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -36,33 +37,48 @@ class Turns(L.Callback):
             self.following.go.release()
             self.wait()
 
-    def on_train_end(self, *_):
-        self.following.go.release()
+
+def in_turns(builders, length):
+    """Run fits in turns of `length` batches. Return their results, and their seconds a step in each turn.
+
+    Each builder takes a callback for its Trainer, and returns the function that fits.
+    """
+    turns = [Turns(length) for _ in builders]
+    for turn, following in zip(turns, [*turns[1:], turns[0]], strict=True):
+        turn.following = following
+
+    def run(fit, turn):
+        try:
+            return fit()
+        finally:
+            turn.following.go.release(1_000_000)  # so that none waits for one that has ended
+
+    fits = [build(turn) for build, turn in zip(builders, turns, strict=True)]
+    with ThreadPoolExecutor(len(fits)) as pool:
+        results = pool.map(run, fits, turns)
+        turns[0].go.release()
+        return list(results), [turn.seconds for turn in turns]
 
 
 def side_by_side(runs, steps, turn=10, **trainer_options):
     """Train each (module, loader, callbacks) for about `steps` batches, and return its seconds a step in each turn."""
-    turns = [Turns(turn) for _ in runs]
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(runs)) as pool:
-        fits = []
-        for index, (module, loader, callbacks) in enumerate(runs):
-            turns[index - 1].following = turns[index]
-            trainer = L.Trainer(
-                accelerator="cpu",
-                max_epochs=max(1, steps // len(loader)),
-                limit_val_batches=0,
-                logger=TensorBoardLogger(folder, name=str(index)),
-                callbacks=[*callbacks, turns[index]],
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
-                **trainer_options,
-            )
-            fits.append(pool.submit(trainer.fit, module, loader))
-        turns[0].go.release()
-        for fit in fits:
-            fit.result()
-    return [item.seconds for item in turns]
+
+    def build(folder, module, loader, callbacks, own_turn):
+        trainer = L.Trainer(
+            accelerator="cpu",
+            max_epochs=max(1, steps // len(loader)),
+            limit_val_batches=0,
+            logger=TensorBoardLogger(folder),
+            callbacks=[*callbacks, own_turn],
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **trainer_options,
+        )
+        return partial(trainer.fit, module, loader)
+
+    with tempfile.TemporaryDirectory() as folder:
+        return in_turns([partial(build, f"{folder}/{index}", *run) for index, run in enumerate(runs)], turn)[1]
 
 
 def added(own, peer):

@@ -36,6 +36,7 @@ from lightning_extras.monitoring.histograms import write_histograms
 from lightning_extras.monitoring.log_file import setup_logging, system_info
 from lightning_extras.optim.build import build_optimizer
 from lightning_extras.optim.multi import MultiOptim, OptimSched
+from lightning_extras.outputs.lazy import LazyLogits
 from lightning_extras.schedules.curves import step_decay
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "InitializerConfig",
     "InitializerMixin",
     "InitializerSpec",
+    "LazyLogits",
     "LossConfig",
     "LossMixin",
     "LossSpec",

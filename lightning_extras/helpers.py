@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from lightning_extras.config.values import integer, number
+from lightning_extras.outputs.lazy import materialized
 
 
 def one_hot(labels: Tensor | ArrayLike, num_classes: int) -> Tensor:
@@ -96,7 +97,7 @@ def predict_one(model: nn.Module, sample: Any) -> Prediction:
     try:
         with torch.no_grad():
             start = time.perf_counter()
-            output = getattr(model, "forward_batch", model)(batch)
+            output = materialized(getattr(model, "forward_batch", model)(batch))
             torch.get_device_module(device).synchronize()
             seconds = time.perf_counter() - start
     finally:

@@ -64,9 +64,9 @@ def train(model, trainer):
     return model.state_dict(), logged
 
 
-def train_without_the_cli(**settings):
+def train_without_the_cli(callbacks=(), **settings):
     torch.manual_seed(0)
-    return train(Net(**settings), make_trainer(max_epochs=1))
+    return train(Net(**settings), make_trainer(max_epochs=1, callbacks=list(callbacks)))
 
 
 def check_callbacks(trainer, entries):
@@ -104,14 +104,15 @@ def check_yaml(text, module=Net):
     config = yaml.safe_load(text)
     model, trainer = config.pop("model", {}), config.pop("trainer", {})
     assert model or trainer, "the block sets nothing"
-    check_callbacks(cli.trainer, trainer.pop("callbacks", []))
+    check_callbacks(cli.trainer, entries := trainer.pop("callbacks", []))
+    averages = [lx.EMA(**entry["init_args"]) for entry in entries if entry["class_path"].endswith(".EMA")]
     assert config | trainer == {}, "this test has no check for these settings"
     if not {"name", "class_path"} & model.get("optimizer", {}).keys():
         check_optimizers(cli.model, model.get("optimizer", {}))
     if isinstance(model.get("metrics"), dict) and "name" not in model["metrics"]:
         assert {f"val_{label}" for label in model["metrics"]} <= logged.keys(), "a metric was lost"
 
-    expected_weights, expected_logged = train_without_the_cli(**model)
+    expected_weights, expected_logged = train_without_the_cli(averages, **model)
     assert logged == expected_logged, "a setting was lost"
     torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
     for name in model:

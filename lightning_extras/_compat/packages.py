@@ -6,30 +6,33 @@ The rest of the package imports from `lightning`, tests for its classes with `is
 import functools
 import importlib
 import logging
+import warnings
 from typing import Any, TypeGuard, TypeVar, cast, overload
 
 from lightning_utilities.core import rank_zero
-
-# Both packages write their notices to one logger, which the last import replaces with its own.
-_EARLIER = {name: vars(rank_zero).get(name) for name in ("log", "rank_zero_deprecation_category")}
-
-import lightning.pytorch as unified  # noqa: E402
-import pytorch_lightning as standalone  # noqa: E402
 
 T = TypeVar("T")
 _TWINS = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 
 
-def _keep_the_programs_logger() -> None:
-    """Undo what these imports did to the notices, so that the program can still silence them under its own name."""
-    if _EARLIER["log"] is not None and _EARLIER["log"] is not logging.getLogger(rank_zero.__name__):
-        vars(rank_zero).update(_EARLIER)
-    else:  # the program has yet to import either
-        twin = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+def _import_both() -> None:
+    """Import both, and leave their notices to the logger of the one that the program uses. The last would take them."""
+    is_chosen = rank_zero.log.name != rank_zero.__name__
+    earlier = dict(vars(rank_zero))
+    importlib.import_module("lightning.pytorch")
+    kept = earlier if is_chosen else dict(vars(rank_zero))
+    with warnings.catch_warnings():  # it would add the same filters again
+        importlib.import_module("pytorch_lightning")
+    vars(rank_zero).update(kept)
+    if not is_chosen:  # the program may yet silence them under either name
+        twin = logging.getLogger("pytorch_lightning.utilities.rank_zero")
         rank_zero.log.addFilter(lambda record: twin.isEnabledFor(record.levelno))
 
 
-_keep_the_programs_logger()
+_import_both()
+
+import lightning.pytorch as unified  # noqa: E402
+import pytorch_lightning as standalone  # noqa: E402
 
 
 class Callback(unified.Callback, standalone.Callback):  # type: ignore[misc]

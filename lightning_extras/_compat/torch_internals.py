@@ -34,6 +34,22 @@ def hooks_of(layer: nn.Module) -> tuple[str, ...]:
     return tuple(kind for kind in _HOOKS for hook in own[kind].values() if not isinstance(hook, BasePruningMethod))
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    """Return whether a layer has any hook of its own, or may have, since torch keeps them under other names."""
+    return any(getattr(layer, kind, True) for kind in _HOOKS)
+
+
+def keeps_graph() -> bool:
+    """Return whether another backward pass may follow the one that is running. Without this name, one always may."""
+    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
+
+
+@functools.cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Return whether torch has a fast matrix product of bfloat16 for this CPU. Without this name, it has none."""
+    return bool(getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)())
+
+
 def pruned_names(layer: nn.Module) -> list[str]:
     """Return the names of a layer's own parameters that `torch.nn.utils.prune` masks."""
     return [hook._tensor_name for hook in layer._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)]

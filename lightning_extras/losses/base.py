@@ -15,6 +15,7 @@ from lightning_extras._utils.ranks import full_tensor
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import choice, number
 from lightning_extras.outputs.format import OutputFormat
+from lightning_extras.outputs.lazy import LazyLogits, is_lazy, materialized
 from lightning_extras.outputs.shapes import TensorLike, as_mask, as_weight, broadcast_to, expand_mask, upcast
 from lightning_extras.outputs.shift import shifted
 from lightning_extras.outputs.structure import OutputBatch
@@ -135,11 +136,8 @@ class Loss(Pickled, nn.Module):
 
     def evaluate(self, outputs: Tensor, targets: Tensor, weight: TensorLike, mask: TensorLike) -> LossResult:
         """Return the loss before `scale`, with its numerator and denominator."""
-        if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
-            found = f"a {type(outputs).__name__} and a {type(targets).__name__}"
-            raise self.format.error(f"takes two tensors, not {found}. For several outputs use lx.LossesContainer.")
-        if type(outputs) is not Tensor and not self.takes_sharded(outputs, targets, weight):
-            outputs = full_tensor(outputs)
+        if type(outputs) is not Tensor or type(targets) is not Tensor:
+            outputs, targets = self._as_tensors(outputs, targets, weight)
         if self.format.shift:
             batch = OutputBatch(outputs, targets, weight, mask)
             outputs, targets, weight, mask = shifted(batch, self.format, pad_labels=self.pads_labels)
@@ -153,6 +151,22 @@ class Loss(Pickled, nn.Module):
         value, total, size = self._evaluate_on_device(outputs.cpu(), targets.cpu(), weight, mask)
         size = size.to(outputs.device) if isinstance(size, Tensor) else size
         return LossResult(value.to(outputs.device), total.to(outputs.device), size)
+
+    def _as_tensors(self, outputs: Any, targets: Any, weight: TensorLike) -> tuple[Tensor, Tensor]:
+        """Make lazy or sharded outputs whole, unless the loss takes them as they are."""
+        if not all(isinstance(one, Tensor | LazyLogits) for one in (outputs, targets)):
+            found = f"a {type(outputs).__name__} and a {type(targets).__name__}"
+            raise self.format.error(f"takes two tensors, not {found}. For several outputs use lx.LossesContainer.")
+        targets = materialized(targets)
+        if is_lazy(outputs) and self.takes_lazy(outputs, targets):
+            return outputs, targets
+        outputs = materialized(outputs)
+        is_kept = type(outputs) is Tensor or self.takes_sharded(outputs, targets, weight)
+        return outputs if is_kept else full_tensor(outputs), targets
+
+    def takes_lazy(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Return whether `LazyLogits` may stay so."""
+        return False
 
     def takes_sharded(self, outputs: Tensor, targets: Tensor, weight: TensorLike) -> bool:
         """Return whether outputs that are sharded over the ranks may stay so. Otherwise they are gathered."""

@@ -1,15 +1,21 @@
 """The cross-entropies, and the other losses of a row of class scores."""
 
+from typing import cast
+
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_extras._utils.ranks import full_tensor, is_sharded
 from lightning_extras.config.errors import shown
 from lightning_extras.config.values import flag, number
-from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, as_class_weights, safe_mean
+from lightning_extras.losses.base import Loss, LossResult, UnreducedLoss, apply_weights, as_class_weights, safe_mean
 from lightning_extras.losses.binary import binary_costs, binary_focal, expected_cost, read_smoothing, smoothed
 from lightning_extras.losses.large_logits import RowCosts, is_large, row_costs
+from lightning_extras.losses.lazy_costs import CostFactors, lazy_costs
 from lightning_extras.outputs.format import EPSILON, ClassBatch, OutputFormat
+from lightning_extras.outputs.head_pass import summary_of
+from lightning_extras.outputs.lazy import LazyLogits, is_lazy
 from lightning_extras.outputs.shapes import TensorLike, upcast, wide_type
 from lightning_extras.outputs.sharing import detached, shared
 
@@ -83,6 +89,10 @@ class CategoricalCrossentropy(_MulticlassLoss):
     def cast_outputs(self, outputs: Tensor) -> Tensor:
         return outputs  # `reduced` converts them, unless they are large
 
+    def takes_lazy(self, outputs: Tensor, targets: Tensor) -> bool:
+        is_of_logits = self.normalizes and self.format.from_logits
+        return bool(is_of_logits and self.format.layout(outputs, targets) == ("labels", outputs.ndim - 1))
+
     def takes_sharded(self, outputs: Tensor, targets: Tensor, weight: TensorLike) -> bool:
         """These are what torch's `loss_parallel` can compute."""
         has_options = self.label_smoothing or self.z_loss or self.weight is not None or weight is not None
@@ -92,6 +102,8 @@ class CategoricalCrossentropy(_MulticlassLoss):
 
     def reduced(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> LossResult:
         kind, dim = self.format.layout(outputs, targets)
+        if type(outputs) is not Tensor and is_lazy(outputs):
+            return cast(LossResult, self.reduced_lazily(outputs, self.classify(outputs, targets, mask), weight))
         if type(outputs) is not Tensor and is_sharded(outputs):
             _, logits, labels, mask, _ = self.classify(upcast(outputs), targets, mask)
             labels = labels if mask is None else labels.where(mask, self.format.ignored)
@@ -131,23 +143,55 @@ class CategoricalCrossentropy(_MulticlassLoss):
     def costs_of_large(self, outputs: Tensor, batch: ClassBatch) -> UnreducedLoss:
         """Do what `costs` does, for labels among many classes. A perplexity shares the labels' costs with its loss."""
         logits, labels, mask = batch.scores, batch.targets, batch.mask
-        classes, smoothing = logits.shape[-1], self.label_smoothing
-        weight = None if self.weight is None else self.class_factors(self.weight, batch, "weight")
+        counts, of_all = self._weights_of_large(batch)
         key = ("costs", detached(outputs), batch.dim, labels, mask)
-        if smoothing or self.z_loss or not self.is_metric:
-            of_all = logits.new_ones(classes, dtype=wide_type(logits)) if weight is None and smoothing else weight
-            costs = row_costs(logits, labels, mask, of_all if smoothing else None, log_sum_exp=bool(self.z_loss))
+        if self.label_smoothing or self.z_loss or not self.is_metric:
+            costs = row_costs(logits, labels, mask, of_all, log_sum_exp=bool(self.z_loss))
             shared(key, costs.of_label.detach)
         else:
             costs = RowCosts(shared(key, lambda: row_costs(logits, labels, mask).of_label), None, None)
-        counts = None if weight is None else weight[labels if mask is None else labels.where(mask, 0)]
+        return UnreducedLoss(self._combine(costs, counts, logits.shape[-1]), mask, counts)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def reduced_lazily(self, lazy: LazyLogits, batch: ClassBatch, weight: Tensor | None) -> LossResult:
+        """Do what `reduced` does. Where the loss is one sum, the gradient is made in the same pass through the head."""
+        labels, mask, classes, smoothing = batch.targets, batch.mask, lazy.shape[-1], self.label_smoothing
+        counts, of_all = self._weights_of_large(batch)
+        if self.is_metric and not (smoothing or self.z_loss):
+            costs = RowCosts(summary_of(lazy, "of_label", labels, mask), None, None)
+            return self.reduce(UnreducedLoss(self._combine(costs, counts, classes), mask, counts), weight)
+        factors = None
+        if self.reduction != "none" and not any(one is not None and one.requires_grad for one in (weight, self.weight)):
+            ones = labels.new_ones(labels.shape, dtype=wide_type(batch.scores))
+            by_row = apply_weights(UnreducedLoss(ones, mask), weight, by_weight=False)[0]
+            by_label = by_row if counts is None else by_row * counts
+            by_all = by_row * (smoothing / classes) if smoothing else None
+            factors = CostFactors(by_label * (1 - smoothing), by_all, by_label * self.z_loss if self.z_loss else None)
+        costs, zero = lazy_costs(lazy, labels, mask, of_all, factors)
+        result = self.reduce(UnreducedLoss(self._combine(costs, counts, classes), mask, counts), weight)
+        if zero is None:
+            return result
+        total = result.total + zero
+        return LossResult(total, total, result.size) if self.reduction == "sum" else safe_mean(total, result.size)
+
+    def _weights_of_large(self, batch: ClassBatch) -> tuple[Tensor | None, Tensor | None]:
+        """Return the class weight of each label, and the weights of all classes in the smoothed part."""
+        weight = None if self.weight is None else self.class_factors(self.weight, batch, "weight")
+        labels = batch.targets if batch.mask is None or weight is None else batch.targets.where(batch.mask, 0)
+        counts = None if weight is None else weight[labels]
+        if weight is None and self.label_smoothing:
+            weight = labels.new_ones(batch.scores.shape[-1], dtype=wide_type(batch.scores))
+        return counts, weight if self.label_smoothing else None
+
+    def _combine(self, costs: RowCosts, counts: Tensor | None, classes: int) -> Tensor:
+        """Return the loss of each position."""
         values = costs.of_label if counts is None else costs.of_label * counts
         if costs.of_all is not None:
-            values = values * (1 - smoothing) + costs.of_all * (smoothing / classes)
-        if costs.log_sum_exp is not None:
+            values = values * (1 - self.label_smoothing) + costs.of_all * (self.label_smoothing / classes)
+        if self.z_loss and costs.log_sum_exp is not None:
             penalties = self.z_loss * costs.log_sum_exp.square()
             values = values + (penalties if counts is None else penalties * counts)
-        return UnreducedLoss(values, mask, counts)
+        return values
 
     def fused_sum(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return the sum over unweighted labels with torch's own kernel, which is faster than `costs`."""

@@ -19,6 +19,7 @@ from lightning_extras.losses.distance import Elementwise
 from lightning_extras.losses.terms import ExtraTerm, read_extras, read_term
 from lightning_extras.outputs.checks import refuse_if
 from lightning_extras.outputs.counting import count_samples, unknown_count
+from lightning_extras.outputs.lazy import materialized
 from lightning_extras.outputs.shapes import (
     TensorLike,
     as_mask,
@@ -68,6 +69,7 @@ class Function(Loss):
         self, outputs: Any, targets: Any, weight: TensorLike, mask: TensorLike
     ) -> LossResult | list[ExtraTerm]:
         """Call a `whole` function. Return its one loss, or its named terms, of which there are none after a None."""
+        outputs, targets = materialized(outputs), materialized(targets)
         leaves: list[Any] = []
         flatten(outputs, leaves)
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)

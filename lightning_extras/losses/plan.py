@@ -17,6 +17,7 @@ from lightning_extras.losses.base import Loss, LossResult
 from lightning_extras.losses.build import make_loss
 from lightning_extras.losses.function import Function
 from lightning_extras.outputs.checks import collect_in_graph
+from lightning_extras.outputs.lazy import lazy_logits_in
 from lightning_extras.outputs.structure import (
     Form,
     Node,
@@ -156,6 +157,8 @@ def evaluate_in_graph(
     """
     losses = [loss for _, loss in specs_in(settings.built, "loss")]
     if not losses or any(term.whole for loss in losses for _, _, term in loss.terms()):
+        return None
+    if lazy_logits_in(outputs) or lazy_logits_in(targets):  # a graph would unroll their chunks
         return None
     faults: list[tuple[Tensor, str]] = []
     collect_in_graph(faults)

@@ -17,6 +17,7 @@ from lightning_extras.losses.terms import ExtraLosses, ExtraTerm, read_extras, r
 from lightning_extras.outputs.checks import refuse_if
 from lightning_extras.outputs.counting import count_samples
 from lightning_extras.outputs.format import PADDING, OutputFormat
+from lightning_extras.outputs.lazy import lazy_logits_in
 from lightning_extras.outputs.structure import Form, OutputBatch, OutputStructure, SplitBatch, flatten
 from lightning_extras.outputs.sums import Count
 
@@ -259,7 +260,8 @@ def _joined(extras: list[ExtraTerm], named: list[ExtraTerm]) -> list[ExtraTerm]:
 
 
 def _device_of(outputs: Any) -> torch.device | None:
-    return next((tensor.device for tensor in tensors_in(outputs)), None)
+    found = next(tensors_in(outputs), None)
+    return next((lazy.device for lazy in lazy_logits_in(outputs)), None) if found is None else found.device
 
 
 def _evaluate(loss: Loss, batch: OutputBatch, from_graph: LossResult | None) -> LossResult:

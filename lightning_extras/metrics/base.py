@@ -14,6 +14,7 @@ from lightning_extras.config.values import number
 from lightning_extras.outputs import format
 from lightning_extras.outputs.checks import Fault, raise_if_faulty
 from lightning_extras.outputs.format import OPTIONS, ClassBatch, OutputFormat
+from lightning_extras.outputs.lazy import is_lazy, materialized
 from lightning_extras.outputs.shapes import TensorLike, and_mask, as_mask, as_weight, single_column, upcast
 from lightning_extras.outputs.shift import shifted
 from lightning_extras.outputs.structure import OutputBatch
@@ -55,7 +56,16 @@ class OutputMetric(Pickled, Metric):
 
     def shifted(self, batch: OutputBatch) -> OutputBatch:
         """Return the batch with each output beside the target that `shift` gives it."""
-        return shifted(batch, self.format)
+        return shifted(batch, self.format, pad_labels=is_lazy(batch.outputs))
+
+    def takes_lazy(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Return whether `LazyLogits` may stay so."""
+        return self.counts_positions and self.format.layout(outputs, targets) == ("labels", outputs.ndim - 1)
+
+    def as_taken(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+        """Make `LazyLogits` whole, unless the metric needs only what a pass through their head keeps."""
+        targets = materialized(targets)
+        return outputs if is_lazy(outputs) and self.takes_lazy(outputs, targets) else materialized(outputs), targets
 
     def classify(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, *, any_scale: bool) -> ClassBatch:
         """Arrange a batch in which each position has one true class."""
@@ -174,6 +184,8 @@ class SummedMetric(OutputMetric):
         # `update` costs as much again as the sums do, so it gets only the first batch, which sets `update_called`.
         if not self.update_called:
             return self.update(outputs, targets, weight, mask=mask)
+        if type(outputs) is not Tensor or type(targets) is not Tensor:
+            outputs, targets = self.as_taken(outputs, targets)
         if self.format.shift:
             outputs, targets, weight, mask = self.shifted(OutputBatch(outputs, targets, weight, mask))
         sums = self.batch_sums(outputs, targets, as_weight(weight, outputs), as_mask(mask, outputs))

@@ -12,6 +12,8 @@ from lightning_extras.losses.base import Loss, UnreducedLoss, apply_weights
 from lightning_extras.losses.classification import CrossEntropy
 from lightning_extras.metrics.base import SummedMetric
 from lightning_extras.outputs.format import ClassBatch, OutputFormat
+from lightning_extras.outputs.head_pass import rank_of_labels
+from lightning_extras.outputs.lazy import is_lazy
 from lightning_extras.outputs.shapes import align, expand_mask, shapes_match, upcast
 from lightning_extras.outputs.sharing import detached
 from lightning_extras.outputs.structure import OutputBatch
@@ -89,12 +91,10 @@ class TopK(SummedMetric):
         return _count_correct(self.correct(batch), weight, batch.mask)
 
     def correct(self, batch: ClassBatch) -> Tensor:
+        if is_lazy(batch.scores):
+            return batch.lazily("rank") < self.k
         labels = batch.labels() if batch.mask is None else batch.labels().where(batch.mask, 0)
-        labels = labels.unsqueeze(-1)
-        score = batch.scores.gather(-1, labels)
-        is_earlier = torch.arange(batch.scores.shape[-1], device=labels.device) < labels
-        is_ahead = (batch.scores > score) | ((batch.scores == score) & is_earlier)
-        return (is_ahead.sum(-1, dtype=torch.int32) < self.k) & ~score.squeeze(-1).isnan()
+        return rank_of_labels(batch.scores, labels.unsqueeze(-1)) < self.k
 
 
 class CategoricalAccuracy(TopK):
@@ -126,6 +126,9 @@ class LossMean(SummedMetric):
 
     def shifted(self, batch: OutputBatch) -> OutputBatch:
         return batch  # each term shifts it
+
+    def takes_lazy(self, outputs: Tensor, targets: Tensor) -> bool:
+        return True  # each term decides
 
     def batch_sums(self, outputs: Tensor, targets: Tensor, weight: Tensor | None, mask: Tensor | None) -> Sums:
         results = [term.evaluate(detached(outputs), targets, weight, mask) for term in self.terms]
@@ -172,6 +175,8 @@ class Perplexity(LossMean):
         output_format.config_path = self.format.config_path
         if output_format.class_dim is None and outputs.ndim == 3 and targets.shape == outputs.shape[:2]:
             output_format.class_dim = -1
+        if is_lazy(outputs):
+            output_format.from_logits = output_format.from_logits is not False
         if not output_format.from_logits and output_format.layout(outputs, targets)[0] != "binary":
             has_rows = outputs.shape == targets.shape  # whose check needs float32
             batch = output_format.classify(upcast(outputs) if has_rows else outputs, targets, mask, any_scale=True)

@@ -17,6 +17,7 @@ from lightning_extras.config.specs import is_labelled, plain, read_config
 from lightning_extras.config.values import checked_copy, flag
 from lightning_extras.metrics.base import OutputMetric
 from lightning_extras.metrics.build import make_metric
+from lightning_extras.metrics.means import TopK
 from lightning_extras.metrics.naming import read_class_names
 from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from lightning_extras.outputs.format import OPTIONS
@@ -35,6 +36,7 @@ class MetricSettings(Pickled):
     class_names: Any = None  # a tuple of names, or a list or mapping of such tuples that follows the outputs
     on_step: bool = False
     wholes: tuple[Any, ...] = ()  # the specs of the metrics that take their outputs untouched
+    needs_ranks: bool = False  # whether any metric asks how many classes are ahead of the label
 
     def is_whole(self, spec: Any) -> bool:
         """Return whether this is one of those."""
@@ -68,7 +70,8 @@ class MetricSettings(Pickled):
                 objects.append(given)
         names = read_class_names(checked_copy(class_names, "class_names"), "class_names")
         wholes, on_step = tuple(spec for _, spec, metric in built if metric.whole), flag(on_step, "on_step")
-        return cls(configs, check_names(output_names), options, objects, not built, names, on_step, wholes)
+        needs_ranks = any(type(metric) is TopK for _, _, metric in built)
+        return cls(configs, check_names(output_names), options, objects, not built, names, on_step, wholes, needs_ranks)
 
 
 def _try_building(config: Any, config_path: str) -> list[tuple[str, Any, OutputMetric]]:

@@ -37,6 +37,8 @@ class HeldBatches:
     def hold(self, batch: OutputBatch) -> bool:
         """Keep the batch if it is small and like the one before, which has had its checks. Else the caller adds it."""
         outputs, targets, _, mask = batch
+        if type(outputs) is not Tensor or type(targets) is not Tensor:
+            return False
         form = outputs.shape, targets.shape, outputs.dtype, targets.dtype, outputs.device
         is_like_last, self._form = form == self._form, form
         if not is_like_last or mask is not None or len(self._outputs) == _MAX_BATCHES:
@@ -207,7 +209,7 @@ class MetricTracker(Pickled):
         for index, part in batch.items():
             if type(part.outputs) is not Tensor and is_sharded(part.outputs):  # as logits may be, over the classes
                 batch[index] = part._replace(outputs=full_tensor(part.outputs.detach()))
-        if not (self._may_hold and batch and batch[0].targets is not None and self._held.hold(batch[0])):
+        if not (self._may_hold and batch and self._held.hold(batch[0])):
             self._add_held()
             self._add(batch)
 

@@ -20,6 +20,7 @@ from lightning_extras.metrics.naming import ByClass
 from lightning_extras.metrics.torchmetrics.adapter import TorchmetricsAdapter
 from lightning_extras.metrics.torchmetrics.inputs import family_of
 from lightning_extras.outputs.counting import count_samples, unknown_count
+from lightning_extras.outputs.lazy import materialized
 from lightning_extras.outputs.sums import Means, Pair, merge_sums, to_result_dtype
 
 _TAKE_TENSORS = (text.Perplexity, detection.PanopticQuality, detection.ModifiedPanopticQuality)
@@ -33,6 +34,7 @@ def is_whole_by_default(metric: Metric | type[Metric]) -> bool:
 
 def _detached(nest: Any) -> Any:
     """Return the nest itself unless it holds a graph, which a metric that keeps its inputs would keep too."""
+    nest = materialized(nest)
     if not any(tensor.requires_grad for tensor in tensors_in(nest)):
         return nest
     return copy_nest(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, nest)
@@ -60,13 +62,14 @@ class WholeAdapter(TorchmetricsAdapter):
             raise self.format.error(
                 f"{self.label} takes its inputs whole, and so no mask. Key the mask by the outputs that it is for."
             )
+        outputs = _detached(outputs)
         if self.needs_targets:
             targets = self._checked_targets(outputs, targets)
         device = next((tensor.device for tensor in tensors_in(outputs)), self.inner.device)
         if device != self.inner.device:  # torchmetrics fails to move a list of anything but tensors
             with torch.inference_mode(False):
                 self.inner.to(device)
-        arguments = _detached((outputs, targets) if self._takes_targets else (outputs,))
+        arguments = (outputs, _detached(targets)) if self._takes_targets else (outputs,)
         with self._full_precision(device):
             if self.batch_values is None:
                 self.inner.update(*arguments)

@@ -13,8 +13,10 @@ from lightning_extras.losses.plan import CompiledLosses, LossSettings, evaluate_
 from lightning_extras.losses.terms import ExtraLosses
 from lightning_extras.losses.tracker import LossTracker
 from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
+from lightning_extras.outputs.head_pass import expect_ranks
+from lightning_extras.outputs.lazy import lazy_logits_in
 from lightning_extras.outputs.structure import OutputBatch, PerOutput, Specs, Weights, specs_in
-from lightning_extras.scoring.settings import losses_of, read_stages, replace_stages, running_stage
+from lightning_extras.scoring.settings import losses_of, metrics_of, read_stages, replace_stages, running_stage
 from lightning_extras.scoring.stage import STEP_LOSS, stage_in_step
 from lightning_extras.scoring.unrounded import is_narrow
 
@@ -126,6 +128,8 @@ class LossMixin(ScoringMixin):
             raise ValueError(f"{type(self).__name__}: no loss is set{where}. Call self.set_loss(...) in __init__.")
         if stage is not None and stage.unrounded is not None:
             targets, weight = stage.unrounded.restore((targets, weight))
+        for lazy in lazy_logits_in(outputs) if metrics_of(self, name).needs_ranks else ():
+            expect_ranks(lazy)
         scored = OutputBatch(outputs, targets, weight, mask)
         loss = tracker.evaluate(scored, extras, batch_size, track=stage is not None, compiled=compiled)
         if loss is None:

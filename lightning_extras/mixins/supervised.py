@@ -16,6 +16,7 @@ from lightning_extras.mixins.loss import LossMixin
 from lightning_extras.mixins.metrics import MetricsMixin
 from lightning_extras.mixins.optimizer import OptimizerMixin
 from lightning_extras.outputs.counting import count_samples
+from lightning_extras.outputs.lazy import materialized
 from lightning_extras.outputs.sharing import sharing
 from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.scoring.settings import NO_METRICS, losses_of, running_stage
@@ -83,12 +84,15 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """Return the outputs for `x`, `(x,)` or `(x, y)`. An `unpack_batch` of your own gets every batch."""
+        return materialized(self.forward_batch(self._lx_inputs(batch)))
+
+    def _lx_inputs(self, batch: Any) -> Any:
         if getattr(self.unpack_batch, "__func__", None) is SupervisedMixin.unpack_batch:
             if isinstance(batch, Tensor):
-                return self.forward_batch(batch)
+                return batch
             if is_sequence(batch) and len(batch) == 1:
-                return self.forward_batch(batch[0])
-        return self.forward_batch(self._lx_unpack(batch)[0])
+                return batch[0]
+        return self._lx_unpack(batch)[0]
 
     def _lx_unpack(self, batch: Any) -> tuple[Any, ...]:
         parts = self.unpack_batch(batch)

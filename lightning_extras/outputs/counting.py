@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler, default_collate
 
 from lightning_extras._utils.nests import is_sequence
+from lightning_extras.outputs.lazy import LazyLogits
 from lightning_extras.outputs.structure import fields_of, flatten
 
 # The loaders of the step that is running, and the index of its batch.
@@ -66,6 +67,8 @@ def _counts(nest: Any, *, stacks: bool) -> set[int]:
     """Return each number of samples that `nest` could stand for, or none if it says nothing about that."""
     if isinstance(nest, Tensor | np.ndarray):
         return {nest.size(0) if isinstance(nest, Tensor) else len(nest)} if nest.ndim else set()
+    if isinstance(nest, LazyLogits):
+        return {len(nest)}
     if isinstance(nest, PackedSequence):
         return {int(nest.batch_sizes[0])}
     for name in ("num_graphs", "batch_size"):  # the batches of graph libraries

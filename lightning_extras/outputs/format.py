@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import is_sharded
 from lightning_extras.config.values import flag, integer
 from lightning_extras.outputs.checks import Fault, is_found, is_outside
+from lightning_extras.outputs.head_pass import summary_of
+from lightning_extras.outputs.lazy import LazyLogits, is_lazy, materialized
 from lightning_extras.outputs.shapes import Kind, and_mask, broadcast_to, find_classes, shapes_match, upcast
 from lightning_extras.outputs.sharing import shared, shared_view
 
@@ -76,11 +78,19 @@ class ClassBatch(NamedTuple):
 
     def predicted(self) -> Tensor:
         """Return the class with the highest score at each position."""
-        return shared(("highest", self.scores), lambda: highest(self.scores))
+        if is_lazy(self.scores) and self.kind == "labels":
+            return shared(("highest", self.scores, self.mask), lambda: self.lazily("top"))
+        return shared(("highest", self.scores), lambda: highest(materialized(self.scores)))
+
+    def lazily(self, field: str) -> Tensor:
+        """Return a field of `RowSummary`, for `LazyLogits` and labels. It is arbitrary where the mask is off."""
+        return summary_of(cast(LazyLogits, self.scores), field, self.targets, self.mask)
 
     def has_nan(self) -> Fault:
         """Return whether a score that counts is NaN. Of a row with one, that is the highest."""
         scores = self.scores
+        if is_lazy(scores) and self.kind == "labels":
+            return and_mask(self.lazily("is_nan"), self.mask).any()
         if self.kind != "binary" and scores.numel() > _MANY_SCORES:
             scores = scores.gather(-1, self.predicted().unsqueeze(-1))
         if is_readable(scores) and not math.isnan(scores.sum().tolist()):  # type: ignore[arg-type]
@@ -183,7 +193,8 @@ class OutputFormat(Pickled):
         if torch.compiler.is_compiling():  # whatever it noted would make the next batch compile again
             return find_classes(outputs.shape, targets.shape, self.class_dim, self.config_path)
         if (outputs.shape, targets.shape) != self._shapes:
-            kind, dim = find_classes(outputs.shape, targets.shape, self.class_dim, self.config_path)
+            class_dim = -1 if self.class_dim is None and is_lazy(outputs) else self.class_dim
+            kind, dim = find_classes(outputs.shape, targets.shape, class_dim, self.config_path)
             if kind != "binary":
                 self.multiclass = kind
             elif dim is not None and self.multiclass == ("rows" if targets.is_floating_point() else "labels"):
@@ -275,7 +286,8 @@ class OutputFormat(Pickled):
         if not any_scale and not self.from_logits:
             check_probabilities(batch.counted(batch.scores.detach()), self.config_path)
         may_warn = not any_scale and self.from_logits and self.warns and self._checked <= {"binary"}
-        if may_warn and batch.kind != "binary" and not is_sharded(batch.scores) and batch.has_distributions():
+        is_at_hand = not is_sharded(batch.scores) and not is_lazy(batch.scores)
+        if may_warn and batch.kind != "binary" and is_at_hand and batch.has_distributions():
             warn_of_softmax(self.config_path)
         self._checked.add(batch.kind)
 

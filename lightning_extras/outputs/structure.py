@@ -14,6 +14,7 @@ from lightning_extras.config.other_tools import TYPE_KEYS
 from lightning_extras.config.specs import is_labelled
 from lightning_extras.config.types import SpecBase
 from lightning_extras.config.values import checked_list
+from lightning_extras.outputs.lazy import LazyLogits
 from lightning_extras.outputs.shapes import TensorLike
 
 # The form of a nest, in builtins that a checkpoint can hold: None for a leaf, a list for a sequence, a dict for a
@@ -48,7 +49,7 @@ def fields_of(nest: Any) -> dict[str, Any] | None:
     """Return the fields of a named tuple or dataclass, or None for anything else."""
     if isinstance(nest, tuple) and hasattr(nest, "_fields"):
         return dict(zip(nest._fields, nest, strict=True))
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type | LazyLogits):
         return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
     return None
 
@@ -298,13 +299,13 @@ def _pruned(form: Form, node: Node, is_opaque: Callable[[Node], bool]) -> Form:
 
 
 def _is_data(value: Any) -> bool:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | LazyLogits):
         return True
     return not (isinstance(value, Mapping) or is_sequence(value) or dataclasses.is_dataclass(value))
 
 
 def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_nested
+    return isinstance(value, Tensor | LazyLogits) and not value.is_nested
 
 
 def is_spec(value: Any, _: Node) -> bool:

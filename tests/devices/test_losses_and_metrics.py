@@ -48,7 +48,9 @@ SPARSE = ("mutual_info_score", "rand_score", "completeness_score", "homogeneity_
 OTHER_INPUTS = {
     *("binary_fairness", "binary_group_stat_rates", "cluster_accuracy", "continuous_ranked_probability_score"),
     *("fleiss_kappa", "permutation_invariant_training", "quality_with_no_reference", "spatial_distortion_index"),
-    "total_variation",
+    *("total_variation", "mean_average_precision", "bleu_score", "chrf_score", "squad", "word_error_rate"),
+    *("char_error_rate", "match_error_rate", "translation_edit_rate", "edit_distance", "extended_edit_distance"),
+    *("word_info_lost", "word_info_preserved"),
 }
 
 

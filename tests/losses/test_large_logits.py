@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import lightning_extras as lx
 from lightning_extras.losses import large_logits
+from lightning_extras.outputs import head_pass
 from tests.support import make_trainer, ranks
 from tests.support.accelerator import install, make_device_trainer, no_waits
 from tests.support.regression import loader
@@ -31,7 +32,7 @@ ARRANGEMENTS = {
 
 def use_chunks(patch=setattr):
     """Make three rows a chunk, so that these small logits count as large."""
-    patch(large_logits, "CHUNK", {"cpu": 3 * CLASSES, "other": 3 * CLASSES})
+    patch(head_pass, "CHUNK", {"cpu": 3 * CLASSES, "other": 3 * CLASSES})
 
 
 @pytest.fixture

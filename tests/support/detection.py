@@ -6,7 +6,7 @@ import lightning as L
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from torchmetrics.detection import MeanAveragePrecision
+from torchmetrics.detection.mean_ap import MeanAveragePrecision
 
 import lightning_extras as lx
 from examples import detection

@@ -31,6 +31,7 @@ from lightning_extras.metrics.torchmetrics.inputs import TASKS, family_of, task_
 from lightning_extras.metrics.torchmetrics.subclasses import MulticlassIoU, is_multiclass_iou, replacement_for_compute
 from lightning_extras.outputs.checks import raise_if_faulty
 from lightning_extras.outputs.format import PADDING, ClassBatch
+from lightning_extras.outputs.lazy import materialized
 from lightning_extras.outputs.shapes import TensorLike, as_mask, single_column, upcast
 from lightning_extras.outputs.sharing import detached
 from lightning_extras.outputs.structure import OutputBatch
@@ -199,6 +200,7 @@ class TorchmetricsAdapter(OutputMetric):
     ) -> None:
         if sample_weight is not None:
             raise self.weights_error()
+        outputs, targets = self.as_taken(outputs, targets)
         batch = OutputBatch(detached(outputs), targets, None, as_mask(mask, outputs))
         if self.format.shift:
             batch = self.shifted(batch)
@@ -214,6 +216,16 @@ class TorchmetricsAdapter(OutputMetric):
             self.held_bytes += outputs.nbytes + targets.nbytes
             if len(self.held) >= _MAX_HELD_BATCHES or self.held_bytes >= _MAX_HELD_BYTES:
                 self._flush()
+
+    def takes_lazy(self, outputs: Tensor, targets: Tensor) -> bool:
+        """On an accelerator, a batch that isn't counted at once is held, and must then have its own logits."""
+        if (
+            self.family not in ("multiclass", "classification")
+            or self._working_device(outputs.device) != outputs.device
+        ):
+            return False
+        is_held = not outputs.is_cpu and self.factory is not None and self.has_data and not self._can_count()
+        return not is_held and self.format.layout(outputs, targets) == ("labels", outputs.ndim - 1)
 
     def _flush(self) -> None:
         held, self.held, self.held_bytes = self.held, (), 0
@@ -293,7 +305,7 @@ class TorchmetricsAdapter(OutputMetric):
             return (class_counts(classes.predicted(), classes, None, classes.scores.shape[-1]),)
         if inputs.takes_predicted_classes(self.inner):
             return classes.counted(classes.predicted()), classes.counted(classes.targets)
-        return inputs.drop_masked(self, self.inner, classes)
+        return inputs.drop_masked(self, self.inner, classes._replace(scores=materialized(classes.scores)))
 
     def _class_inputs(self, batch: OutputBatch) -> ClassBatch:
         self.format.has_classes = True
