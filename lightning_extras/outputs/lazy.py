@@ -1,7 +1,6 @@
 """`LazyLogits`: logits that are computed a few rows at a time, by whatever knows how to."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
@@ -102,7 +101,6 @@ class LazyLogits:
 
 
 def _on_whole_tensor(name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(Tensor, name))
     def method(self: LazyLogits, *arguments: Any, **keywords: Any) -> Any:
         return getattr(self.materialize(), name)(*arguments, **keywords)
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_extras._compat.torch_internals import multiply_all
-from lightning_extras._utils.devices import to_host_later
 from lightning_extras._utils.ranks import local_shard
 from lightning_extras.scoring.window import SEVERAL, SUMMED, StepLoss
 
@@ -29,10 +28,10 @@ class TermHistory:
         self._strayed: set[int] = set(state["strayed"]) if state else set()
         self._unread: tuple[Callable[[], Tensor], bool] | None = None
 
-    def note(self, findings: Tensor, *, is_last: bool) -> None:
-        """Take a window's `findings`. They are read at the next batch, when the device has long had them."""
+    def note(self, findings: Callable[[], Tensor], *, is_last: bool) -> None:
+        """Take a window's `findings_later`. They are read at the next batch, when the device has long had them."""
         self._read()
-        self._unread = to_host_later(findings), is_last
+        self._unread = findings, is_last
 
     def _read(self) -> None:
         if self._unread is None:

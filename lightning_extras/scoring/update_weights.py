@@ -53,6 +53,7 @@ class UpdateWeights:
         self._named: dict[tuple[int, str], int] = {}
         self._ranks = trainer.world_size if has_peers() else 1
         self._updates: dict[int | None, _Update] = {}  # by the position of the phase
+        self._windows: dict[int | None, Window] = {}
         self.history = TermHistory(saved)
         # Under FSDP2 each backward pass is a collective, and the older FSDP keeps its gradients to itself.
         self._is_sharded = any(map(is_sharded, self._params()))
@@ -115,10 +116,8 @@ class UpdateWeights:
         """Weight the coming backward pass. It serves as `on_before_backward`."""
         phase, length = _phase(trainer), trainer.accumulate_grad_batches
         if phase not in self._updates:
-            device = trainer.strategy.root_device
-            may_be_even = self._ranks == 1 and device.type == "cpu"
-            window = EvenWindow(length) if may_be_even else Window(length, self._ranks, self._slots, device)
-            self._updates[phase] = _Update(window)
+            may_be_even = self._ranks == 1 and trainer.strategy.root_device.type == "cpu"
+            self._updates[phase] = _Update(EvenWindow(length) if may_be_even else self._empty_window(length))
         update, counted = self._updates[phase], self._counted_modules(trainer)
         if self._is_logged:
             update.loss_dtype = self._calls[0][1].total.dtype
@@ -129,12 +128,21 @@ class UpdateWeights:
         if isinstance(update.window, EvenWindow):
             if not self.history.kept_apart(step, on_all_ranks=self._is_sharded) and update.window.add(step):
                 return
-            update.window = update.window.as_window(self._slots)
+            update.window = update.window.as_window(self._empty_window(update.window.length))
         update.window.add(step)
         if counted:
             done = self._batch_idx + 1
             is_last = done % length == 0 or done == trainer.num_training_batches or trainer.is_last_batch
             self._weight_terms(update.own, update.window, step, loss, is_last=is_last)
+
+    def _empty_window(self, length: int) -> Window:
+        """Return this phase's window, which serves for one update after the other."""
+        phase = _phase(self._trainer)
+        if phase in self._windows and self._windows[phase].length == length:
+            self._windows[phase].reset()
+        else:
+            self._windows[phase] = Window(length, self._ranks, self._slots, self._trainer.strategy.root_device)
+        return self._windows[phase]
 
     def _weight_terms(self, own: OwnGradients, window: Window, step: StepLoss, loss: Tensor, *, is_last: bool) -> None:
         apart = self._kept_apart(window, step, is_last=is_last)
@@ -173,10 +181,10 @@ class UpdateWeights:
         reads_now = (is_cpu and has_several) or (self._is_sharded and (is_cpu or self._is_first_batch))
         self._is_first_batch = False
         if reads_now:
-            self.history.note(window.findings(), is_last=False)
+            self.history.note(window.findings_later(), is_last=False)
         apart = self.history.kept_apart(step, on_all_ranks=self._is_sharded)
         if is_last:
-            self.history.note(window.findings(), is_last=True)
+            self.history.note(window.findings_later(), is_last=True)
         return apart
 
     def _allow_repeated_backward(self) -> None:
@@ -268,7 +276,7 @@ class UpdateWeights:
         if isinstance(update.window, EvenWindow):
             if update.window.is_full:
                 return
-            update.window = update.window.as_window(self._slots)
+            update.window = update.window.as_window(self._empty_window(update.window.length))
         for slot in update.own.slots:
             update.own.join(slot, update.window.own_correction(slot))
         factor = update.window.correction()
