@@ -15,7 +15,10 @@ from lightning_extras._compat.patching import require_names
 
 _SUFFIX = "/dataloader_idx_"
 RESULT_POINTS = (Point.PRINT_VALIDATE, Point.PRINT_TEST, Point.VALIDATE_END, Point.TEST_END)
-NAMES = ("_logger_connector.should_update_logs", "_logger_connector.log_metrics", "fit_loop._should_accumulate")
+NAMES = (
+    *(f"_logger_connector.{name}" for name in ("log_metrics", "_callback_metrics")),
+    *("fit_loop._should_accumulate", "fit_loop.epoch_loop._batches_that_stepped"),
+)
 
 
 def check_names(trainer: Trainer) -> None:
@@ -25,9 +28,15 @@ def check_names(trainer: Trainer) -> None:
 
 def is_logging_step(trainer: Trainer) -> bool:
     """Return whether `log_every_n_steps` falls on this batch. Lightning's count of steps is not `global_step`."""
-    if not trainer._logger_connector.should_update_logs:
+    every, step = trainer.log_every_n_steps, trainer.fit_loop.epoch_loop._batches_that_stepped + 1  # type: ignore[attr-defined]
+    if not every or (step % every and not trainer.should_stop):
         return False
     return not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
+
+
+def offer_to_callbacks(trainer: Trainer, name: str, value: Tensor) -> None:
+    """Put a value into `trainer.callback_metrics`. Reading that property would gather all logged values first."""
+    trainer._logger_connector._callback_metrics[name] = value
 
 
 def log_now(trainer: Trainer, values: dict[str, Tensor]) -> None:

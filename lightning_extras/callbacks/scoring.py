@@ -43,6 +43,8 @@ class _RunState:
     undo: list[Callable[[], None]] = field(default_factory=list)  # takes back the batches of a dropped update
     fault: str | None = None  # what a check on values has found
     history: dict[str, Any] | None = None  # the checkpoint's `TermHistory`, until training starts
+    loaders: Sequence[Any] = ()  # of this training epoch
+    step_loss_key: str = ""
     has_stepped: bool = False  # in this training batch
     epoch: int | None = None  # the unfinished epoch that the training sums belong to
     restored: dict[str, Any] | None = None  # the checkpoint's sums, until training starts
@@ -159,6 +161,7 @@ class ScoringCallback(HiddenCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run
+        run.step_loss_key = run.training.names.key("train", STEP_LOSS)
         loop.wrap_requeue_handler(trainer.strategy, run.run_requeue_handler)
         run.modules = [module for module in pl_module.modules() if isinstance(module, ScoredModule)]
         recent = run.training.recent = StageMetrics(pl_module, "train")
@@ -186,8 +189,9 @@ class ScoringCallback(HiddenCallback):
         run = self._run
         if batch_idx == 0 or trainer.current_epoch != run.epoch:  # a resume may skip on_train_epoch_start
             run.training.reset()
-            run.epoch = trainer.current_epoch
-        self._start_batch(run.training, batch, _leaves(trainer.train_dataloader), batch_idx)
+            run.epoch, run.loaders = trainer.current_epoch, ()
+        run.loaders = run.loaders or _leaves(trainer.train_dataloader)
+        self._start_batch(run.training, batch, run.loaders, batch_idx)
         run.has_stepped = False
         if run.training.updates is not None:
             run.training.updates.start_batch(batch_idx)
@@ -208,9 +212,9 @@ class ScoringCallback(HiddenCallback):
         if values and (is_due or batch_idx == 0) and trainer.progress_bar_callback is not None:
             trainer.progress_bar_metrics.update({key("train", name): value.item() for name, value in values.items()})
         if (loss := values.pop(STEP_LOSS, None)) is not None:  # the next batch may have none
-            trainer.callback_metrics[key("train", STEP_LOSS)] = loss
+            logged_values.offer_to_callbacks(trainer, run.step_loss_key, loss)
             if is_due:
-                logged_values.log_now(trainer, {key("train", STEP_LOSS): loss})
+                logged_values.log_now(trainer, {run.step_loss_key: loss})
         if is_due and (recent := run.recent_metrics()) is not None:
             with without_collectives(trainer.world_size == 1):
                 metrics = {key("train", f"{name}_step"): value for name, value in recent.compute(for_step=True).items()}

@@ -33,11 +33,19 @@ class UnreducedLoss(NamedTuple):
 
 
 class LossResult(NamedTuple):
-    """A batch's loss, and what the batch adds to the numerator and the denominator of the epoch's loss."""
+    """A batch's loss, and what the batch adds to the numerator and the denominator of the epoch's loss.
+
+    A `numerator` of None is `value * size`, which the running sums on the CPU multiply far faster than torch.
+    """
 
     value: Tensor
-    total: Tensor
+    numerator: Tensor | None
     size: Count
+
+    @property
+    def total(self) -> Tensor:
+        """The numerator."""
+        return self.value.detach() * self.size if self.numerator is None else self.numerator
 
 
 def safe_mean(total: Tensor, count: Count) -> LossResult:
@@ -148,9 +156,9 @@ class Loss(Pickled, nn.Module):
                 if outputs.is_cpu or self._owns_parameters():
                     raise
                 self._needs_cpu = True
-        value, total, size = self._evaluate_on_device(outputs.cpu(), targets.cpu(), weight, mask)
-        size = size.to(outputs.device) if isinstance(size, Tensor) else size
-        return LossResult(value.to(outputs.device), total.to(outputs.device), size)
+        result = self._evaluate_on_device(outputs.cpu(), targets.cpu(), weight, mask)
+        size = result.size.to(outputs.device) if isinstance(result.size, Tensor) else result.size
+        return LossResult(result.value.to(outputs.device), result.total.to(outputs.device), size)
 
     def _as_tensors(self, outputs: Any, targets: Any, weight: TensorLike) -> tuple[Tensor, Tensor]:
         """Make lazy or sharded outputs whole, unless the loss takes them as they are."""

@@ -130,7 +130,7 @@ class CategoricalCrossentropy(_MulticlassLoss):
             mean = F.cross_entropy(
                 outputs, batch.targets, ignore_index=self.format.ignored, label_smoothing=self.label_smoothing
             )
-            return LossResult(mean, mean.detach() * rows, rows)
+            return LossResult(mean, None, rows)
         if batch.dim == 1:
             total = self.fused_sum(outputs, batch.targets)
         else:

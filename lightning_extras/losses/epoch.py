@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_extras._migrate.pickles import Pickled
 from lightning_extras._utils.ranks import gather
+from lightning_extras.losses.base import LossResult
 from lightning_extras.losses.terms import ExtraTerm
 from lightning_extras.outputs.sums import Means, Pair, accumulate, merge_sums, to_result_dtype
 
@@ -50,6 +51,13 @@ class LossSums(Pickled):
             if (pair := sums.get(part[1])) is not None:
                 self.earlier.add(part, pair[0] * factor, pair[1])
         self.factors, self.samples = factors, 0
+
+    def add(self, name: str, result: LossResult) -> None:
+        """Add a batch of a configured term, before its factors."""
+        if result.numerator is None:
+            self.current.add_mean(name, result.value, result.size)
+        else:
+            self.current.add(name, result.numerator, result.size)
 
     def add_extra(self, term: ExtraTerm, factor: float, samples: int) -> None:
         """Add a term that the user has computed, and that counts in the total with this factor."""

@@ -49,6 +49,7 @@ class LossTracker(Pickled):
 
     _whole_names: frozenset[str] = frozenset()  # the `whole` losses that have given named terms, and those names
     _is_weighted = True
+    _only: Term | None = None  # the term, if there is one output with one loss and no factor
 
     def __init__(self, settings: LossSettings) -> None:
         self.sums = LossSums()
@@ -61,6 +62,7 @@ class LossTracker(Pickled):
         """Use these settings from the next batch on. The sums stay."""
         self.settings = settings
         self._plan: OutputPlan | None = None
+        self._only = None
         self._output_keys: set[str] = set()
         if settings.is_empty:
             self._terms = []
@@ -94,6 +96,8 @@ class LossTracker(Pickled):
                 factors |= {(logged, "", ""): 1.0, (logged, name, kind): factor}
         self.sums.set_factors(factors)
         self._is_weighted = True
+        is_alone = structure.form is None and len(self._terms) == 1 and not self._terms[0].loss.whole
+        self._only = self._terms[0] if is_alone and self._terms[0].factor_in_total == 1 else None
 
     def evaluate(
         self,
@@ -105,6 +109,15 @@ class LossTracker(Pickled):
         compiled: CompiledLosses | None = None,
     ) -> BatchLoss | None:
         """Return the batch's loss. With `track`, add it to the sums, in which `samples` weights the bare `extras`."""
+        outputs, targets, weight, mask = scored
+        is_simple = self._only is not None and extras is None and compiled is None and weight is None and mask is None
+        if (
+            is_simple
+            and type(outputs) is type(targets) is Tensor
+            and track
+            and not (outputs.is_nested or targets.is_nested)
+        ):
+            return self._evaluate_only(outputs, targets, samples)
         if added := [] if extras is None else read_extras(extras, _device_of(scored.outputs), "loss"):
             self._extra_names.update(term.name for term in added)
         results: list[Result] = []
@@ -120,7 +133,7 @@ class LossTracker(Pickled):
             factor = own.factor_in_total
             if isinstance(result, LossResult):
                 if track:
-                    self.sums.current.add(own.name, result.total, result.size)
+                    self.sums.add(own.name, result)
                 values.append(result.value if factor == 1 else result.value * factor)
                 terms.append(BatchTerm(own.loss, values[-1], result.size) if factor else None)
             elif result:
@@ -143,6 +156,15 @@ class LossTracker(Pickled):
         if track and len(values) > 1 and total.requires_grad and not all(value.requires_grad for value in values):
             self._warn_of_missing_gradients(terms, weighted)
         return BatchLoss(total, terms, weighted, samples)
+
+    def _evaluate_only(self, outputs: Tensor, targets: Tensor, samples: int | None) -> BatchLoss:
+        """Do what `evaluate` does for one tensor with one loss, which is most batches."""
+        assert self._only is not None
+        value, _, count = result = self._only.loss.evaluate(outputs, targets, None, None)
+        self.sums.add(self._only.name, result)
+        samples = samples or count_samples(targets, outputs) or 1
+        self.sums.samples += samples
+        return BatchLoss(value, [BatchTerm(self._only.loss, value, count)], [], samples)
 
     def _results(self, batch: SplitBatch, compiled: CompiledLosses | None) -> list[Result]:
         """Evaluate each term, before its factor."""

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from lightning_extras.metrics.settings import MetricSettings, clone_metrics
 from lightning_extras.metrics.tracker import MetricTracker
-from lightning_extras.outputs.structure import PerOutput, Specs, Weights
+from lightning_extras.outputs.structure import OutputBatch, PerOutput, Specs, Weights
 
 
 class MetricsContainer:
@@ -56,7 +56,7 @@ class MetricsContainer:
             sample_weight: Weights for the samples or positions, in the same forms. Only weighted metrics use them.
             mask: False where a sample or position counts for nothing, in the same forms.
         """
-        self._tracker.update(self._tracker.split_batch(outputs, targets, sample_weight, mask))
+        self._tracker.update(OutputBatch(outputs, targets, sample_weight, mask))
 
     def compute(self) -> dict[str, Tensor]:
         """Return each output's plain and then weighted metrics. Under DDP every rank must call it."""

@@ -1,6 +1,7 @@
 """Update the metrics of all outputs with each batch, and compute the epoch's values."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from operator import itemgetter
@@ -29,6 +30,8 @@ _MAX_BATCHES = 64
 class HeldBatches:
     """Holds small batches back, to count many at once. For a few hundred scores, a call costs more than its work."""
 
+    _is_small = False
+
     def __init__(self) -> None:
         self._form: tuple[object, ...] | None = None  # of the latest batch, whether it was held or not
         self._outputs: list[Tensor] = []
@@ -37,21 +40,22 @@ class HeldBatches:
     def hold(self, batch: OutputBatch) -> bool:
         """Keep the batch if it is small and like the one before, which has had its checks. Else the caller adds it."""
         outputs, targets, _, mask = batch
-        if type(outputs) is not Tensor or type(targets) is not Tensor:
+        if type(outputs) is not Tensor or type(targets) is not Tensor or outputs.is_nested or targets.is_nested:
             return False
         form = outputs.shape, targets.shape, outputs.dtype, targets.dtype, outputs.device
-        is_like_last, self._form = form == self._form, form
-        if not is_like_last or mask is not None or len(self._outputs) == _MAX_BATCHES:
+        if form != self._form:
+            self._form = form
+            self._is_small = outputs.numel() <= _MAX_SCORES and outputs.ndim > 0 and form[0][:1] == form[1][:1]
             return False
-        if outputs.numel() > _MAX_SCORES or not outputs.ndim or outputs.shape[:1] != targets.shape[:1]:
+        if not self._is_small or mask is not None or len(self._outputs) == _MAX_BATCHES:
             return False
         self._outputs.append(outputs.detach().clone())
         self._targets.append(targets.clone())
         return True
 
     def copy(self) -> "HeldBatches":
-        twin = HeldBatches()
-        twin._form, twin._outputs, twin._targets = self._form, self._outputs[:], self._targets[:]
+        twin = copy.copy(self)
+        twin._outputs, twin._targets = self._outputs[:], self._targets[:]  # noqa: SLF001
         return twin
 
     def take(self) -> OutputBatch | None:
@@ -195,21 +199,19 @@ class MetricTracker(Pickled):
             new.metric.load_running_state(old.metric.running_state(), old.metric.device)
         return new
 
-    def split_batch(self, outputs: Any, targets: Any, weight: Any, mask: Any) -> SplitBatch:
-        """Pair each output that has a metric with its part of the batch."""
-        structure = self._structure if self._is_matched and self._structure else self._match(flatten(outputs))
-        split = structure.split_batch(outputs, targets, weight, mask, self._used) if self._used else {}
-        for node in self._wholes:
-            if (part := structure.part_under(node, OutputBatch(outputs, targets, weight, mask))).outputs is not None:
-                split[node] = part
-        return split
-
-    def update(self, batch: SplitBatch) -> None:
+    def update(self, given: OutputBatch) -> None:
         """Add the batch to each metric whose output it has."""
+        structure = self._structure if self._is_matched and self._structure else self._match(flatten(given.outputs))
+        if self._may_hold and structure.form is None and self._held.hold(given):
+            return
+        batch = structure.split_batch(*given, self._used) if self._used else {}
         for index, part in batch.items():
             if type(part.outputs) is not Tensor and is_sharded(part.outputs):  # as logits may be, over the classes
                 batch[index] = part._replace(outputs=full_tensor(part.outputs.detach()))
-        if not (self._may_hold and batch and self._held.hold(batch[0])):
+        for node in self._wholes:
+            if (part := structure.part_under(node, given)).outputs is not None:
+                batch[node] = part
+        if not (self._may_hold and structure.form is not None and batch and self._held.hold(batch[0])):
             self._add_held()
             self._add(batch)
 

@@ -16,8 +16,8 @@ from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
 from lightning_extras.outputs.head_pass import expect_ranks
 from lightning_extras.outputs.lazy import lazy_logits_in
 from lightning_extras.outputs.structure import OutputBatch, PerOutput, Specs, Weights, specs_in
-from lightning_extras.scoring.settings import losses_of, metrics_of, read_stages, replace_stages, running_stage
-from lightning_extras.scoring.stage import STEP_LOSS, stage_in_step
+from lightning_extras.scoring.settings import losses_of, read_stages, replace_stages, running_stage
+from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, stage_in_step
 from lightning_extras.scoring.unrounded import is_narrow
 
 
@@ -100,7 +100,9 @@ class LossMixin(ScoringMixin):
             batch_size: The count of those terms that have none. The default is the length of the targets.
         """
         compiled = self._lx_compile_losses(outputs, targets, sample_weight, mask)
-        return self._lx_add_loss(outputs, targets, sample_weight, mask, regularization_losses, batch_size, compiled)
+        return self._lx_add_loss(
+            OutputBatch(outputs, targets, sample_weight, mask), regularization_losses, batch_size, compiled
+        )
 
     def _lx_compile_losses(self, outputs: Any, targets: Any, weight: Weights, mask: Weights) -> CompiledLosses | None:
         """Under `torch.compile`, compute the losses in its graph."""
@@ -110,27 +112,27 @@ class LossMixin(ScoringMixin):
         return evaluate_in_graph(settings, outputs, targets, weight, mask)
 
     @compiler_disabled
-    def _lx_add_loss(
+    def _lx_add_loss(self, *arguments: Any) -> Tensor | None:
+        return self._lx_loss_in(stage_in_step(self), *arguments)
+
+    def _lx_loss_in(
         self,
-        outputs: Any,
-        targets: Any,
-        weight: Weights,
-        mask: Weights,
+        stage: StageMetrics | None,
+        scored: OutputBatch,
         extras: ExtraLosses,
         batch_size: int | None,
         compiled: CompiledLosses | None,
     ) -> Tensor | None:
-        stage = stage_in_step(self)
-        name = running_stage(self) if stage is None else stage.stage
-        tracker = LossTracker(losses_of(self, name)) if stage is None else stage.trackers(self).losses
+        if stage is None:
+            tracker = LossTracker(losses_of(self, running_stage(self)))
+        else:
+            tracker, _, metrics = stage.trackers(self)
+            scored = scored if stage.unrounded is None else stage.unrounded.restore_targets(scored)
+            for lazy in lazy_logits_in(scored.outputs) if metrics.settings.needs_ranks else ():
+                expect_ranks(lazy)
         if extras is None and tracker.settings.is_empty:
-            where = f" for the stage {name!r}" if self._lx_stage_losses else ""
+            where = f" for the stage {running_stage(self)!r}" if self._lx_stage_losses else ""
             raise ValueError(f"{type(self).__name__}: no loss is set{where}. Call self.set_loss(...) in __init__.")
-        if stage is not None and stage.unrounded is not None:
-            targets, weight = stage.unrounded.restore((targets, weight))
-        for lazy in lazy_logits_in(outputs) if metrics_of(self, name).needs_ranks else ():
-            expect_ranks(lazy)
-        scored = OutputBatch(outputs, targets, weight, mask)
         loss = tracker.evaluate(scored, extras, batch_size, track=stage is not None, compiled=compiled)
         if loss is None:
             return None

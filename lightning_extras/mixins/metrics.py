@@ -6,9 +6,9 @@ from typing import Any
 from lightning_extras.config.errors import shown
 from lightning_extras.metrics.settings import MetricSettings
 from lightning_extras.mixins.base import ScoringMixin, compiler_disabled
-from lightning_extras.outputs.structure import PerOutput, Specs, Weights
+from lightning_extras.outputs.structure import OutputBatch, PerOutput, Specs, Weights
 from lightning_extras.scoring.settings import NO_METRICS, metrics_of, read_stages, replace_stages
-from lightning_extras.scoring.stage import stage_in_step
+from lightning_extras.scoring.stage import StageMetrics, stage_in_step
 
 
 class MetricsMixin(ScoringMixin):
@@ -86,12 +86,12 @@ class MetricsMixin(ScoringMixin):
         """
         if self._lx_metrics is NO_METRICS and not self._lx_stage_metrics:
             raise ValueError(f"{type(self).__name__}: no metrics are set. Call self.set_metrics(...) in __init__.")
-        if (stage := stage_in_step(self)) is None or metrics_of(self, stage.stage).is_empty:
+        self._lx_metrics_in(stage_in_step(self), OutputBatch(outputs, targets, sample_weight, mask))
+
+    def _lx_metrics_in(self, stage: StageMetrics | None, scored: OutputBatch) -> None:
+        if stage is None or (tracker := stage.trackers(self).metrics).settings.is_empty:
             return
-        tracker = stage.trackers(self).metrics
-        if stage.unrounded is not None:
-            targets, sample_weight = stage.unrounded.restore((targets, sample_weight))
-        tracker.update(tracker.split_batch(outputs, targets, sample_weight, mask))
+        scored = scored if stage.unrounded is None else stage.unrounded.restore_targets(scored)
+        tracker.update(scored)
         if tracker.settings.on_step and stage.recent is not None:
-            recent = stage.recent.trackers(self).metrics
-            recent.update(recent.split_batch(outputs, targets, sample_weight, mask))
+            stage.recent.trackers(self).metrics.update(scored)

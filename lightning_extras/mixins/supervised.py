@@ -1,10 +1,10 @@
 """The training, validation, test and predict steps of a supervised model."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from lightning_extras._utils.nests import is_sequence
 from lightning_extras.config.errors import shown
@@ -20,6 +20,7 @@ from lightning_extras.outputs.lazy import materialized
 from lightning_extras.outputs.sharing import sharing
 from lightning_extras.outputs.structure import OutputBatch
 from lightning_extras.scoring.settings import NO_METRICS, losses_of, running_stage
+from lightning_extras.scoring.stage import stage_in_step
 
 
 class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin):
@@ -108,7 +109,8 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         outputs = self.forward_batch(inputs)
         extras, scored = self.extra_losses(outputs, batch), OutputBatch(outputs, targets, weight, mask)
         # Here, so that the losses are in the graph of the forward pass.
-        compiled = self._lx_compile_losses(*scored) if type(self).compute_loss is LossMixin.compute_loss else None
+        is_in_graph = is_compiling() and type(self).compute_loss is LossMixin.compute_loss
+        compiled = self._lx_compile_losses(*scored) if is_in_graph else None
         return self._lx_score(batch, scored, extras, compiled, needs_loss)
 
     @compiler_disabled
@@ -116,21 +118,25 @@ class SupervisedMixin(OptimizerMixin, InitializerMixin, LossMixin, MetricsMixin)
         self, batch: Any, scored: OutputBatch, extras: Any, compiled: CompiledLosses | None, needs_loss: bool
     ) -> Tensor | None:
         outputs, targets, weight, mask = scored
-        has_extras, loss, kind = isinstance(extras, Tensor) or bool(extras), None, type(self)
-        added: dict[str, Any] = {}
-        if has_extras:
-            added = {"regularization_losses": extras, "batch_size": count_samples(batch, targets, outputs)}
-            if added["batch_size"] is None:
-                require_counts(read_extras(extras, None, "loss"), "extra_losses")
+        has_extras, kind = isinstance(extras, Tensor) or bool(extras), type(self)
+        extras, samples = (extras, count_samples(batch, targets, outputs)) if has_extras else (None, None)
+        if has_extras and samples is None:
+            require_counts(read_extras(extras, None, "loss"), "extra_losses")
+        has_loss = has_extras or needs_loss or not losses_of(self, running_stage(self)).is_empty
+        stage, loss = stage_in_step(self), None
+        if kind.compute_loss is LossMixin.compute_loss and kind.update_metrics is MetricsMixin.update_metrics:
+            with sharing():
+                loss = self._lx_loss_in(stage, scored, extras, samples, compiled) if has_loss else None
+                self._lx_metrics_in(stage, scored)
+            return loss
         # A method of the user's own may change the tensors in place, and then the metrics can't reuse the loss's work.
-        is_stock = kind.compute_loss is LossMixin.compute_loss and kind.update_metrics is MetricsMixin.update_metrics
-        with sharing() if is_stock else contextlib.nullcontext():
-            if compiled is not None:
-                loss = self._lx_add_loss(*scored, added.get("regularization_losses"), added.get("batch_size"), compiled)
-            elif has_extras or needs_loss or not losses_of(self, running_stage(self)).is_empty:
-                loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask, **added)
-            if self._lx_metrics is not NO_METRICS or self._lx_stage_metrics:
-                self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)
+        if compiled is not None:
+            loss = self._lx_loss_in(stage, scored, extras, samples, compiled)
+        elif has_loss:
+            added: dict[str, Any] = {"regularization_losses": extras, "batch_size": samples} if has_extras else {}
+            loss = self.compute_loss(outputs, targets, sample_weight=weight, mask=mask, **added)
+        if self._lx_metrics is not NO_METRICS or self._lx_stage_metrics:
+            self.update_metrics(outputs, targets, sample_weight=weight, mask=mask)
         return loss
 
 

@@ -17,6 +17,7 @@ from lightning_extras.schedules.group_values import Group
 
 _FUSED_ON_CPU = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 _FUSED_ON_CUDA = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_PLAIN, _WIDE = (nn.Parameter, Tensor), (torch.float32, torch.float64)
 # With momentum, fused SGD crashes once a parameter gets its first gradient later than the others.
 _UNSAFE_OPTIONS = ("momentum", "foreach", "differentiable", "capturable")
 
@@ -66,31 +67,25 @@ def _unfuse_unsafe_groups(optimizer: Optimizer) -> None:
 
 
 def _is_safe(optimizer: Optimizer, group: Group) -> bool:
+    """Rule out lazy and sharded tensors, gaps in memory, and 16 bits, which the fused kernels round differently."""
     if any(map(group.get, _UNSAFE_OPTIONS)):
         return False
+    states = optimizer.state
     for param in group["params"]:
-        if not _is_plain(param) or not (param.is_cpu or (param.is_cuda and type(optimizer) in _FUSED_ON_CUDA)):
+        if type(param) not in _PLAIN or (dtype := param.dtype) not in _WIDE or param.layout is not torch.strided:
             return False
-        if param.grad is None:
+        if not (param.is_cpu or (param.is_cuda and type(optimizer) in _FUSED_ON_CUDA)):
+            return False
+        if not (param.is_contiguous() or param.is_contiguous(memory_format=torch.channels_last)):
+            return False
+        if (grad := param.grad) is None:
             continue
-        layout = _layout(param)
-        if type(param.grad) is not Tensor or param.grad.layout is not torch.strided or _layout(param.grad) != layout:
+        shape, stride = param.shape, param.stride()
+        if type(grad) is not Tensor or grad.layout is not torch.strided:
             return False
-        for key, value in optimizer.state.get(param, {}).items():
-            if key != "step" and isinstance(value, Tensor) and _layout(value) != layout:
+        for key, value in (("grad", grad), *states.get(param, {}).items()):
+            if key == "step" or not isinstance(value, Tensor):
+                continue
+            if value.stride() != stride or value.dtype is not dtype or value.shape != shape:
                 return False
     return True
-
-
-def _is_plain(param: Tensor) -> bool:
-    """Rule out lazy and sharded tensors, gaps in memory, and 16 bits, which the fused kernels round differently."""
-    return (
-        type(param) in (nn.Parameter, Tensor)
-        and param.dtype in (torch.float32, torch.float64)
-        and param.layout is torch.strided
-        and (param.is_contiguous() or param.is_contiguous(memory_format=torch.channels_last))
-    )
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride()

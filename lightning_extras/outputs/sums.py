@@ -66,6 +66,14 @@ class Means(Pickled):
         old_total, old_count = self._numbers.get(name) or map(as_number, self._pairs[name])
         self._numbers[name] = old_total + as_number(total), old_count + as_number(count)
 
+    def add_mean(self, name: Hashable, mean: Tensor, count: Count) -> None:
+        """Add `mean * count`."""
+        if name not in self._numbers or not mean.is_cpu:
+            self.add(name, mean.detach().to(widest_float(mean.device)) * count, count)
+            return
+        (old_total, old_count), count = self._numbers[name], as_number(count)
+        self._numbers[name] = old_total + as_number(mean) * count, old_count + count
+
     def mark(self) -> Callable[[], None]:
         """Return a function that takes back all that is added from now on."""
         pairs, numbers = dict(self._pairs), dict(self._numbers)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_extras._utils.nests import copy_nest
-from lightning_extras.outputs.structure import fields_of, flatten
+from lightning_extras.outputs.structure import OutputBatch, fields_of, flatten
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -27,6 +27,10 @@ class Unrounded:
                 if len(sources) == 1 and sources[0].dtype not in _NARROW:
                     self._pairs.append((rounded, sources[0]))
         self._restored: dict[int, tuple[Tensor, Tensor]] = {}  # so that the losses and the metrics get one object
+
+    def restore_targets(self, batch: OutputBatch) -> OutputBatch:
+        """Return the batch with full precision for its targets and sample weights."""
+        return batch._replace(targets=self.restore(batch.targets), weight=self.restore(batch.weight))
 
     def restore(self, nest: Any) -> Any:
         """Return the nest with full precision for each tensor of the batch, and for each view of one."""
