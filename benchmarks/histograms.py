@@ -7,6 +7,7 @@ form, so this tries both, and runs with the faster.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
@@ -56,9 +57,11 @@ def main(rounds=15):
         "one read (the limit)": lambda writer: [tensor.sum() for tensor in tensors.values()],
     }
     seconds = {name: [] for name in contenders}
-    with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        # Each has its own writer, since ours gives it a faster checksum.
+        writers = [stack.enter_context(SummaryWriter(f"{folder}/{index}")) for index in range(len(contenders))]
         for _ in range(rounds):
-            for name, run in contenders.items():
+            for writer, (name, run) in zip(writers, contenders.items(), strict=True):
                 start = clock(device)
                 run(writer)
                 writer.flush()

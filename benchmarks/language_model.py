@@ -9,20 +9,17 @@ memory on Linux, or torch's own count on CUDA. Hugging Face's loss is 0.4% lower
 
 import argparse
 import logging
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import lightning as L
 import torch
 import transformers
 from lightning.pytorch.loggers import TensorBoardLogger
+from memory import OPTION, peak_in_new_process, print_peak
 from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy
 from training_step import Epoch, clock
@@ -49,6 +46,11 @@ class WithMixins(lx.SupervisedMixin, L.LightningModule):
 
     def forward(self, tokens):
         return self.gpt(tokens).logits
+
+
+class Lazy(WithMixins):
+    def forward(self, tokens):
+        return lx.LazyLogits(self.gpt.transformer(tokens).last_hidden_state, self.gpt.lm_head)
 
 
 class Tuned(L.LightningModule):
@@ -117,31 +119,25 @@ def train_with_hugging_face(gpt, tokens, arguments, folder, note_step):
 
 
 CONTENDERS = {
-    "mixins": lambda *arguments: train_module(WithMixins, *arguments),
+    "mixins, LazyLogits": lambda *arguments: train_module(Lazy, *arguments),
+    "mixins, plain logits": lambda *arguments: train_module(WithMixins, *arguments),
     "tuned module": lambda *arguments: train_module(Tuned, *arguments),
     "Hugging Face's Trainer": train_with_hugging_face,
 }
-
-
-def memory(device, kind):
-    """Return the megabytes that are held now ("VmRSS"), or that were at most ("VmHWM")."""
-    if device.type == "cuda":
-        return (torch.cuda.memory_allocated() if kind == "VmRSS" else torch.cuda.max_memory_allocated()) / 1e6
-    return int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def make_tokens(steps):
     return torch.randint(VOCABULARY, (4 * steps, 256), generator=torch.Generator().manual_seed(1))
 
 
-def peak_memory(arguments):
-    """Train one contender for three steps, and return the megabytes that this process has gained at most."""
+def print_peak_memory(arguments):
+    """Train one contender for three steps."""
     gpt, tokens = make_gpt(), make_tokens(3)
     assert transformers.Trainer  # imported for all, before the memory is read
-    before = memory(arguments.device, "VmRSS")
     with tempfile.TemporaryDirectory() as folder:
-        CONTENDERS[arguments.memory_of](gpt, tokens, arguments, folder, lambda: None)
-    return memory(arguments.device, "VmHWM") - before
+        print_peak(
+            lambda: CONTENDERS[arguments.memory_of](gpt, tokens, arguments, folder, lambda: None), arguments.device
+        )
 
 
 def time_in_turns(arguments):
@@ -177,21 +173,20 @@ def main():
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--precision", default="32-true", choices=["32-true", "bf16-mixed"])
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
-    parser.add_argument("--memory-of", choices=CONTENDERS, help="only print this one's peak memory")
+    parser.add_argument(OPTION, choices=CONTENDERS, help="only print this one's peak memory")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     if arguments.memory_of:
-        print(peak_memory(arguments))
+        print_peak_memory(arguments)
         return
     seconds, losses = time_in_turns(arguments)
     print(f"| {arguments.precision} | Step, s | Our speed-up | Peak memory, MB | Mean loss |\n|---|---|---|---|---|")
     for name, own, loss in zip(CONTENDERS, seconds, losses, strict=True):
-        output = subprocess.check_output([sys.executable, *sys.argv, "--memory-of", name], text=True)
         low, middle, high = statistics.quantiles(theirs / ours for theirs, ours in zip(own, seconds[0], strict=True))
         figures = f"{statistics.median(own):.2f} | {middle:.2f}x ({low:.2f}-{high:.2f})"
-        print(f"| {name} | {figures} | {float(output.splitlines()[-1]):,.0f} | {loss:.5f} |")
+        print(f"| {name} | {figures} | {peak_in_new_process(name) / 1e6:,.0f} | {loss:.5f} |")
 
 
 if __name__ == "__main__":

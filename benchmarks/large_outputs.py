@@ -2,21 +2,22 @@
 
     python benchmarks/large_outputs.py [logits] [classes] [--rounds 5] [--device cuda]
 
-The contenders take turns on one thread, and their results are compared. Extra memory is the peak of torch's own
-allocations during a first and a second batch, gradient included.
+The contenders take turns on one thread, and their results are compared. Extra memory is the peak of a new process
+during a first and a second batch, gradient included.
 """
 
 import argparse
+import itertools
 import logging
-import os
 import statistics
 import warnings
+from functools import partial
 
 import lightning as L
 import torch
 import torchmetrics
+from memory import OPTION, peak_in_new_process, print_peak
 from torch.nn import functional as F
-from torch.profiler import ProfilerActivity, profile
 from torchmetrics import classification
 from training_step import Epoch, clock
 
@@ -30,23 +31,6 @@ NAMES = {
     "f1_score": "F1Score",
     "iou": "JaccardIndex",
 }
-
-
-def peak_bytes(work, device):
-    """Return the most memory that torch has allocated during `work()`, beyond what it had before."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
 
 
 def ratio(peer, own):
@@ -102,29 +86,37 @@ def by_hand(logits, labels, mask, options):
     return loss.detach(), accuracy
 
 
-def time_logits(rounds, device):
-    print("| Logits | Options | By hand, ms | Ours, ms | Speed-up | Extra memory by hand | Ours |\n" + "|---" * 7 + "|")
+CASES = ("none", "mask, shift", "those, smoothing, class weights")
+SHAPES = ((4, 21, 256, 256), (4096, 1000), (256, 100_000))
+
+
+def make_logits(dtype, case, device):
+    """Return a batch, and the options of its loss."""
     labels = torch.randint(VOCABULARY, (4, 256), device=device)
     mask, weight = torch.rand(4, 256, device=device) < 0.9, torch.rand(VOCABULARY, device=device) + 0.5
-    cases = {
-        "none": (None, {}),
-        "mask, shift": (mask, {"shift": 1}),
-        "those, smoothing, class weights": (mask, {"shift": 1, "label_smoothing": 0.1, "weight": weight}),
-    }
-    for dtype in (torch.float32, torch.bfloat16):
-        logits = (torch.randn(4, 256, VOCABULARY, device=device) + 4 * F.one_hot(labels, VOCABULARY)).to(dtype)
-        for title, (case_mask, options) in cases.items():
-            batch = logits, labels, case_mask
+    logits = torch.randn(4, 256, VOCABULARY, device=device, dtype=getattr(torch, dtype))
+    logits.scatter_add_(-1, labels[..., None], logits.new_full((4, 256, 1), 4))
+    options = [{}, {"shift": 1}, {"shift": 1, "label_smoothing": 0.1, "weight": weight}][CASES.index(case)]
+    return (logits, labels, mask if options else None), options
 
-            def peer(batch=batch, options=options):
-                return by_hand(*batch, options)
 
-            logged = (model := Scores(options, peer)).run(batch, 1 + rounds)
-            torch.testing.assert_close((logged["train_loss"], logged["train_accuracy"]), model.expected)
-            runs = peer, lambda batch=batch, options=options: Scores(options).run(batch, 2)
-            memory = " | ".join(f"{peak_bytes(run, device) / logits.nbytes:.2f}x" for run in runs)
-            times = model.peer_seconds[1:], model.seconds[1:]
-            print(f"| {dtype} | {title} | {' | '.join(map(milliseconds, times))} | {ratio(*times)} | {memory} |")
+def work_on_logits(dtype, case, contender, device):
+    batch, options = make_logits(dtype, case, device)
+    if contender == "ours":
+        return lambda: Scores(options).run(batch, 2)
+    return lambda: [by_hand(*batch, options) for _ in range(2)]
+
+
+def time_logits(rounds, device):
+    print("| Logits | Options | By hand, ms | Ours, ms | Speed-up | Extra memory by hand | Ours |\n" + "|---" * 7 + "|")
+    for dtype, case in itertools.product(("float32", "bfloat16"), CASES):
+        batch, options = make_logits(dtype, case, device)
+        logged = (model := Scores(options, partial(by_hand, *batch, options))).run(batch, 1 + rounds)
+        torch.testing.assert_close((logged["train_loss"], logged["train_accuracy"]), model.expected)
+        peaks = [peak_in_new_process("logits", dtype, case, contender) for contender in ("theirs", "ours")]
+        memory = " | ".join(f"{peak / batch[0].nbytes:.2f}x" for peak in peaks)
+        times = model.peer_seconds[1:], model.seconds[1:]
+        print(f"| {dtype} | {case} | {' | '.join(map(milliseconds, times))} | {ratio(*times)} | {memory} |")
 
 
 def make_collection(classes):
@@ -142,30 +134,40 @@ def make_container():
     return lx.MetricsContainer(["accuracy", *specs], from_logits=True)
 
 
+def make_classes(shape, device):
+    """Return scores and labels, and torchmetrics' metrics and ours."""
+    scores = torch.randn(shape, device=device)
+    labels = scores.argmax(1).where(torch.rand(scores[:, 0].shape, device=device) < 0.7, 0)
+    return (scores, labels), {"theirs": lambda: make_collection(shape[1]).to(device), "ours": make_container}
+
+
+def work_on_classes(index, contender, device):
+    batch, builders = make_classes(SHAPES[int(index)], device)
+
+    def work():
+        metrics = builders[contender]()
+        for _ in range(2):
+            metrics.update(*batch)
+
+    return work
+
+
 def time_classes(rounds, device):
     print(
         "| Outputs | torchmetrics, ms | Ours, ms | Speed-up | Extra memory of theirs, MB | Ours |\n" + "|---" * 6 + "|"
     )
-    for shape in ((4, 21, 256, 256), (4096, 1000), (256, 100_000)):
-        scores = torch.randn(shape, device=device)
-        labels = scores.argmax(1).where(torch.rand(scores[:, 0].shape, device=device) < 0.7, 0)
-        builders = (lambda classes=shape[1]: make_collection(classes).to(device)), make_container
-        contenders, times = [build() for build in builders], ([], [])
+    for index, shape in enumerate(SHAPES):
+        batch, builders = make_classes(shape, device)
+        contenders, times = [build() for build in builders.values()], ([], [])
         for _ in range(2 + 3 * rounds):  # the collection finds its groups in the first
             for metrics, seconds in zip(contenders, times, strict=True):
                 start = clock(device)
-                metrics.update(scores, labels)
+                metrics.update(*batch)
                 seconds.append(clock(device) - start)
         theirs, ours = (metrics.compute() for metrics in contenders)
         for name in theirs if shape[1] < 30_000 else ["accuracy"]:
             torch.testing.assert_close(ours[name], theirs[name])
-
-        def two_batches(build, batch=(scores, labels)):
-            metrics = build()
-            for _ in range(2):
-                metrics.update(*batch)
-
-        memory = " | ".join(f"{peak_bytes(lambda b=b: two_batches(b), device) / 1e6:.0f}" for b in builders)
+        memory = " | ".join(f"{peak_in_new_process('classes', index, name) / 1e6:.0f}" for name in builders)
         times = [seconds[2:] for seconds in times]
         print(f"| {shape} | {' | '.join(map(milliseconds, times))} | {ratio(*times)} | {memory} |")
 
@@ -176,12 +178,18 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts), help=" or ".join(parts))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
+    parser.add_argument(OPTION, nargs="+", help="only print the peak of one part, case and contender")
     arguments = parser.parse_args()
-    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler prints each start and stop
     torch.set_num_threads(1)
     torch.manual_seed(0)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
+    if arguments.memory_of:
+        part, *names = arguments.memory_of
+        print_peak(
+            {"logits": work_on_logits, "classes": work_on_classes}[part](*names, arguments.device), arguments.device
+        )
+        return
     for part in arguments.parts:
         parts[part](arguments.rounds, arguments.device)
         print()

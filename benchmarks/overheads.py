@@ -91,9 +91,9 @@ def time_groups(count):
     return time.perf_counter() - start
 
 
-def time_import():
+def time_import(package):
     """Return the package's import time as a share of Lightning's, in a fresh interpreter."""
-    code = "from time import perf_counter as t; a = t(); import lightning; b = t(); import lightning_extras; "
+    code = f"from time import perf_counter as t; a = t(); import {package}; b = t(); import lightning_extras; "
     return float(subprocess.check_output([sys.executable, "-c", code + "print((t() - b) / (b - a))"]))
 
 
@@ -122,7 +122,8 @@ def main():
         print(f"HealthMonitor ({mode}) adds, W=1024: {added(own, peer)}")
     ratio = statistics.median(time_groups(10_000) / time_groups(1000) for _ in range(9))
     print(f"Groups for 10,000 parameters take {ratio:.1f}x the time of 1,000")
-    print(f"The import adds {statistics.median(time_import() for _ in range(5)):.1%} to Lightning's")
+    for package in ("lightning", "pytorch_lightning"):
+        print(f"The import adds {statistics.median(time_import(package) for _ in range(5)):.1%} to that of {package}")
 
 
 if __name__ == "__main__":

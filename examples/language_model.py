@@ -50,7 +50,13 @@ class LanguageModel(lx.SupervisedMixin, L.LightningModule):
         return {key: batch[key] for key in ("input_ids", "attention_mask")}, batch.get("labels")
 
     def forward_batch(self, inputs):
-        return self.model(**inputs, use_cache=False).logits
+        """The logits would be most of the memory, so the loss makes them a few rows at a time.
+
+        If your model caps or scales its logits after the head, as Gemma 2 does, give a function that does so too.
+        """
+        model = self.model.get_base_model()
+        hidden = model.base_model(**inputs, use_cache=False).last_hidden_state
+        return lx.LazyLogits(hidden, model.get_output_embeddings())
 
 
 def paragraphs(text):

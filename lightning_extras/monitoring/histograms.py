@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lightning_extras._compat.tensorboard import use_fast_checksum
 from lightning_extras._utils.messages import warn
 from lightning_extras.config.errors import list_some
 from lightning_extras.config.patterns import parameter_names, select, unwrap
@@ -108,6 +109,7 @@ def write_to_tensorboard(writer: Any, summaries: Mapping[str, Summary], step: in
     """Write the histograms to a `SummaryWriter`."""
     from tensorboard.compat.proto.summary_pb2 import Summary as Event  # slow, but any writer has imported it
 
+    use_fast_checksum(writer)
     event = Event()
     for (tag, item), (limits, counts) in zip(summaries.items(), choose_bars(list(summaries.values())), strict=True):
         fields = {"min": item.minimum, "max": item.maximum, "num": item.count, "sum": item.total}
@@ -127,7 +129,7 @@ _TOLERANCE = 0.015  # a quantile's error, as a share of the spread, or in the ta
 def choose_bars(summaries: Sequence[Summary]) -> list[tuple[list[float], list[float]]]:
     """Return each summary's upper limits and counts. No quantile that they imply is far from the summary's.
 
-    They are few, since TensorBoard's writer checksums every byte in pure Python: a bar costs more than 1,000 values.
+    They are few, which keeps the event files small and quick to load.
     """
     if not summaries:
         return []

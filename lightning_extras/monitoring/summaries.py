@@ -94,10 +94,12 @@ def _sample(flat: Tensor, most: int | None) -> Tensor:
     """Take every nth value, with n sharing no factor with any dimension, so that no column is favoured."""
     if most is None or flat.numel() <= most:
         return flat
-    stride = math.ceil(flat.numel() / most)
-    while math.gcd(stride, flat.numel()) != 1:
-        stride += 1
-    return flat[::stride]
+    return flat[:: _stride(flat.numel(), most)]
+
+
+@functools.lru_cache(1024)
+def _stride(size: int, most: int) -> int:
+    return next(stride for stride in itertools.count(math.ceil(size / most)) if math.gcd(stride, size) == 1)
 
 
 def _chunk_size(flat: Tensor) -> int:
@@ -124,17 +126,18 @@ def _rows(tensors: Sequence[Tensor], max_samples: int | None, *, finite_only: bo
         size = 16 if run[0].is_cpu else 256  # tensors whose counts are added up together
         for start in range(0, len(run), size):
             counted = [_count_bins(tensor, max_samples, finite_only) for tensor in run[start : start + size]]
-            parts.append(_quantiles(*(torch.stack(column) for column in zip(*counted, strict=True))))
+            rows, counts = zip(*counted, strict=True)
+            statistics = torch.from_numpy(np.array(rows, dtype=np.float64)) if run[0].is_cpu else torch.stack(rows)
+            parts.append(_quantiles(statistics, torch.stack(counts)))
     device = next((part.device for part in parts if not part.is_cpu), parts[0].device)
     return torch.cat([part.to(device) for part in parts]).cpu().double().numpy()  # in one transfer
 
 
-def _count_bins(tensor: Tensor, max_samples: int | None, finite_only: bool) -> tuple[Tensor, Tensor]:
+def _count_bins(tensor: Tensor, max_samples: int | None, finite_only: bool) -> tuple[Any, Tensor]:
     """Return a tensor's statistics, and how many values of a sample fall into each bin."""
     flat, zeros = _values(tensor)
-    pilot = None if zeros else next(_chunks(_sample(flat, _PILOT), finite_only), None)
     statistics_of = _statistics_on_cpu if flat.is_cpu else _statistics_on_device
-    statistics, centre, unit = statistics_of(flat, zeros, None if pilot is None else pilot.median(), finite_only)
+    statistics, centre, unit = statistics_of(flat, zeros, finite_only)
     counts = None
     for source in (_sample(flat, max_samples), flat):  # the few finite values may all fall outside the sample
         for chunk in _chunks(source, finite_only):
@@ -145,29 +148,28 @@ def _count_bins(tensor: Tensor, max_samples: int | None, finite_only: bool) -> t
     return statistics, flat.new_zeros(2 * _SIDE, dtype=torch.int64)
 
 
-def _statistics_on_device(
-    flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool
-) -> tuple[Tensor, Any, Any]:
+def _statistics_on_device(flat: Tensor, zeros: int, finite_only: bool) -> tuple[Tensor, Any, Any]:
     """Return min, max, sum, sum of squares, centre, unit, count and implicit zeros; then the centre and the unit."""
     blank = flat.new_zeros(4, dtype=widest_float(flat.device))
     (low, high, total, squares), stored = moments_on_device(_chunks(flat, finite_only), blank)
     if zeros:
         low, high = low.clamp(max=0), high.clamp(min=0)
-    centre = blank[0].clamp(low, high) if median is None else median.to(blank.dtype)
+    pilot = None if zeros else next(_chunks(_sample(flat, _PILOT), finite_only), None)
+    centre = blank[0].clamp(low, high) if pilot is None else pilot.median().to(blank.dtype)
     unit = (_REACH / torch.maximum(high - centre, centre - low)).clamp_(max=1e38)
     sizes = low.new_full((), stored + zeros), low.new_full((), zeros)
     return torch.stack([low, high, total, squares, centre, unit, *sizes]), centre, unit
 
 
-def _statistics_on_cpu(flat: Tensor, zeros: int, median: Tensor | None, finite_only: bool) -> tuple[Tensor, Any, Any]:
+def _statistics_on_cpu(flat: Tensor, zeros: int, finite_only: bool) -> tuple[Any, Any, Any]:
     """Compute `_statistics_on_device` in Python's numbers, since torch's calls cost more than a small tensor."""
     (low, high, total, squares), stored = moments_on_cpu(_chunks(flat, finite_only))
     if zeros:
         low, high = min(low, 0.0), max(high, 0.0)
-    centre = min(max(0.0, low), high) if median is None else median.item()
+    pilot = [] if zeros else sorted(filter(math.isfinite, _sample(flat, _PILOT).tolist()))
+    centre = pilot[(len(pilot) - 1) // 2] if pilot else min(max(0.0, low), high)
     unit = _REACH / max(high - centre, centre - low, _REACH / 1e38)
-    statistics = [low, high, total, squares, centre, unit, stored + zeros, zeros]
-    return torch.tensor(statistics, dtype=torch.float64, device="cpu"), centre, unit
+    return [low, high, total, squares, centre, unit, stored + zeros, zeros], centre, unit
 
 
 def _keys(scaled: Tensor) -> Tensor:
@@ -179,7 +181,7 @@ def _quantiles(statistics: Tensor, counts: Tensor) -> Tensor:
     sizes, zeros = statistics[:, 6:7], statistics[:, 7:]
     upto = torch.cat([counts[:, _SIDE:].flip(1), counts[:, :_SIDE]], 1).cumsum_(1).to(statistics.dtype)
     upto.mul_((sizes - zeros) / upto[:, -1:].clamp(min=1))
-    upto[:, _SIDE:] += zeros
+    upto[:, _SIDE:].add_(zeros)
     bins = torch.searchsorted(upto, _levels(statistics.device, statistics.dtype) * sizes).clamp_(1, 2 * _SIDE - 1)
     return torch.cat([statistics[:, :7], bins.to(statistics.dtype), upto.gather(1, bins - 1), upto.gather(1, bins)], 1)
 

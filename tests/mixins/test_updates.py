@@ -2,8 +2,10 @@
 
 import copy
 import random
+import traceback
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -18,8 +20,9 @@ from torch.utils.data import DataLoader
 
 import lightning_extras as lx
 from lightning_extras.callbacks.scoring import ScoringCallback
-from tests.support import make_trainer
+from tests.support import accelerator, classification, make_trainer
 from tests.support.accelerator import install, make_device_trainer, on_cpu
+from tests.support.children import on_ranks
 from tests.support.ranks import ddp, fsdp, rank
 from tests.support.regression import scaler_plugin
 from tests.support.resuming import Crash, expect_crash
@@ -526,3 +529,27 @@ def test_on_cuda_it_does_not_wait_under_a_scaler_and_a_fused_optimizer():
     plugin = L.pytorch.plugins.MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", init_scale=2.0**8))
     actual = run(case, callbacks=[NoWaits()], accelerator="cuda", devices=1, plugins=plugin)
     assert_close(actual, plain_run(case), case, tolerance=5e-3)
+
+
+def operations_of_a_batch(ranks, accumulate):
+    """Count what the package itself sends to the device for the weights, views too, over eight batches."""
+    install("cuda")
+    compute, counted = accelerator.compute, []
+
+    def counting(*arguments):
+        files = [Path(frame.filename) for frame in traceback.extract_stack()]
+        own = [file.name for file in files if file.parent.name == "scoring"]
+        counted.extend({"window.py", "own_gradients.py", "update_weights.py"}.intersection(own[-1:]))
+        return compute(*arguments)
+
+    accelerator.compute, marks = counting, []
+    note = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: marks.append(len(counted)))
+    trainer = make_device_trainer(ranks=ranks, max_epochs=1, accumulate_grad_batches=accumulate, callbacks=[note])
+    trainer.fit(classification.Net(), classification.loader(*classification.data(128 * ranks)))
+    return (marks[11] - marks[3]) / 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "accumulate"), [(1, 2), (2, 1), (2, 2)])
+def test_weighting_a_batch_takes_few_operations(ranks, accumulate):
+    assert 5 < max(on_ranks(operations_of_a_batch, ranks, accumulate, ranks=ranks)) <= 20

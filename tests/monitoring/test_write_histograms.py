@@ -1,8 +1,12 @@
+import io
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -10,6 +14,7 @@ import lightning_extras as lx
 from lightning_extras.monitoring import summaries
 from tests.support.distributions import TENSORS, check_statistics_and_quantiles, with_outlier, written
 from tests.support.event_files import assert_statistics, drawn_bars, histograms
+from tests.support.upstream import renamed
 
 
 @pytest.mark.parametrize("max_samples", [65536, None])
@@ -94,3 +99,22 @@ def test_no_allocation_grows_with_the_tensor(max_samples):
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         summaries.summarize([tensor], max_samples)
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 2**21 <= tensor.nbytes / 8
+
+
+def test_the_faster_checksum_writes_the_same_bytes():
+    with SummaryWriter("run") as writer:
+        lx.write_histograms(writer, nn.Linear(30, 30), 0)
+        assert "write" in vars(writer.file_writer.event_writer._async_writer._writer)
+        writer.add_scalar("later", 1.0, 1)
+    (path,) = Path("run").iterdir()
+    again = RecordWriter(io.BytesIO())
+    records = list(RawEventFileLoader(str(path)).Load())
+    for record in records:
+        again.write(record)
+    assert (len(records), again._writer.getvalue()) == (3, path.read_bytes())
+
+
+def test_without_the_writers_private_names_the_histograms_are_written_all_the_same():
+    with SummaryWriter("run") as writer, renamed(writer, "file_writer.event_writer._async_writer"):
+        lx.write_histograms(writer, nn.Linear(3, 3), 0)
+    assert sorted(histograms("run")) == ["Linear/bias", "Linear/weight"]
