@@ -121,7 +121,7 @@ def declared_distributions():
 
 
 STRANGER = """
-import logging, os, random, signal, sys, warnings
+import gc, logging, os, random, signal, sys, warnings
 import lightning as L, numpy, torch
 
 def state():
@@ -129,7 +129,7 @@ def state():
     return (
         random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist(), dict(os.environ),
         list(warnings.filters), root.level, list(root.handlers), signal.getsignal(signal.SIGTERM),
-        torch.get_num_threads(), torch.get_default_dtype(), set(torch.serialization.get_safe_globals()),
+        gc.isenabled(), torch.get_num_threads(), torch.get_default_dtype(), set(torch.serialization.get_safe_globals()),
     )
 
 before = state()
