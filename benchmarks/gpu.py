@@ -27,13 +27,13 @@ def parts(device):
     benchmarks = [
         ["training_step.py", "--rounds=11"],
         ["large_outputs.py"],
-        ["lazy_logits.py", "bf16-mixed", "--rows=16384"],
         ["language_model.py", "--precision=bf16-mixed"],
         ["histograms.py"],
         ["checkpoints.py", "saves", "--rounds=1"],
     ]
     return [
-        (3, ["-m", "pytest", "-v", "-rs", "--tb=short", "-m", "gpu", "--skip-missing", *tests]),
+        (4, ["-m", "pytest", "-v", "-rs", "--tb=short", "-m", "gpu", "--skip-missing", *tests]),
+        (3, ["benchmarks/lazy_logits.py", "bf16-mixed", "--rows=16384", f"--device={device}"]),
         *((1, [f"benchmarks/{script}", *options, f"--device={device}"]) for script, *options in benchmarks),
     ]
 

@@ -5,6 +5,8 @@
 The hidden values are rows x 256, and there are 50,257 classes. A time runs from the batch's start to the end of its
 backward pass. The contenders take turns on one thread, and the first two steps don't count. Memory is the peak of a new
 process over two steps of SGD, and for `LazyLogits` also with ten times the rows.
+
+On a CPU without bfloat16 instructions, each peer takes a minute a step in `bf16-mixed`. Add `--only-peer` there.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
@@ -17,12 +17,10 @@ from lightning_extras._utils.messages import redact_error, redacting_errors, red
 from lightning_extras.checkpoints.filesystems import absolute
 from lightning_extras.config.values import choice, flag, folder, integer
 from lightning_extras.optim.unfrozen import averaging_unfrozen
-from lightning_extras.resume.controller import ResumeController
-from lightning_extras.resume.folder import last_of_run
-from lightning_extras.resume.load import load_for_evaluation
-from lightning_extras.resume.records import continue_logs_in_evaluation, open_trackers
-from lightning_extras.resume.run import ResumeSettings
 from lightning_extras.timing.durations import TIMED, Duration, parse_duration
+
+if TYPE_CHECKING:  # `resume` is imported where it is used, since it would be a tenth of the package's import
+    from lightning_extras.resume.controller import ResumeController
 
 
 class AutoResume(Pickled, LoggerWatcher, Callback):
@@ -51,7 +49,7 @@ class AutoResume(Pickled, LoggerWatcher, Callback):
         >>> trainer = L.Trainer(max_epochs=90, callbacks=[lx.AutoResume("runs/first", every="10min")])
     """
 
-    _controller: ResumeController | None = None  # during a fit
+    _controller: "ResumeController | None" = None  # during a fit
     _patches: contextlib.ExitStack | None = None  # during any stage
 
     def __init__(
@@ -90,10 +88,17 @@ class AutoResume(Pickled, LoggerWatcher, Callback):
         loop.offer_last_checkpoint(AutoResume, _last_checkpoint)
 
     def _before_loggers_open(self, trainer: Trainer) -> None:
+        from lightning_extras.resume.records import open_trackers
+
         open_trackers(trainer, absolute(self.dirpath))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Enable saving and resuming for `fit`, but not for the Tuner. In other stages, only complete a `ckpt_path`."""
+        from lightning_extras.resume.controller import ResumeController
+        from lightning_extras.resume.load import load_for_evaluation
+        from lightning_extras.resume.records import continue_logs_in_evaluation
+        from lightning_extras.resume.run import ResumeSettings
+
         self._close()
         if len(callbacks_of(trainer, AutoResume)) > 1:
             raise ValueError("AutoResume: the Trainer has several, but a run resumes from one folder. Keep one.")
@@ -161,5 +166,7 @@ class AutoResume(Pickled, LoggerWatcher, Callback):
 
 
 def _last_checkpoint(callback: AutoResume, trainer: Trainer) -> str | None:
+    from lightning_extras.resume.folder import last_of_run
+
     with redacting_errors():
         return last_of_run(trainer, absolute(callback.dirpath))

@@ -110,13 +110,9 @@ class LossTracker(Pickled):
     ) -> BatchLoss | None:
         """Return the batch's loss. With `track`, add it to the sums, in which `samples` weights the bare `extras`."""
         outputs, targets, weight, mask = scored
-        is_simple = self._only is not None and extras is None and compiled is None and weight is None and mask is None
-        if (
-            is_simple
-            and type(outputs) is type(targets) is Tensor
-            and track
-            and not (outputs.is_nested or targets.is_nested)
-        ):
+        is_bare = extras is None and compiled is None and weight is None and mask is None
+        is_plain = type(outputs) is type(targets) is Tensor and not (outputs.is_nested or targets.is_nested)
+        if self._only is not None and track and is_bare and is_plain:
             return self._evaluate_only(outputs, targets, samples)
         if added := [] if extras is None else read_extras(extras, _device_of(scored.outputs), "loss"):
             self._extra_names.update(term.name for term in added)

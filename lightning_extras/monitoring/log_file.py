@@ -10,7 +10,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -96,6 +95,8 @@ def system_info() -> dict[str, Any]:
         >>> list(lx.system_info()["versions"])
         ['python', 'torch', 'lightning', 'torchmetrics', 'lightning_extras']
     """
+    import psutil
+
     return {
         "host": platform.node(),
         "platform": platform.platform(),
