@@ -111,7 +111,7 @@ def test_no_class_of_lightnings_is_tested_for_with_isinstance():
 NOTICES = """
 import importlib, logging, os
 import lightning_utilities.core.rank_zero as rank_zero
-import torchmetrics  # before the forks, since it takes most of the time
+import torch._dynamo, torchmetrics  # before the forks, since they take most of the time
 
 for number, (order, own) in enumerate([
     (["lightning", "lightning_extras"], "lightning.pytorch"),

@@ -136,9 +136,7 @@ class MetricTracker(Pickled):
         self, structure: OutputStructure, placed: dict[str, list[tuple[Node, Any]]]
     ) -> list[tuple[str, str, Entry]]:
         """Build each metric for its node if it is whole, or else for each output there. Give its prefix and label."""
-        formats = functools.cache(
-            lambda: self._formats(structure)
-        )  # the loss may be for other outputs than a whole one
+        formats = functools.cache(lambda: self._formats(structure))  # unused by a whole metric, which no loss need fit
         class_names = structure.per_output(self.settings.class_names, "class_names", lambda x, _: isinstance(x, tuple))
         found: list[tuple[int, str, str, Entry]] = []
         for key, parts in placed.items():

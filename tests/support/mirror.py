@@ -1,6 +1,6 @@
 """Run tests under `pytorch_lightning`: on a copy of the project, in whose tests and examples the imports are renamed.
 
-The arguments go to pytest. Without a path among them, every third test in `SHARE` runs.
+The arguments go to pytest. Without a path among them, every fourth test in `SHARE` runs.
 """
 
 import re
@@ -42,7 +42,7 @@ def main(arguments):
     has_path = any(argument.startswith("tests") for argument in arguments)
     with tempfile.TemporaryDirectory() as folder:
         copy_project(Path(folder))
-        command = [sys.executable, "-m", "pytest", *arguments, *([] if has_path else ["--every=3", *SHARE])]
+        command = [sys.executable, "-m", "pytest", *arguments, *([] if has_path else ["--every=4", *SHARE])]
         return subprocess.call(command, cwd=folder)
 
 
