@@ -146,13 +146,13 @@ def choose_bars(summaries: Sequence[Summary]) -> list[tuple[list[float], list[fl
         spread = np.where(spread > 0, spread, (ninth - tenth) / 2.56)
         inner = (shares > 0.09) & (shares < 0.91)
         keep = _simplify(edges, below, _TOLERANCE * np.where(inner, spread, np.fmax(spread, abs(edges - median))))
-    bars = []
-    for limits, cumulative, kept in zip(edges, below, keep, strict=True):
-        limits, cumulative = limits[kept][1:], cumulative[kept]
-        wide = np.concatenate([limits[1:] > limits[:-1], [True]])  # TensorBoard draws nothing for a bar of no width
-        upto = cumulative[1:][wide].tolist()
-        bars.append((limits[wide].tolist(), [high - low for low, high in itertools.pairwise([0.0, *upto])]))
-    return bars
+    rows, edges, below = keep.nonzero()[0], edges[keep], below[keep]
+    is_first = np.diff(rows, prepend=-1) > 0
+    # TensorBoard draws nothing for a bar of no width, so of those that end on one edge only the last stays.
+    stays = is_first | np.append(is_first[1:] | (edges[1:] > edges[:-1]), True)
+    limits, counts = edges[stays].tolist(), np.diff(below[stays], prepend=0).tolist()
+    starts = [*np.flatnonzero(is_first[stays]).tolist(), len(limits)]
+    return [(limits[start + 1 : stop], counts[start + 1 : stop]) for start, stop in itertools.pairwise(starts)]
 
 
 def even_bars(summary: Summary, bars: int) -> tuple[list[int], list[float]]:
@@ -188,20 +188,21 @@ def _simplify(edges: Array, below: Array, tolerance: Array) -> NDArray[np.bool_]
     """Split every bar at its worst point until straight lines between the kept points fit the others."""
     keep = np.zeros(edges.shape, dtype=np.bool_)
     keep[:, [0, -1]] = True
-    kept, edges, below, tolerance = keep.reshape(-1), edges.reshape(-1), below.reshape(-1), tolerance.reshape(-1)
-    points = np.flatnonzero(kept | np.append(True, (np.diff(edges) != 0) | (np.diff(below) != 0)))
+    points = np.flatnonzero(keep | (np.diff(edges, prepend=0) != 0) | (np.diff(below, prepend=0) != 0))
+    kept, columns = keep.reshape(-1), np.stack([edges, below, tolerance]).reshape(3, -1).take(points, axis=1)
     while True:
-        anchors = np.flatnonzero(kept[points])
-        lengths = np.diff(anchors, append=len(points))
-        left, right = points[anchors], points[np.append(anchors[1:], anchors[-1])]
+        edges, below, tolerance = columns
+        left = kept[points].nonzero()[0]
+        ends = np.concatenate([left[1:], [len(points)]])
+        lengths, right = ends - left, np.minimum(ends, left[-1])
         slope = (edges[right] - edges[left]) / (below[right] - below[left])
-        line = np.repeat(edges[left], lengths) + np.repeat(slope, lengths) * (
-            below[points] - np.repeat(below[left], lengths)
-        )
-        excess = np.fmax(abs(edges[points] - line) - tolerance[points], 0)
-        excess[anchors] = 0
-        worst = np.repeat(np.maximum.reduceat(excess, anchors), lengths)
+        line = edges[left].repeat(lengths) + slope.repeat(lengths) * (below - below[left].repeat(lengths))
+        excess = np.fmax(abs(edges - line) - tolerance, 0)
+        excess[left] = 0
+        worst = np.maximum.reduceat(excess, left)
         if not worst.any():
             return keep
-        kept[points[(excess == worst) & (excess > 0)]] = True
-        points = points[(worst > 0) | kept[points]]
+        is_open = (worst > 0).repeat(lengths)
+        kept[points[is_open & (excess == worst.repeat(lengths))]] = True
+        is_open[right[worst > 0]] = True  # only the bars that were split go on, each with both of its ends
+        points, columns = points[is_open], columns.compress(is_open, axis=1)

@@ -166,8 +166,8 @@ def _statistics_on_cpu(flat: Tensor, zeros: int, finite_only: bool) -> tuple[Any
     (low, high, total, squares), stored = moments_on_cpu(_chunks(flat, finite_only))
     if zeros:
         low, high = min(low, 0.0), max(high, 0.0)
-    pilot = [] if zeros else sorted(filter(math.isfinite, _sample(flat, _PILOT).tolist()))
-    centre = pilot[(len(pilot) - 1) // 2] if pilot else min(max(0.0, low), high)
+    pilot = None if zeros else next(_chunks(_sample(flat, _PILOT), finite_only), None)
+    centre = min(max(0.0, low), high) if pilot is None else pilot.median().item()
     unit = _REACH / max(high - centre, centre - low, _REACH / 1e38)
     return [low, high, total, squares, centre, unit, stored + zeros, zeros], centre, unit
 
