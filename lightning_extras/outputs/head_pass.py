@@ -49,6 +49,7 @@ class HeadPass:
     def __init__(
         self, lazy: LazyLogits, labels: Tensor, mask: Tensor | None, class_weights: Tensor | None = None
     ) -> None:
+        lazy.state.head.require_unchanged()
         self.lazy, self.info, self.class_weights = lazy, lazy.state.head.info, class_weights
         self._given = labels, mask
         hidden, labels = full_tensor(lazy.hidden).flatten(0, -2), labels.ravel()

@@ -1,4 +1,8 @@
-"""Call the head of some `LazyLogits`, and find out what kind it is."""
+"""Call the head of some `LazyLogits`, find out what kind it is, and refuse one that chunks would get wrong.
+
+A head can be any callable, so it is judged by what it gives for three made-up rows. Torch's version counters would not
+do: they miss a fused optimizer's step, and don't tell which weights a function reads.
+"""
 
 import contextlib
 import functools
@@ -11,10 +15,21 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_extras._compat.patching import is_instance_of
 from lightning_extras._compat.torch_internals import has_hooks
+from lightning_extras._utils import random_state
 from lightning_extras._utils.ranks import full_tensor, has_peers, is_sharded
 from lightning_extras.config.errors import clipped, shown
+from lightning_extras.outputs.checks import refuse_if
 
 _FIX = "Give the head's input, with the features last."
+_MIXES_ROWS = (
+    "LazyLogits: a row's logits depend on other rows or earlier calls, as with batch norm, attention or spectral norm. "
+    "Apply such a layer to the hidden values first, or compute its weight once, and give only the rest as the head."
+)
+_HAS_CHANGED = (
+    "LazyLogits: the head has changed since these logits were made. To keep them past an update, call materialize() "
+    "first. If each call changes it, as with spectral norm, compute its weight once and give a function that uses that."
+)
+_MIXING = 0.01  # of the change in the other rows. Less may be rounding, where a head routes or quantizes its rows.
 
 
 class HeadInfo(NamedTuple):
@@ -23,6 +38,14 @@ class HeadInfo(NamedTuple):
     classes: int
     dtype: torch.dtype
     talks_to_ranks: bool
+
+
+class _Trial(NamedTuple):
+    """What a head gave for the made-up rows, and the random state that it began from. A linear one needs none."""
+
+    info: HeadInfo
+    logits: Tensor
+    random: dict[str, Tensor] | None
 
 
 class Head:
@@ -42,6 +65,8 @@ class Head:
         self._has_autocast = torch.amp.is_autocast_available(self._device)
         is_on = self._has_autocast and torch.is_autocast_enabled(self._device)
         self._autocast = torch.get_autocast_dtype(self._device) if is_on else None
+        if not torch.compiler.is_compiling():  # or else the trial follows outside of the graph
+            _ = self._trial
 
     @property
     def linear(self) -> nn.Linear | None:
@@ -79,24 +104,69 @@ class Head:
                 f"{clipped(error, 200)}\n{fix if has_shards else _FIX}"
             ) from error
 
+    @property
+    def info(self) -> HeadInfo:
+        """What it gives."""
+        info: HeadInfo = self._trial.info
+        return info
+
+    @torch.no_grad()
+    def require_unchanged(self) -> None:
+        """Refuse to go on if it no longer gives what it gave when the logits were made."""
+        _, before, random = self._trial
+        linear = self.linear if random is None else None
+        now = self._try(self._made_up_rows(), random) if linear is None else _sample_of(linear)
+        rounding = 0 if linear is not None else 2 * torch.finfo(before.dtype).eps * _largest(before)
+        refuse_if(_largest(now - before) > rounding, _HAS_CHANGED)
+
     @functools.cached_property
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def info(self) -> HeadInfo:
-        """What it gives for no rows, or for one if it needs some."""
-        rows = full_tensor(self._hidden).detach().flatten(0, -2)
-        if (linear := self.linear) is not None and linear.weight.device == rows.device:
-            if self._autocast is None and rows.dtype is linear.weight.dtype:
-                return HeadInfo(len(linear.weight), rows.dtype, talks_to_ranks=False)
-            if self._autocast is not None and torch.float64 not in (rows.dtype, linear.weight.dtype):
-                return HeadInfo(len(linear.weight), self._autocast, talks_to_ranks=False)
-        called: list[nn.Module] = []
-        with torch.no_grad(), contextlib.ExitStack() as stack:
+    @torch.no_grad()
+    def _trial(self) -> _Trial:
+        hidden, head = self._hidden, self._function
+        if (linear := self.linear) is not None and linear.weight.device == hidden.device:
+            dtypes = {hidden.dtype, linear.weight.dtype}
+            if len(dtypes) == 1 if self._autocast is None else torch.float64 not in dtypes:
+                info = HeadInfo(len(linear.weight), self._autocast or hidden.dtype, talks_to_ranks=False)
+                return _Trial(info, _sample_of(linear), None)
+        rows, called = self._made_up_rows(), list[nn.Module]()
+        if isinstance(head, nn.Module) and any(map(nn.parameter.is_lazy, head.parameters())):
+            self.call_or_explain(rows[:0])  # its first call draws its weights
+        random = random_state.capture(self._random_device, torch_only=True)
+        with contextlib.ExitStack() as stack:
             if has_peers():
                 stack.enter_context(register_module_forward_pre_hook(lambda layer, _: called.append(layer)))
-            try:
-                logits = self(rows[:0])
-            except RuntimeError:
-                logits = self.call_or_explain(rows[:1])
+            logits = self._try(rows, random)
+        change = self._try(torch.cat([-rows[2:], rows[1:2], -rows[:1]]), random) - logits
+        refuse_if(_largest(change[1]) > _MIXING * _largest(change), _MIXES_ROWS)
         is_wrapped = any(is_instance_of(layer, "FSDPModule", "FullyShardedDataParallel") for layer in called)
         has_shards = any(is_sharded(param) for layer in called for param in layer.parameters(recurse=False))
-        return HeadInfo(logits.shape[-1], logits.dtype, is_wrapped or has_shards)
+        return _Trial(HeadInfo(logits.shape[-1], logits.dtype, is_wrapped or has_shards), logits, random)
+
+    @property
+    def _random_device(self) -> torch.device:
+        return torch.device("cpu") if self._hidden.is_meta else self._hidden.device
+
+    def _made_up_rows(self) -> Tensor:
+        steps = torch.arange(3 * self._hidden.shape[-1], dtype=torch.float32, device=self._hidden.device)
+        return steps.square().cos().to(self._hidden.dtype).view(3, -1)
+
+    def _try(self, rows: Tensor, random: dict[str, Tensor] | None) -> Tensor:
+        """Call it from this random state, so that its dropout repeats, and leave the run's own as it was."""
+        outer = random_state.capture(self._random_device, torch_only=True)
+        random_state.restore(random or outer, self._random_device)
+        try:
+            return self.call_or_explain(rows.clone()).clone()  # it may work in place, or reuse its output's memory
+        finally:
+            random_state.restore(outer, self._random_device)
+
+
+def _sample_of(linear: nn.Linear) -> Tensor:
+    """Return a number for each class that any update changes, without reading all of the weights."""
+    column = linear.weight[:, 0]
+    return column.clone() if linear.bias is None else column + linear.bias
+
+
+def _largest(values: Tensor) -> Tensor:
+    """Return the largest finite magnitude. A head may rule classes out with minus infinity."""
+    return values.nan_to_num(0, 0, 0).abs().max()

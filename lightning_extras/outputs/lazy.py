@@ -9,7 +9,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_extras.outputs.heads import Head, HeadInfo
+from lightning_extras.outputs.heads import Head
 
 
 @dataclass
@@ -32,7 +32,7 @@ class LazyLogits:
 
     Args:
         hidden: The head's input, of shape `(N, D)` or `(N, T, D)`.
-        head: An `nn.Linear`, or any callable that treats each row alone.
+        head: An `nn.Linear`, or any callable that treats each row alone. Use the logits before it is updated.
 
     Example:
         >>> import torch
@@ -55,6 +55,7 @@ class LazyLogits:
     def materialize(self) -> Tensor:
         """Return all the logits, as a tensor. They are computed once."""
         if self.state.whole is None:
+            self.state.head.require_unchanged()
             with torch.set_grad_enabled(self.state.has_graph):
                 self.state.whole = self.state.head.call_or_explain(self.hidden)
         return self.state.whole if self.requires_grad else self.state.whole.detach()
@@ -69,8 +70,7 @@ class LazyLogits:
     @property
     def dtype(self) -> torch.dtype:
         """The type of the logits."""
-        info: HeadInfo = self.state.head.info
-        return info.dtype
+        return self.state.head.info.dtype
 
     def size(self, dim: int | None = None) -> Any:
         """Return the shape, or the length of one axis."""

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 
 import lightning_extras as lx
 from lightning_extras._compat.torch_internals import keeps_graph
@@ -60,11 +60,20 @@ def hooked(layer):
     return layer
 
 
+def routed(layer, rows):
+    """Take the rows through the layer in two groups, as a mixture of experts does."""
+    logits, is_first = rows.new_zeros(*rows.shape[:-1], CLASSES), rows[..., 0] > 0
+    logits[is_first], logits[~is_first] = layer(rows[is_first]), layer(-rows[~is_first])
+    return logits
+
+
 HEADS = {
     "linear": lambda layer: layer,
     "frozen": lambda layer: layer.requires_grad_(False),
     "capped": lambda layer: lambda rows: 2 * (layer(rows) / 2).tanh(),
     "needs rows": lambda layer: lambda rows: layer(rows.view(len(rows), -1) if rows.ndim == 2 else rows),
+    "routed": lambda layer: partial(routed, layer),
+    "normed": parametrizations.weight_norm,
     "hooked": hooked,
     "pruned": pruned,
 }
@@ -224,6 +233,67 @@ def test_what_does_not_fit_is_refused(hidden, head, words):
         lx.build_loss("ce")(lx.LazyLogits(hidden, head), torch.tensor([0, 2]))
 
 
+MIXERS = {
+    "batch norm": lambda: nn.BatchNorm1d(WIDTH),
+    "attention": lambda: nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True),
+    "recurrent": lambda: lambda rows, layer=nn.GRU(WIDTH, WIDTH): layer(rows)[0],  # noqa: B008
+    "centred": lambda: lambda rows: rows - rows.mean(0),
+    "looks ahead": lambda: lambda rows: rows + rows.roll(-1, 0),
+}
+
+
+@pytest.mark.parametrize("is_narrow", [False, True])
+@pytest.mark.parametrize("make", MIXERS.values(), ids=MIXERS)
+def test_a_head_that_mixes_its_rows_is_refused(make, is_narrow):
+    (hidden, layer, _), mixer = problem(), make()
+    with torch.autocast("cpu", enabled=is_narrow), pytest.raises(ValueError, match="depend on other rows"):
+        lx.LazyLogits(hidden, lambda rows: layer(mixer(rows)))
+
+
+@pytest.mark.parametrize("normed", [parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_a_head_that_each_call_changes_is_refused_and_the_advice_works(normed):
+    hidden, layer, labels = problem()
+    twin = copy.deepcopy(normed(layer))
+    with pytest.raises(ValueError, match="spectral norm"):
+        lx.build_loss("ce")(lx.LazyLogits(hidden, layer), labels)
+    if normed is parametrizations.spectral_norm:
+        head = partial(F.linear, weight=copy.deepcopy(twin).weight, bias=twin.bias)
+        found = lx.build_loss("ce")(lx.LazyLogits(hidden, head), labels)
+        torch.testing.assert_close(found, F.cross_entropy(twin(hidden).mT, labels))
+
+
+def test_trying_a_head_leaves_its_dropout_and_its_first_weights_as_they_would_be():
+    hidden, results = problem()[0], []
+    for is_lazy in (True, False):
+        torch.manual_seed(0)
+        head = nn.Sequential(nn.LazyLinear(8), nn.Dropout(inplace=True), nn.Linear(8, CLASSES))
+        results.append((lx.LazyLogits(hidden, head).materialize() if is_lazy else head(hidden), torch.rand(3)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_head_may_rule_classes_out():
+    hidden, layer, labels = problem()
+    barred = torch.zeros(CLASSES).index_fill(0, torch.tensor(0), -torch.inf)
+    found = lx.build_loss("ce")(lx.LazyLogits(hidden, lambda rows: layer(rows) + barred), labels.clamp(min=1))
+    torch.testing.assert_close(found, F.cross_entropy((layer(hidden) + barred).mT, labels.clamp(min=1)))
+
+
+@pytest.mark.parametrize("trained", ["weight", "bias"])
+@pytest.mark.parametrize("kind", ["linear", "capped"])
+def test_after_an_update_only_what_is_already_known_is_given(kind, trained):
+    hidden, layer, labels = problem()
+    head = HEADS[kind](layer)
+    whole, scored, kept = head(hidden).detach(), lx.LazyLogits(hidden, head), lx.LazyLogits(hidden, head)
+    kept.materialize()
+    lx.build_loss("ce")(scored, labels).backward()
+    torch.optim.AdamW([getattr(layer, trained)], 1e-5, fused=True).step()  # which no version counter sees
+    assert torch.equal(kept, whole)
+    torch.testing.assert_close(lx.build_metric("perplexity")(scored, labels), F.cross_entropy(whole.mT, labels).exp())
+    for use in (lambda: scored.argmax(-1), lambda: lx.build_metric("top_k_accuracy")(scored, labels)):
+        with pytest.raises(ValueError, match="the head has changed since these logits were made"):
+            use()
+
+
 class Bigram(lx.SupervisedMixin, L.LightningModule):
     """Its head is tied to its embedding. The second term has other counts, and so its own backward passes."""
 
@@ -294,6 +364,21 @@ class OwnSteps(Bigram):
     validation_step = training_step
 
 
+class ReadsLate(Bigram):
+    def training_step(self, batch):
+        tokens, labels = self.unpack_batch(batch)
+        return {"loss": self.compute_loss(logits := self(tokens), labels), "logits": logits.detach()}
+
+    def on_train_batch_end(self, outputs, *_):
+        outputs["logits"].softmax(-1)
+
+
+@pytest.mark.parametrize("kind", ["linear", "capped"])
+def test_a_hook_never_gets_the_logits_of_updated_weights(kind):
+    with pytest.raises(ValueError, match=r"call materialize\(\) first"):
+        fitted(make_trainer(max_epochs=1), ReadsLate(True, kind))
+
+
 @pytest.mark.parametrize("model", [Bigram, OwnSteps])
 def test_the_rows_that_count_go_through_the_head_once(model, monkeypatch):
     rows, summarize = [], head_pass._summarize
@@ -358,7 +443,7 @@ class Sharded(Bigram):
     extra_losses = lx.SupervisedMixin.extra_losses
 
     def __init__(self, is_lazy, kind, layout):
-        super().__init__(is_lazy, kind, tied=layout != "own")
+        super().__init__(is_lazy, kind, tied=layout not in ("own", "nested"))
         self.layout = layout
 
     def configure_model(self):
@@ -366,6 +451,8 @@ class Sharded(Bigram):
         if self.layout == "own":
             shard(self.embedding), shard(self.head)
         else:
+            if self.layout == "nested":
+                shard(self.head)
             self.body = shard(Body(self), reshard_after_forward=self.layout == "ended")
             del self.embedding, self.head
 
@@ -378,7 +465,7 @@ class Sharded(Bigram):
 def test_under_fsdp2_where_the_ranks_have_other_numbers_of_rows():
     use_chunks()
     forbid_whole_logits()
-    for kind, layout in (("linear", "own"), ("capped", "own"), ("linear", "root")):
+    for kind, layout in (("linear", "own"), ("capped", "own"), ("linear", "root"), ("linear", "nested")):
         models = Sharded(True, kind, layout), Sharded(False, kind, layout)
         found, expected = (fitted(ranks.fsdp(accumulate_grad_batches=2), one, ranks.rank()) for one in models)
         torch.testing.assert_close(found, expected)
@@ -393,8 +480,11 @@ def test_on_an_accelerator_it_never_waits(like):
         kind: fitted(make_trainer(max_epochs=2), Bigram(False, kind, False, TOP[:4])) for kind in ("linear", "capped")
     }
     use_chunks()
-    forbid_whole_logits()
     install(like)
+    for kind in expected:
+        with pytest.raises(ValueError, match="the head has changed"):
+            fitted(make_device_trainer(max_epochs=1), ReadsLate(True, kind, False, TOP[:4]))
+    forbid_whole_logits()
     for kind, values in expected.items():
         torch.testing.assert_close(
             fitted(make_device_trainer(max_epochs=2), Bigram(True, kind, False, TOP[:4])), values
