@@ -63,12 +63,15 @@ class EMA(WeightAveraging):
             return
         if len(callbacks_of(trainer, callbacks.WeightAveraging)) > 1:
             raise ValueError("EMA: the Trainer has another WeightAveraging, but a checkpoint holds one. Keep one.")
+        if callbacks_of(trainer, callbacks.StochasticWeightAveraging):
+            raise ValueError("EMA: StochasticWeightAveraging would also set the final weights. Keep one of the two.")
         if trainer.strategy.restore_checkpoint_after_setup:
             name = type(trainer.strategy).__name__
             raise ValueError(f"EMA: {name} shards the weights, and can't save a second set. Use DDP, or remove EMA.")
-        require_names("EMA", "lightning", trainer, [Point.DUMP.value])
+        require_names("EMA", "lightning", trainer, [Point.DUMP.value, Point.VALIDATION_END.value])
         self._patches = ExitStack()
         self._patches.enter_context(loop.around(trainer, Point.DUMP, self._dump))
+        self._patches.enter_context(loop.around(trainer, Point.VALIDATION_END, self._end_validation))
         self._patches.enter_context(loop.before(trainer, Point.EXCEPTION, self._close))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -110,8 +113,13 @@ class EMA(WeightAveraging):
         self._put_in_module(trainer, for_good=False)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Leave the average in the module, whose own hook comes later and may compute a score."""
+
+    def _end_validation(self, run_last_hooks: Callable[[], Any]) -> Any:
+        results = run_last_hooks()
         if self._average is not None:
             self._average.take_out_of_module()
+        return results
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._put_in_module(trainer, for_good=True)

@@ -64,7 +64,7 @@ class WholeAdapter(TorchmetricsAdapter):
             )
         outputs = _detached(outputs)
         if self.needs_targets:
-            targets = self._checked_targets(outputs, targets)
+            outputs, targets = self._checked_lists(outputs, targets)
         device = next((tensor.device for tensor in tensors_in(outputs)), self.inner.device)
         if device != self.inner.device:  # torchmetrics fails to move a list of anything but tensors
             with torch.inference_mode(False):
@@ -77,7 +77,7 @@ class WholeAdapter(TorchmetricsAdapter):
                 self.batch_values.append(self.inner(*arguments))
         self.has_data = True
 
-    def _checked_targets(self, outputs: Any, targets: Any) -> Any:
+    def _checked_lists(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
         """Refuse what a metric of texts would pass over: it reads a mapping's keys, and stops at the shorter list."""
         takes_dicts = self.family != "text" or isinstance(self.inner, text.SQuAD)
         for name, given in (("outputs", outputs), ("targets", targets)):
@@ -86,13 +86,20 @@ class WholeAdapter(TorchmetricsAdapter):
                     f"{self.label} takes a list with {'a dict' if takes_dicts else 'a text'} for each sample, but the "
                     f"{name} are {shown(given, 60)}. Key the metrics and the targets by that output."
                 )
+        if len(outputs) > 1 and targets and all(type(one) is tuple and len(one) == len(outputs) for one in targets):
+            raise self.format.error(
+                f"{self.label} takes a list of references for each sample, but got tuples as long as the batch. "
+                "DataLoader's default collate_fn regroups lists in that way. Use one that keeps each sample's list."
+            )
         if len(outputs) != len(targets):
             raise self.format.error(
                 f"{self.label} got {len(outputs)} outputs and {len(targets)} targets. Give one of each for a sample."
             )
-        if isinstance(self.inner, text.BLEUScore):  # it would take each letter of a lone reference for a reference
-            return [[target] if isinstance(target, str) else target for target in targets]
-        return targets
+        # BLEU would take each letter of a lone reference for a reference, and so would ROUGE in a loader's tuple.
+        if any(isinstance(part, text.BLEUScore) for part in self._parts().values()):
+            targets = [[target] if isinstance(target, str) else target for target in targets]
+        outputs, targets = (list(given) if isinstance(given, tuple) else given for given in (outputs, targets))
+        return outputs, targets
 
     def _place(self, device: torch.device) -> None:
         """Leave restored states on the device where the metric is, until a batch shows where they belong."""

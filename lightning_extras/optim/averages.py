@@ -18,7 +18,8 @@ class MovingAverage:
         self._module = module
         self._averages: dict[str, Tensor] = {}  # tied weights are under their first key
         self._frozen: list[Tensor] = []
-        self._stash: dict[str, Tensor] = {}  # the module's own values, while it holds the averages
+        # While the module holds the averages: each weight's own values, and the average that took their place.
+        self._stash: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def _weights(self) -> dict[str, tuple[Tensor, list[str]]]:
         """Return each weight that can be averaged, with all of its keys. A step may have replaced a buffer."""
@@ -75,18 +76,28 @@ class MovingAverage:
     @torch.no_grad()
     def put_in_module(self, *, for_good: bool = False) -> None:
         """Give the module the averages. Unless that is `for_good`, `take_out_of_module` brings its own values back."""
-        for key, (average, weight) in self._pairs().items():
+        for average, weight in self._pairs().values():
             if not for_good:
-                self._stash[key] = weight.clone()
+                self._stash[weight] = weight.clone(), average
             weight.copy_(average)
 
     @torch.no_grad()
     def take_out_of_module(self) -> None:
         """Undo `put_in_module`, if that is in force."""
-        for key, (weight, _) in self._weights().items() if self._stash else ():
-            if key in self._stash and self._stash[key].shape == weight.shape:
-                weight.copy_(self._stash[key])
+        for weight in self._stash:
+            weight.copy_(self._own_values(weight))
         self._stash = {}
+
+    @torch.no_grad()
+    def _own_values(self, weight: Tensor) -> Tensor:
+        """Return what a weight had before `put_in_module`, with anything that a hook has written into it since."""
+        own, average = self._stash[weight]
+        if own.shape != weight.shape or not own.numel():
+            return weight.detach()
+        change = (weight - average.to(weight)).abs()
+        if isinstance(weight, nn.Parameter):  # merging an adapter and taking it out again leaves rounding errors
+            change -= 2 * torch.finfo(weight.dtype).eps * average.abs().max().to(change)
+        return torch.where(change > 0, weight, own.to(weight))
 
     def averaged(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return the module's `state_dict` with the averages in it."""
@@ -94,7 +105,8 @@ class MovingAverage:
 
     def live(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return the module's `state_dict` with the values that it trains, even while it holds the averages."""
-        return self._replaced(state, self._stash)
+        stashed = {key: weight for key, (weight, _) in self._weights().items() if weight in self._stash}
+        return self._replaced(state, {key: self._own_values(weight) for key, weight in stashed.items()})
 
     def _replaced(self, state: Any, values: Mapping[str, Tensor]) -> dict[str, Any]:
         replaced: dict[str, Any] = state.copy()

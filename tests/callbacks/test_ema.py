@@ -7,8 +7,9 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 import lightning_extras as lx
@@ -89,6 +90,69 @@ def test_validation_and_the_end_get_the_average_and_training_is_undisturbed(opti
     plain = Watch()
     fit(None, model=Supervised, callbacks=lambda: [plain], accumulate_grad_batches=accumulate)
     assert_same(watch.live, plain.live)
+
+
+class ScoresAtTheEnd(Supervised):
+    """Its hooks read the weights, write a buffer and a row, and merge and unmerge an adapter."""
+
+    def __init__(self):
+        super().__init__("adamw")
+        self.register_buffer("best", torch.tensor(math.inf))
+
+    def on_validation_epoch_start(self):
+        self.net[0].weight += 0.1
+
+    def on_validation_epoch_end(self):
+        self.net[0].weight -= 0.1
+        self.best.fill_(self.global_step)
+        self.net[0].bias[0] = 7
+
+
+def test_the_last_hooks_of_a_validation_get_the_average_and_keep_what_they_write():
+    seen, after = [], {}
+
+    def look(trainer, module):
+        seen.append((trainer.global_step, copied(module)["net.0.weight"]))
+
+    class Model(ScoresAtTheEnd):
+        def on_validation_epoch_end(self):
+            super().on_validation_epoch_end()
+            look(self.trainer, self)
+
+        def on_validation_end(self):
+            look(self.trainer, self)
+
+        def on_train_epoch_end(self):
+            after[self.global_step] = copied(self)
+
+    watch = Watch()
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, save_on_train_epoch_end=False)
+    first, last = (LambdaCallback(on_validation_end=look) for _ in range(2))
+    callbacks = [watch, first, lx.EMA(0.7), last, saver]
+    fit(None, model=Model, callbacks=lambda: callbacks, enable_checkpointing=True, num_sanity_val_steps=0)
+    assert (len(seen), len(after)) == (12, 3)
+    for step, found in seen:
+        torch.testing.assert_close(found, watch.average(step, 0.7)["net.0.weight"])
+    for step, found in after.items():
+        expected = copy.deepcopy(watch.live[step]) | {"best": torch.tensor(float(step))}
+        expected["net.0.bias"][0] = 7
+        assert_same(found, expected)
+        assert_same(dict(torch.load(f"saved/step={step}.ckpt")["current_model_state"]), expected)
+
+
+def test_it_resumes_exactly_with_hooks_that_write_during_validation():
+    assert_exact((7, 13), model=ScoresAtTheEnd, callbacks=lambda: [lx.EMA(0.7)])
+
+
+def test_pruning_at_the_end_of_a_validation_keeps_the_live_weights():
+    def cut(trainer, module):
+        if trainer.current_epoch == 1:
+            prune.l1_unstructured(module.net[0], "weight", 0.5)
+
+    after = []
+    hooks = LambdaCallback(on_validation_epoch_end=cut, on_train_epoch_end=lambda _, one: after.append(copied(one)))
+    watch, _ = watched(lx.EMA(0.7), callbacks=[hooks])
+    assert torch.equal(after[1]["net.0.weight_orig"], watch.live[12]["net.0.weight"])
 
 
 class WithTables(Supervised):
@@ -270,3 +334,5 @@ def test_a_bad_value_is_named(options, words):
 def test_a_second_average_is_refused():
     with pytest.raises(ValueError, match="another WeightAveraging"):
         fit(None, callbacks=lambda: [lx.EMA(), EMAWeightAveraging()])
+    with pytest.raises(ValueError, match="StochasticWeightAveraging would also set the final weights"):
+        fit(None, callbacks=lambda: [lx.EMA(), StochasticWeightAveraging(0.1)])

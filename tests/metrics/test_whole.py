@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from torchmetrics import Metric, MetricCollection, text
+from torchmetrics import Metric, MetricCollection, MinMaxMetric, text
 from torchmetrics.functional.text import bleu_score, word_error_rate
 
 import lightning_extras as lx
@@ -88,6 +88,37 @@ def test_texts_beside_logits_in_batches_of_any_size(size):
     trainer.fit(Transcriber(), lines(size), lines(size))
     assert of_text(trainer.callback_metrics) == of_text(trainer.callback_metrics, "train") == pytest.approx(TRUTH)
     assert {"val_logits_accuracy", "val_loss"} < trainer.callback_metrics.keys()
+
+
+WITH_REFERENCES = [text.BLEUScore, text.SacreBLEUScore, text.CHRFScore, text.TranslationEditRate]
+WITH_REFERENCES += [text.ExtendedEditDistance, partial(text.ROUGEScore, rouge_keys=("rouge1", "rougeL"))]
+WITH_ONE = [text.CharErrorRate, text.EditDistance, text.MatchErrorRate, text.WordInfoLost, text.WordInfoPreserved]
+
+
+@pytest.mark.parametrize("make", WITH_REFERENCES + WITH_ONE)
+def test_each_metric_of_texts_reads_a_stock_loaders_tuples(make):
+    found = of_text(make_trainer().validate(Transcriber({"score": make()}), lines(5), verbose=False)[0])
+    truth = make()(HEARD, [[line] for line in SAID] if make in WITH_REFERENCES else SAID)
+    truth = {f"score_{key}": value for key, value in truth.items()} if isinstance(truth, dict) else {"score": truth}
+    assert found == pytest.approx({key: value.item() for key, value in truth.items()})
+
+
+def test_a_wrapped_bleu_takes_lone_references():
+    metrics = lx.MetricsContainer({"bleu": MinMaxMetric(text.BLEUScore())})
+    metrics.update(HEARD, SAID)
+    assert metrics.compute()["bleu_raw"] == pytest.approx(TRUTH["bleu_score"])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("make", WITH_REFERENCES)
+def test_several_references_are_right_in_lists_and_refused_where_a_loader_has_regrouped_them(make, size):
+    references = [[said, heard[::-1]] for said, heard in zip(SAID[:6], HEARD, strict=False)]
+    samples, metric = list(zip(HEARD, references, strict=False)), lx.build_metric(make())
+    with pytest.raises(ValueError, match="default collate_fn"):
+        metric.update(*next(iter(DataLoader(samples, size))))
+    for batch in DataLoader(samples, size, collate_fn=lambda some: list(zip(*some, strict=True))):
+        metric.update(*batch)
+    torch.testing.assert_close(metric.compute(), make()(HEARD[:6], references))
 
 
 @pytest.mark.parametrize(
