@@ -24,6 +24,8 @@ from lightning_extras.outputs.lazy import materialized
 from lightning_extras.outputs.sums import Means, Pair, merge_sums, to_result_dtype
 
 _TAKE_TENSORS = (text.Perplexity, detection.PanopticQuality, detection.ModifiedPanopticQuality)
+_TAKE_LISTS = (text.BLEUScore, text.CHRFScore, text.ExtendedEditDistance, text.ROUGEScore, text.TranslationEditRate)
+_COMPARE_ANY_ITEMS = (text.CharErrorRate, text.EditDistance)  # so a text and a list give a number, and no error
 
 
 def is_whole_by_default(metric: Metric | type[Metric]) -> bool:
@@ -95,11 +97,20 @@ class WholeAdapter(TorchmetricsAdapter):
             raise self.format.error(
                 f"{self.label} got {len(outputs)} outputs and {len(targets)} targets. Give one of each for a sample."
             )
-        # BLEU would take each letter of a lone reference for a reference, and so would ROUGE in a loader's tuple.
-        if any(isinstance(part, text.BLEUScore) for part in self._parts().values()):
-            targets = [[target] if isinstance(target, str) else target for target in targets]
+        # Given a tuple, or lone references among lists, torchmetrics takes each letter for a reference.
         outputs, targets = (list(given) if isinstance(given, tuple) else given for given in (outputs, targets))
+        if self._holds(_TAKE_LISTS):
+            targets = [list(target) if is_sequence(target) else [target] for target in targets]
+        for output, target in zip(outputs, targets, strict=True) if self._holds(_COMPARE_ANY_ITEMS) else ():
+            if isinstance(output, str) != isinstance(target, str):
+                raise self.format.error(
+                    f"{self.label} can't compare the output {shown(output, 40)} with the target {shown(target, 40)}. "
+                    "Decode both, and give one text for each sample."
+                )
         return outputs, targets
+
+    def _holds(self, kinds: tuple[type[Metric], ...]) -> bool:
+        return any(isinstance(part, kinds) for part in self._parts().values())
 
     def _place(self, device: torch.device) -> None:
         """Leave restored states on the device where the metric is, until a batch shows where they belong."""

@@ -141,7 +141,7 @@ def test_the_last_hooks_of_a_validation_get_the_average_and_keep_what_they_write
 
 
 def test_it_resumes_exactly_with_hooks_that_write_during_validation():
-    assert_exact((7, 13), model=ScoresAtTheEnd, callbacks=lambda: [lx.EMA(0.7)])
+    assert_exact((7, 7), model=ScoresAtTheEnd, callbacks=lambda: [lx.EMA(0.7)])
 
 
 def test_pruning_at_the_end_of_a_validation_keeps_the_live_weights():

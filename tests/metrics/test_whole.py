@@ -118,7 +118,9 @@ def test_several_references_are_right_in_lists_and_refused_where_a_loader_has_re
         metric.update(*next(iter(DataLoader(samples, size))))
     for batch in DataLoader(samples, size, collate_fn=lambda some: list(zip(*some, strict=True))):
         metric.update(*batch)
-    torch.testing.assert_close(metric.compute(), make()(HEARD[:6], references))
+    metric.update(HEARD[:2], [references[0], SAID[1]])
+    truth = make()([*HEARD[:6], *HEARD[:2]], [*references, references[0], [SAID[1]]])
+    torch.testing.assert_close(metric.compute(), truth)
 
 
 @pytest.mark.parametrize(
@@ -213,6 +215,8 @@ def test_on_an_accelerator():
     [
         ("word_error_rate", {"text": ["a"]}, {"text": ["b"]}, None, "takes a list with a text for each sample"),
         ("word_error_rate", torch.ones(1), ["b"], None, "Key the metrics and the targets by that output"),
+        ("char_error_rate", ["a b"], [["a c"]], None, r"can't compare the output 'a b' with the target \['a c'\]"),
+        ("char_error_rate", [torch.ones(2)], ["ab"], None, "Decode both, and give one text for each sample"),
         ("bleu_score", ["a", "b"], ["b"], None, "got 2 outputs and 1 targets"),
         ("word_error_rate", ["a"], ["b"], torch.ones(1), "takes its inputs whole, and so no mask"),
         ({"txet": "word_error_rate"}, {"text": ["a"]}, None, None, "no output 'txet'. Did you mean 'text'"),
