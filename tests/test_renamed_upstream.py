@@ -75,6 +75,12 @@ def test_the_monitors_need_their_name_only_under_a_scaler(kind):
     assert trainer.global_step == 1
 
 
+@pytest.mark.parametrize("path", loop.EMA_NAMES)
+def test_the_average_stops_at_set_up(path):
+    with renamed(make_trainer(), path), pytest.raises(RuntimeError, match=f"EMA.*{message('lightning', path)}"):
+        fit(None, callbacks=lambda: [lx.EMA()])
+
+
 def test_skipping_and_the_results_of_a_test_stop_at_set_up():
     with renamed(make_trainer(), loop.Point.CLIP.value):
         trainer = make_trainer(max_steps=1, callbacks=[lx.HealthMonitor(on_nonfinite="skip")])
@@ -89,7 +95,7 @@ def test_every_private_name_of_the_loops_is_checked():
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {part for point in loop.Point for part in point.value.split(".")}
     paths = [*(path for _, _, path in NAMES), *loop.SKIP_NAMES, *(point.value for point in logged_values.RESULT_POINTS)]
-    checked = {part for path in paths for part in path.split(".")}
+    checked = {part for path in (*paths, *loop.EMA_NAMES) for part in path.split(".")}
     unchecked = {name for name in used - checked if re.match("_(?!lx)[a-z]", name)}
     assert unchecked == {"_broadcast_sigterm_tensor"}  # which has a test of its own above
 

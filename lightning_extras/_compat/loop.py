@@ -40,6 +40,7 @@ class Point(enum.Enum):
     TRAIN_END = "fit_loop.on_run_end"
     VALIDATION = "fit_loop.epoch_loop.val_loop.run"
     VALIDATION_BATCH = "fit_loop.epoch_loop.val_loop._evaluation_step"
+    VALIDATION_EPOCH_END = "fit_loop.epoch_loop.val_loop._on_evaluation_epoch_end"  # all hooks of that name
     VALIDATION_END = "fit_loop.epoch_loop.val_loop.on_run_end"
 
     # The steps themselves, after every `on_*_batch_start`
@@ -79,6 +80,7 @@ class Point(enum.Enum):
 STEPS = (Point.TRAINING_STEP, Point.VALIDATION_STEP, Point.TEST_STEP)
 EXACT_NAMES = (Point.LOAD_LOADER_STATES.value,)
 SKIP_NAMES = (Point.CLIP.value, "fit_loop.epoch_loop._results.items")
+EMA_NAMES = (Point.DUMP.value, Point.VALIDATION_EPOCH_END.value)
 METRIC_NAMES = ("_computed", "_update_count")
 # What `AutoResume` needs. The loops' classes are private, so their members are listed too.
 TRAINER_NAMES = (
@@ -86,7 +88,7 @@ TRAINER_NAMES = (
         point.value
         for point in Point
         if point.value.startswith(("_", "fit_loop"))
-        and point not in (Point.LOAD_LOADER_STATES, Point.SIGTERM_BROADCAST)
+        and point not in (Point.LOAD_LOADER_STATES, Point.SIGTERM_BROADCAST, Point.VALIDATION_EPOCH_END)
     ),
     "_accelerator_connector.use_distributed_sampler",
     "_checkpoint_connector.__class__._hpc_resume_path",  # on the class, since reading it would list a folder

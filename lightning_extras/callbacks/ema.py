@@ -68,10 +68,10 @@ class EMA(WeightAveraging):
         if trainer.strategy.restore_checkpoint_after_setup:
             name = type(trainer.strategy).__name__
             raise ValueError(f"EMA: {name} shards the weights, and can't save a second set. Use DDP, or remove EMA.")
-        require_names("EMA", "lightning", trainer, [Point.DUMP.value, Point.VALIDATION_END.value])
+        require_names("EMA", "lightning", trainer, loop.EMA_NAMES)
         self._patches = ExitStack()
         self._patches.enter_context(loop.around(trainer, Point.DUMP, self._dump))
-        self._patches.enter_context(loop.around(trainer, Point.VALIDATION_END, self._end_validation))
+        self._patches.enter_context(loop.around(trainer, Point.VALIDATION_EPOCH_END, self._end_validation))
         self._patches.enter_context(loop.before(trainer, Point.EXCEPTION, self._close))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -115,11 +115,11 @@ class EMA(WeightAveraging):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Leave the average in the module, whose own hook comes later and may compute a score."""
 
-    def _end_validation(self, run_last_hooks: Callable[[], Any]) -> Any:
-        results = run_last_hooks()
+    def _end_validation(self, run_epoch_end_hooks: Callable[[], None]) -> None:
+        """Take it out ahead of `on_validation_end`, which may undo what `on_validation_start` did to the weights."""
+        run_epoch_end_hooks()
         if self._average is not None:
             self._average.take_out_of_module()
-        return results
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._put_in_module(trainer, for_good=True)

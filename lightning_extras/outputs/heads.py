@@ -126,7 +126,8 @@ class Head:
         hidden, head = self._hidden, self._function
         if (linear := self.linear) is not None and linear.weight.device == hidden.device:
             dtypes = {hidden.dtype, linear.weight.dtype}
-            if len(dtypes) == 1 if self._autocast is None else torch.float64 not in dtypes:
+            types_fit = len(dtypes) == 1 if self._autocast is None else torch.float64 not in dtypes
+            if types_fit:
                 info = HeadInfo(len(linear.weight), self._autocast or hidden.dtype, talks_to_ranks=False)
                 return _Trial(info, _sample_of(linear), None)
         rows, called = self._made_up_rows(), list[nn.Module]()

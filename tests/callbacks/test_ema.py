@@ -116,28 +116,38 @@ def test_the_last_hooks_of_a_validation_get_the_average_and_keep_what_they_write
 
     class Model(ScoresAtTheEnd):
         def on_validation_epoch_end(self):
+            look(self.trainer, self)
             super().on_validation_epoch_end()
-            look(self.trainer, self)
-
-        def on_validation_end(self):
-            look(self.trainer, self)
 
         def on_train_epoch_end(self):
             after[self.global_step] = copied(self)
 
     watch = Watch()
     saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, save_on_train_epoch_end=False)
-    first, last = (LambdaCallback(on_validation_end=look) for _ in range(2))
+    first, last = (LambdaCallback(on_validation_epoch_end=look) for _ in range(2))
     callbacks = [watch, first, lx.EMA(0.7), last, saver]
     fit(None, model=Model, callbacks=lambda: callbacks, enable_checkpointing=True, num_sanity_val_steps=0)
-    assert (len(seen), len(after)) == (12, 3)
+    assert (len(seen), len(after)) == (9, 3)
     for step, found in seen:
-        torch.testing.assert_close(found, watch.average(step, 0.7)["net.0.weight"])
+        torch.testing.assert_close(found, watch.average(step, 0.7)["net.0.weight"] + 0.1)
     for step, found in after.items():
         expected = copy.deepcopy(watch.live[step]) | {"best": torch.tensor(float(step))}
         expected["net.0.bias"][0] = 7
         assert_same(found, expected)
         assert_same(dict(torch.load(f"saved/step={step}.ckpt")["current_model_state"]), expected)
+
+
+def test_a_switch_of_the_modules_own_around_validation_is_undisturbed():
+    class Switches(Supervised):
+        def on_validation_start(self):
+            self.net[0].weight *= 2
+
+        def on_validation_end(self):
+            self.net[0].weight /= 2
+
+    plain = Watch()
+    fit(None, model=Switches, callbacks=lambda: [plain])
+    assert_same(watched(lx.EMA(0.7), Switches)[0].live, plain.live)
 
 
 def test_it_resumes_exactly_with_hooks_that_write_during_validation():
