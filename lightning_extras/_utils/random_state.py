@@ -1,7 +1,9 @@
 """Save, restore and seed the random generators of Python, NumPy and torch: the global ones, and the user's own."""
 
+import contextlib
 import hashlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -70,6 +72,16 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words.tolist()), gauss))
         np.random.set_state(unpack(state["numpy"]))
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device, *, torch_only: bool = False) -> Iterator[None]:
+    """After this block, even if it raises, leave the generators that `capture` covers as they were before it."""
+    before = capture(device, torch_only=torch_only)
+    try:
+        yield
+    finally:
+        restore(before, device)
 
 
 def generator_state(generator: Any) -> dict[str, Any]:

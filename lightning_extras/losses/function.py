@@ -189,18 +189,16 @@ class Function(Loss):
             f"returns one number, so it would get only the positions that count, but its value changes when outputs of "
             f"shape {tuple(outputs.shape)} are flattened"
         )
-        values, drawn = [], random_state.capture(outputs.device)
+        values = []
         for arguments in (filled, flat):
             trial = copy.copy(self)
             if isinstance(self.function, nn.Module):  # it may keep statistics
                 trial._modules = {"function": copy.deepcopy(self.function)}  # noqa: SLF001
             try:
-                with torch.no_grad():
+                with torch.no_grad(), random_state.preserved(outputs.device):
                     values.append(trial._call(*arguments))  # noqa: SLF001
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 raise ValueError(message) from error
-            finally:
-                random_state.restore(drawn, outputs.device)
         if not values[0].allclose(values[1], rtol=1e-3, atol=1e-6, equal_nan=True):
             raise ValueError(message)
         self._may_need_shape = False

@@ -183,13 +183,13 @@ def _positional_count(step: Any) -> int:
 @contextmanager
 def _state_preserved(module: LightningModule) -> Iterator[None]:
     """Leave gradients, buffers, metrics and torch's generators as they were."""
-    random = random_state.capture(module.device, torch_only=True)
     grads = {param: param.grad for param in module.parameters()}
     buffers = {buffer: buffer.clone() for buffer in module.buffers()}
     metrics = [(item, copy.deepcopy(item.metric_state)) for item in module.modules() if isinstance(item, Metric)]
     module.zero_grad()
     try:
-        yield
+        with random_state.preserved(module.device, torch_only=True):
+            yield
     finally:
         for metric, state in metrics:
             set_states(metric, state)
@@ -198,4 +198,3 @@ def _state_preserved(module: LightningModule) -> Iterator[None]:
                 buffer.copy_(value)
         for param, grad in grads.items():
             param.grad = grad
-        random_state.restore(random, module.device)

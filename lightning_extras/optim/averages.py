@@ -105,8 +105,9 @@ class MovingAverage:
 
     def live(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return the module's `state_dict` with the values that it trains, even while it holds the averages."""
-        stashed = {key: weight for key, (weight, _) in self._weights().items() if weight in self._stash}
-        return self._replaced(state, {key: self._own_values(weight) for key, weight in stashed.items()})
+        weights = self._weights() if self._stash else {}
+        own = {key: self._own_values(weight) for key, (weight, _) in weights.items() if weight in self._stash}
+        return self._replaced(state, own)
 
     def _replaced(self, state: Any, values: Mapping[str, Tensor]) -> dict[str, Any]:
         replaced: dict[str, Any] = state.copy()

@@ -114,10 +114,11 @@ class Head:
     def require_unchanged(self) -> None:
         """Refuse to go on if it no longer gives what it gave when the logits were made."""
         _, before, random = self._trial
-        linear = self.linear if random is None else None
-        now = self._try(self._made_up_rows(), random) if linear is None else _sample_of(linear)
-        rounding = 0 if linear is not None else 2 * torch.finfo(before.dtype).eps * _largest(before)
-        refuse_if(_largest(now - before) > rounding, _HAS_CHANGED)
+        if random is None and (linear := self.linear) is not None:
+            refuse_if(_largest(_sample_of(linear) - before) > 0, _HAS_CHANGED)
+        else:
+            rounding = 2 * torch.finfo(before.dtype).eps * _largest(before)
+            refuse_if(_largest(self._try(self._made_up_rows(), random) - before) > rounding, _HAS_CHANGED)
 
     @functools.cached_property
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -154,12 +155,10 @@ class Head:
 
     def _try(self, rows: Tensor, random: dict[str, Tensor] | None) -> Tensor:
         """Call it from this random state, so that its dropout repeats, and leave the run's own as it was."""
-        outer = random_state.capture(self._random_device, torch_only=True)
-        random_state.restore(random or outer, self._random_device)
-        try:
+        with random_state.preserved(self._random_device, torch_only=True):
+            if random is not None:
+                random_state.restore(random, self._random_device)
             return self.call_or_explain(rows.clone()).clone()  # it may work in place, or reuse its output's memory
-        finally:
-            random_state.restore(outer, self._random_device)
 
 
 def _sample_of(linear: nn.Linear) -> Tensor:

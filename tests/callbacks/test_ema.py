@@ -93,7 +93,7 @@ def test_validation_and_the_end_get_the_average_and_training_is_undisturbed(opti
 
 
 class ScoresAtTheEnd(Supervised):
-    """Its hooks read the weights, write a buffer and a row, and merge and unmerge an adapter."""
+    """Its hooks write a buffer and a row, and merge and unmerge an adapter."""
 
     def __init__(self):
         super().__init__("adamw")
