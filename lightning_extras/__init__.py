@@ -9,6 +9,7 @@ try:
     from lightning_extras._compat import packages as _packages  # noqa: F401  # ahead of any other import of Lightning
     from lightning_extras._migrate import pickles as _pickles
     from lightning_extras.callbacks.auto_resume import AutoResume
+    from lightning_extras.callbacks.batching import Batching
     from lightning_extras.callbacks.ema import EMA
     from lightning_extras.callbacks.health_monitor import HealthMonitor
     from lightning_extras.callbacks.histograms import Histograms
@@ -59,6 +60,7 @@ __all__ = [
     "EMA",
     "AlternatingMixin",
     "AutoResume",
+    "Batching",
     "GroupSpec",
     "HealthMonitor",
     "Histograms",

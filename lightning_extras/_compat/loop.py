@@ -47,6 +47,7 @@ class Point(enum.Enum):
     TRAINING_STEP = "strategy.training_step"
     VALIDATION_STEP = "strategy.validation_step"
     TEST_STEP = "strategy.test_step"
+    PREDICT_STEP = "strategy.predict_step"
 
     BACKWARD = "strategy.backward"  # all of it, under manual optimization too
     CLIP = "strategy.precision_plugin._clip_gradients"  # with the module's own `configure_gradient_clipping`
@@ -60,6 +61,7 @@ class Point(enum.Enum):
     TEST_END = "test_loop.on_run_end"
 
     # Loaders
+    PREPARE_LOADER = "_data_connector._prepare_dataloader"  # takes the user's own, and adds a distributed sampler
     PROCESS_LOADER = "strategy.process_dataloader"
     SETUP_DATA = "fit_loop.setup_data"
     SETUP_VAL_DATA = "fit_loop.epoch_loop.val_loop.setup_data"
@@ -81,6 +83,7 @@ STEPS = (Point.TRAINING_STEP, Point.VALIDATION_STEP, Point.TEST_STEP)
 EXACT_NAMES = (Point.LOAD_LOADER_STATES.value,)
 SKIP_NAMES = (Point.CLIP.value, "fit_loop.epoch_loop._results.items")
 EMA_NAMES = (Point.DUMP.value, Point.VALIDATION_EPOCH_END.value)
+BATCHING_NAMES = (Point.SETUP_DATA.value, "fit_loop._combined_loader")
 METRIC_NAMES = ("_computed", "_update_count")
 # What `AutoResume` needs. The loops' classes are private, so their members are listed too.
 TRAINER_NAMES = (

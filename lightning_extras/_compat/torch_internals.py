@@ -1,8 +1,9 @@
 """The private names and patches of torch's modules, optimizers and schedulers."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
@@ -34,9 +35,41 @@ def hooks_of(layer: nn.Module) -> tuple[str, ...]:
     return tuple(kind for kind in _HOOKS for hook in own[kind].values() if not isinstance(hook, BasePruningMethod))
 
 
+class PassiveHook:
+    """The base of a hook that changes nothing, so that a layer may be computed without it."""
+
+
 def has_hooks(layer: nn.Module) -> bool:
-    """Return whether a layer has any hook of its own, or may have, since torch keeps them under other names."""
-    return any(getattr(layer, kind, True) for kind in _HOOKS)
+    """Return whether a layer has any other hook of its own, or may have, since torch keeps them under other names."""
+    kinds = [getattr(layer, kind, {0: None}) for kind in _HOOKS]
+    return any(not isinstance(hook, PassiveHook) for hooks in kinds for hook in hooks.values())
+
+
+def is_compiled(layer: nn.Module) -> bool:
+    """Return whether `torch.compile` runs this module. Without these names, its layers give no histograms and warn."""
+    is_marked = any(getattr(layer, name, None) for name in ("_compiled_call_impl", "_compiler_ctx"))
+    return is_marked or is_instance_of(layer, "OptimizedModule")
+
+
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def check_gradient_hook_names(feature: str) -> None:
+    """Raise if this release of torch keeps a tensor's hooks under other names."""
+    require_names(feature, "torch", torch.empty(0, device="cpu"), GRADIENT_HOOKS)
+
+
+@contextlib.contextmanager
+def without_gradient_hooks(params: Iterable[Tensor]) -> Iterator[None]:
+    """Keep the hooks that users have put on these parameters from running in this block."""
+    held = [(hooks, dict(hooks)) for param in params for name in GRADIENT_HOOKS if (hooks := getattr(param, name))]
+    for hooks, _ in held:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, earlier in held:
+            hooks.update(earlier)
 
 
 def keeps_graph() -> bool:

@@ -1,6 +1,7 @@
 """The `Histograms` callback."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -10,11 +11,15 @@ from torch.optim import Optimizer
 from lightning_extras._compat.packages import Callback
 from lightning_extras._compat.patching import is_instance_of
 from lightning_extras._utils.ranks import is_sharded
+from lightning_extras._utils.rollback import KeepsSums, Undo
+from lightning_extras.callbacks.batching import parts_of
 from lightning_extras.config.patterns import read_patterns
+from lightning_extras.monitoring.activations import Activations
 from lightning_extras.monitoring.gradients import GradientProbe, check_trainer, loss_scale
 from lightning_extras.monitoring.histograms import (
     check_settings,
     drawable,
+    output_tags_of,
     summarize_named,
     tags_of,
     write_to_tensorboard,
@@ -25,8 +30,8 @@ from lightning_extras.timing.durations import TIMED, parse_duration
 from lightning_extras.timing.run_length import Trigger
 
 
-class Histograms(Callback):
-    """Write histograms of the weights, and of the gradients that led to them, to TensorBoard and Weights & Biases.
+class Histograms(Callback, KeepsSums):
+    """Write histograms of the weights, their gradients and chosen layers' outputs to TensorBoard and Weights & Biases.
 
     Each `TensorBoardLogger` and `WandbLogger` of the Trainer gets them. It must have at least one.
 
@@ -36,11 +41,12 @@ class Histograms(Callback):
         weights: Write the weights.
         gradients: Write the gradients: accumulated, unscaled and unclipped.
         max_samples: The most values of a tensor that shape its bars, or None for all. Statistics use all.
+        activations: Patterns of the names of modules whose outputs to write too.
 
     Example:
         >>> import lightning as L
         >>> import lightning_extras as lx
-        >>> trainer = L.Trainer(callbacks=[lx.Histograms(every="500 steps", params="encoder.*")])
+        >>> trainer = L.Trainer(callbacks=[lx.Histograms(every="500 steps", params="encoder.*", activations="encoder")])
     """
 
     def __init__(
@@ -50,26 +56,36 @@ class Histograms(Callback):
         weights: bool = True,
         gradients: bool = True,
         max_samples: int | None = 65536,
+        *,
+        activations: list[str] | str | None = None,
     ) -> None:
         self._every = parse_duration(every, "Histograms: every", units=TIMED)
         self.every, self.weights, self.gradients = every, weights, gradients
         self.params = None if params is None else read_patterns(params, "Histograms: params")
-        self.max_samples = check_settings("Histograms", weights, gradients, max_samples)
+        self.activations = activations
+        self._watched = None if activations is None else read_patterns(activations, "Histograms: activations")
+        self.max_samples = check_settings("Histograms", weights, gradients, max_samples, has_more=bool(activations))
         self._reset()
 
     def _reset(self) -> None:
+        if self._activations is not None:
+            self._activations.close()
         self._trigger: Trigger | None = None  # None on a rank that has nothing to do
         self._tags: dict[Tensor, str] = {}
         self._probe = GradientProbe(self._measure)
         self._ready: dict[str, Summary] = {}
         self._weights_due = False
         self._warned: set[str] = set()
+        self._activations = None
 
+    _watched: list[str] | None = None
+    _activations: Activations | None = None
     _loaded: Mapping[str, Any] = {}  # a checkpoint's state, until training starts
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__qualname__}({self.every!r}, {self.params!r}, {self.weights!r}, {self.gradients!r})"
+        settings = [self.every, self.params, self.weights, self.gradients, *filter(None, [self._watched])]
+        return f"{type(self).__qualname__}({', '.join(map(repr, settings))})"
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._loaded, **self._probe.state_dict(self._tags)}
@@ -94,7 +110,17 @@ class Histograms(Callback):
         if (sharded := any(map(is_sharded, self._tags))) or trainer.is_global_zero:
             self._trigger = Trigger(self._every, trainer, "Histograms: every", on_all_ranks=sharded)
             self._probe.load_state_dict(self._loaded, self._tags)
+        if self._watched is not None:
+            tags = output_tags_of(pl_module, self._watched, "Histograms: activations")
+            self._activations = Activations(trainer, tags, self._every, self.max_samples, partial(parts_of, trainer))
         self._loaded = {}
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._activations is not None:
+            self._activations.start_batch(batch_idx)
+
+    def _lx_mark(self) -> Undo:
+        return (lambda: None) if self._activations is None else self._activations.probe.mark()
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:
@@ -115,11 +141,17 @@ class Histograms(Callback):
         if trainer.is_last_batch and self._trigger is not None and self._trigger.every.unit == "epochs":
             self._request_if_due(trainer)  # the epoch's last batch may have had no step
         summaries, self._ready = self._ready, {}
+        if self._activations is not None:
+            summaries |= self._activations.end_batch()
         if self._weights_due:
             self._weights_due = False
             summaries |= summarize_named({tag: param for param, tag in self._tags.items()}, self.max_samples)
         if summaries and trainer.is_global_zero:
             _write(trainer, drawable(summaries, self._warned))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._activations is not None:
+            self._activations.close()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._reset()

@@ -18,10 +18,11 @@ from lightning_extras._compat.torch_internals import share_buffers_now
 from lightning_extras._migrate.checkpoints import upgrade
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather_from, ranks_taken_over, without_collectives
+from lightning_extras._utils.rollback import Undo
 from lightning_extras.checkpoints.reading import SUMS_KEY, TERMS_KEY, VERSION
 from lightning_extras.optim.inspection import children_of, needs_closure
 from lightning_extras.outputs import checks
-from lightning_extras.outputs.counting import SOURCE
+from lightning_extras.outputs.counting import SOURCE, Source, flat_loaders
 from lightning_extras.scoring.repeats import index_of_repeat, with_last_sample_alone
 from lightning_extras.scoring.settings import ScoredModule, metrics_of
 from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, TargetCheck, run_step
@@ -37,10 +38,11 @@ class _RunState:
     evaluation: dict[int | None, StageMetrics] = field(default_factory=dict)  # by dataloader, until they are logged
     current: StageMetrics | None = None  # the stage of the batch that is under way
     repeats: StageMetrics | None = None  # takes, and never logs, the further evaluations of a batch by SAM or LBFGS
-    source: tuple[Sequence[Any], int] = ((), 0)  # its loaders, and its index
+    source: Source = field(default_factory=Source)
+    run_step: Callable[..., Any] = run_step
     loaded: Any = None  # that batch, before a precision of 16 bits rounded it
     repeats_at: dict[int | None, int | None] = field(default_factory=dict)  # by evaluation loader
-    undo: list[Callable[[], None]] = field(default_factory=list)  # takes back the batches of a dropped update
+    undo: list[Undo] = field(default_factory=list)  # takes back the batches of a dropped update
     fault: str | None = None  # what a check on values has found
     history: dict[str, Any] | None = None  # the checkpoint's `TermHistory`, until training starts
     loaders: Sequence[Any] = ()  # of this training epoch
@@ -125,7 +127,7 @@ class ScoringCallback(HiddenCallback):
             self.on_before_backward, self.on_before_optimizer_step = hooks
         token = SOURCE.set(run.source)
         try:
-            return run_step(stage, *arguments, **keywords)
+            return run.run_step(stage, *arguments, **keywords)
         finally:
             SOURCE.reset(token)
 
@@ -136,7 +138,7 @@ class ScoringCallback(HiddenCallback):
 
     def _start_batch(self, stage: StageMetrics, batch: Any, loaders: Sequence[Any], batch_idx: int) -> None:
         run = self._run
-        run.current, run.source = stage, (loaders, batch_idx)
+        run.current, run.source = stage, Source(loaders, batch_idx)
         stage.unrounded, run.loaded = None if run.loaded is None else Unrounded(run.loaded, batch), None
 
     def _raise_if_faulty(self, trainer: Trainer, *, on_all_ranks: bool) -> None:
@@ -151,11 +153,23 @@ class ScoringCallback(HiddenCallback):
         self._raise_if_faulty(trainer, on_all_ranks=not self._run.saves_alone)
         return dump(*arguments, **keywords)
 
-    def mark(self) -> Callable[[], None]:
-        """Return a function that takes back the training batches from now on, once the running one has ended."""
-        training = self._run.training
-        marks = [stage.mark() for stage in (training, self._run.recent_metrics()) if stage is not None]
-        return partial(self._run.undo.extend, marks)
+    def mark(self) -> Undo:
+        """Return a function that takes back the training batches from now on."""
+        return self._run.training.mark()
+
+    def at_batch_end(self, undo: Undo) -> None:
+        """Call this once the running training batch has ended, and before any of it is logged."""
+        self._run.undo.append(undo)
+
+    def leave_out_batch(self) -> None:
+        """Have the training batch that has just begun count in no sum, and in no update's weights."""
+        self.at_batch_end(self.mark())
+        if (updates := self._run.training.updates) is not None:
+            updates.counts_batch = False
+
+    def run_steps_with(self, run: Callable[..., Any]) -> None:
+        """Have this call of the Trainer use `run` in place of `scoring.stage.run_step`."""
+        self._run.run_step = run
 
     # Training
 
@@ -190,7 +204,7 @@ class ScoringCallback(HiddenCallback):
         if batch_idx == 0 or trainer.current_epoch != run.epoch:  # a resume may skip on_train_epoch_start
             run.training.reset()
             run.epoch, run.loaders = trainer.current_epoch, ()
-        run.loaders = run.loaders or _leaves(trainer.train_dataloader)
+        run.loaders = run.loaders or flat_loaders(trainer.train_dataloader)
         self._start_batch(run.training, batch, run.loaders, batch_idx)
         run.has_stepped = False
         if run.training.updates is not None:
@@ -242,7 +256,7 @@ class ScoringCallback(HiddenCallback):
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
     ) -> None:
         run = self._run
-        loaders = _leaves(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
+        loaders = flat_loaders(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
         own = loaders[dataloader_idx or 0 :][:1]
         if dataloader_idx not in run.evaluation:
             run.evaluation[dataloader_idx] = _evaluation_stage(trainer, dataloader_idx)
@@ -325,13 +339,6 @@ class ScoringCallback(HiddenCallback):
 
 def _evaluation_stage(trainer: Trainer, dataloader_idx: int | None) -> StageMetrics:
     return StageMetrics(trainer.lightning_module, "test" if trainer.testing else "val", dataloader_idx)
-
-
-def _leaves(loaders: Any) -> list[Any]:
-    """Return the loaders in the order of Lightning's `dataloader_idx`."""
-    if type(loaders) not in (dict, list, tuple):
-        return [loaders]
-    return [leaf for one in (loaders.values() if isinstance(loaders, dict) else loaders) for leaf in _leaves(one)]
 
 
 def _process_loader(trainer: Trainer, process: Callable[[Any], Any], loader: Any) -> Any:

@@ -1,15 +1,17 @@
-"""Shell globs on parameter names."""
+"""Shell globs on the names of parameters and modules."""
 
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_extras._compat.torch_internals import WRAPPER_ATTRIBUTES
 from lightning_extras.config.errors import shown, suggest
 from lightning_extras.config.values import checked_copy
 
+T = TypeVar("T")
 Names = Mapping[nn.Parameter, list[str]]
 
 
@@ -65,10 +67,19 @@ def read_patterns(value: object, config_path: str) -> list[str]:
     return list(patterns)
 
 
-def select(names: Mapping[nn.Parameter, Iterable[str]], patterns: object, config_path: str) -> list[nn.Parameter]:
-    """Return the parameters that have a name that any of the patterns matches, in the order of `names`."""
-    owners = {name: parameter for parameter, aliases in names.items() for name in aliases}
-    chosen: set[Tensor] = set()
+def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Return every module below `model` once, with all of its clean names."""
+    names: dict[nn.Module, list[str]] = {}
+    for prefix, module in clean_modules(model):
+        if prefix:
+            names.setdefault(module, []).append(prefix[:-1])
+    return names
+
+
+def select(names: Mapping[T, Iterable[str]], patterns: object, config_path: str, kind: str = "parameter") -> list[T]:
+    """Return the parameters or modules with a name that any of the patterns matches, in the order of `names`."""
+    owners = {name: item for item, aliases in names.items() for name in aliases}
+    chosen: set[T] = set()
     for pattern in read_patterns(patterns, config_path):
         if pattern in owners:  # so that a long list of plain names costs one look-up each
             chosen.add(owners[pattern])
@@ -77,6 +88,6 @@ def select(names: Mapping[nn.Parameter, Iterable[str]], patterns: object, config
         if not matched:
             is_module = any(name.startswith(f"{pattern}.") for name in owners)
             hint = f"Did you mean '{pattern}.*'?" if is_module else suggest(pattern, owners)
-            raise ValueError(f"{config_path}: pattern {shown(pattern)} matches no parameter. {hint}")
+            raise ValueError(f"{config_path}: pattern {shown(pattern)} matches no {kind}. {hint}")
         chosen.update(owners[name] for name in matched)
-    return [parameter for parameter in names if parameter in chosen]
+    return [item for item in names if item in chosen]

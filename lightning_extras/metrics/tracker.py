@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -78,6 +79,10 @@ class Entry(NamedTuple):
     class_names: tuple[str, ...] | None = None
 
 
+class _Marks(dict[int, Callable[[], None]]):
+    """What takes back each metric that has had a batch since a call of `mark`, by its id."""
+
+
 class MetricTracker(Pickled):
     """The core of `MetricsContainer` and `MetricsMixin`. It builds the metrics of each output at the first batch.
 
@@ -86,7 +91,7 @@ class MetricTracker(Pickled):
     """
 
     _wholes: Set[Node] = frozenset()  # the nodes that have a whole metric
-    _marks: dict[int, Callable[[], None]] | None = None  # of the metrics that have had a batch since `mark`
+    _marks: Sequence[weakref.ref[_Marks]] = ()  # one for each result of `mark` that is still held
 
     def __init__(self, settings: MetricSettings, *, clone: bool = False) -> None:
         self.entries: list[Entry] = []
@@ -223,8 +228,9 @@ class MetricTracker(Pickled):
                 metric, part = entry.metric, batch.get(entry.output)
                 if part is None or (part.targets is None and metric.needs_targets):
                     continue
-                if self._marks is not None and id(metric) not in self._marks:
-                    self._marks[id(metric)] = metric.mark()
+                for reference in self._marks:
+                    if (marks := reference()) is not None and id(metric) not in marks:
+                        marks[id(metric)] = metric.mark()
                 outputs = part.outputs if metric.whole else detached(part.outputs)
                 metric.add(outputs, part.targets, part.weight if entry.weighted else None, part.mask)
 
@@ -270,9 +276,9 @@ class MetricTracker(Pickled):
         return {entry.metric.name: entry.metric.has_state() for entry in self.entries}
 
     def mark(self) -> Callable[[], None]:
-        """Return a function that takes back all batches from now on. It holds until the next call."""
-        held, marks = self._held.copy(), dict[int, Callable[[], None]]()
-        self._marks = marks
+        """Return a function that takes back all batches from now on."""
+        held, marks = self._held.copy(), _Marks()
+        self._marks = [*(reference for reference in self._marks if reference() is not None), weakref.ref(marks)]
 
         def undo() -> None:
             self._held = held.copy()
@@ -282,7 +288,7 @@ class MetricTracker(Pickled):
         return undo
 
     def reset(self) -> None:
-        self._held, self._marks = HeldBatches(), None
+        self._held, self._marks = HeldBatches(), ()
         for entry in self.entries:
             entry.metric.reset()
 

@@ -138,6 +138,8 @@ class LossMixin(ScoringMixin):
             return None
         if stage is not None:
             value = stage.step_values[STEP_LOSS] = loss.total.detach()
-            if stage.updates is not None and loss.total.requires_grad:
+            if stage.part_losses is not None:
+                stage.part_losses.append((self, loss))
+            elif stage.updates is not None and loss.total.requires_grad:
                 stage.updates.add(self, loss, value)
         return loss.total

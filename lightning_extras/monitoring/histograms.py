@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_extras._compat.tensorboard import use_fast_checksum
 from lightning_extras._utils.messages import warn
 from lightning_extras.config.errors import list_some
-from lightning_extras.config.patterns import parameter_names, select, unwrap
+from lightning_extras.config.patterns import module_names, parameter_names, select, unwrap
 from lightning_extras.config.values import flag, integer
 from lightning_extras.monitoring.summaries import Summary, summarize
 
@@ -65,10 +65,12 @@ def write_histograms(
         write_to_tensorboard(writer, drawable(summaries, set()), step)
 
 
-def check_settings(owner: str, weights: bool, gradients: bool, max_samples: int | None) -> int | None:
+def check_settings(
+    owner: str, weights: bool, gradients: bool, max_samples: int | None, *, has_more: bool = False
+) -> int | None:
     """Refuse settings that can't work, and return `max_samples`."""
     weights, gradients = flag(weights, f"{owner}: weights"), flag(gradients, f"{owner}: gradients")
-    if not weights and not gradients:
+    if not (weights or gradients or has_more):
         raise ValueError(f"{owner}: weights and gradients are both false, which leaves nothing. Turn one on.")
     return None if max_samples is None else integer(max_samples, f"{owner}: max_samples", minimum=1)
 
@@ -76,10 +78,20 @@ def check_settings(owner: str, weights: bool, gradients: bool, max_samples: int 
 def tags_of(model: nn.Module, params: str | list[str] | None, config_path: str) -> dict[nn.Parameter, str]:
     """Return each chosen parameter's tag, which no wrapper around the model changes."""
     names = parameter_names(model)
+    chosen = names if params is None else select(names, params, config_path)
+    return {param: _tag(model, names[param][0]) for param in chosen}
+
+
+def output_tags_of(model: nn.Module, patterns: list[str], config_path: str) -> dict[nn.Module, str]:
+    """Return the tag of each chosen module's output."""
+    names = module_names(model)
+    return {one: _tag(model, f"{names[one][0]}.output") for one in select(names, patterns, config_path, "module")}
+
+
+def _tag(model: nn.Module, name: str) -> str:
     # FSDP2 gives the model a subclass of its own.
     kind = next(kind for kind in type(unwrap(model)).__mro__ if not kind.__module__.startswith("torch.distributed"))
-    chosen = names if params is None else select(names, params, config_path)
-    return {param: "/".join([kind.__name__, *names[param][0].split(".")]) for param in chosen}
+    return "/".join([kind.__name__, *name.split(".")])
 
 
 def summarize_named(tensors: Mapping[str, Tensor], max_samples: int | None, scale: float = 1.0) -> dict[str, Summary]:

@@ -1,10 +1,11 @@
 """Check every step for NaN and infinity, and drop a faulty update."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_extras._compat.torch_internals import unscales_in_step
@@ -17,42 +18,37 @@ from lightning_extras.optim.inspection import parameters_of
 
 
 class NonFiniteCheck:
-    """Collects a step's batches and losses, and checks them. With `undo`, it can also restore running statistics."""
+    """Collects a step's batches and losses, and checks them. `parts_of` cuts a batch as its step has been given it."""
 
-    def __init__(self, module: LightningModule, *, undo: bool) -> None:
-        self._module = module
-        self._losses: list[Tensor] = []
+    def __init__(self, module: LightningModule, parts_of: Callable[[Any], list[Any]]) -> None:
+        self._module, self._parts_of = module, parts_of
+        self.losses: list[Tensor] = []  # since the last check
         self._recordings: list[RecordedBatch] = []
         self._stepped = True
         self._outputs = None if can_replay(module) else OutputWatch(module)
-        self._saved_buffers: dict[Tensor, Tensor] = {}
-        if undo:
-            for name, buffer in module.named_buffers():
-                if _is_running_statistic(name.rpartition(".")[2], buffer):
-                    self._saved_buffers[buffer] = buffer.clone()
 
     def begin_batch(self, batch: Any, index: int) -> bool:
         """Note a batch, and return whether it is the first after an update, which starts an accumulation window."""
         if is_first := self._stepped:
             self._stepped = False
             self._recordings.clear()
-            for buffer, saved in self._saved_buffers.items():
-                saved.copy_(buffer)
         if self._outputs is None:
             random = random_state.capture(self._module.device, torch_only=True)
             self._recordings.append(RecordedBatch(batch, index, random))
-        elif not self._losses:
+        elif not self.losses:
             self._outputs.seen.clear()
         return is_first
 
     def add_loss(self, loss: Tensor) -> None:
         """Note a loss that the next update depends on."""
-        self._losses.append(local_sum(loss))
+        self.losses.append(local_sum(loss))
 
-    def check(self, trainer: Trainer, optimizer: Optimizer) -> str | None:
+    def check(self, trainer: Trainer, optimizer: Optimizer, *, is_known_finite: bool) -> str | None:
         """Return where this update went wrong on any rank, or None if it is finite. Every rank gets the same answer."""
         self._stepped = True
-        sums, self._losses = self._losses, []
+        sums, self.losses = self.losses, []
+        if is_known_finite:
+            return None
         # A scaler finds its factor through infinite gradients, so they are a fault only once that factor is down to 1.
         scaled = (loss_scale(trainer) or 1) > 1
         params = [] if scaled else [param for param in parameters_of(optimizer) if param.grad is not None]
@@ -63,7 +59,7 @@ class NonFiniteCheck:
             total = trainer.strategy.reduce(total.abs().float(), reduce_op="sum")
         if total.isfinite():
             return None
-        place = locate(trainer, self._module, self._recordings) if self._outputs is None else self._outputs.finding()
+        place = locate(trainer, self._recordings, self._parts_of) if self._outputs is None else self._outputs.finding()
         if trainer.world_size > 1:
             place = next((f"{item}, on rank {rank}" for rank, item in enumerate(gather(place)) if item), None)
         if place is None and scaled:
@@ -78,25 +74,17 @@ class NonFiniteCheck:
             return "the loss, or another rank's gradients"
         return f"the gradient of {names[-1]!r}: in the backward pass of its module, or of what follows it"
 
-    def drop(self, trainer: Trainer, optimizer: Optimizer) -> None:
-        """Make this update do nothing, by removing its gradients, and restore the running statistics."""
-        params = [param for param in parameters_of(optimizer) if param.grad is not None]
-        if loss_scale(trainer) is not None and unscales_in_step(optimizer) and params:
-            params[0].grad.fill_(torch.nan)  # type: ignore[union-attr]  # then the scaler skips the step
-        else:
-            for param in params:
-                param.grad = None
-        with torch.no_grad():
-            for buffer, saved in self._saved_buffers.items():
-                buffer.copy_(saved)
-
     def remove(self) -> None:
         """Take any hooks off the module."""
         if self._outputs is not None:
             self._outputs.remove()
 
 
-def _is_running_statistic(name: str, buffer: Tensor) -> bool:
-    """Return whether a forward pass updates this buffer, as it does a norm layer's and spectral norm's."""
-    updated = name.startswith("running_") or name == "num_batches_tracked" or name.endswith(("_u", "_v"))
-    return updated and not nn.parameter.is_lazy(buffer)
+def drop_update(trainer: Trainer, optimizer: Optimizer) -> None:
+    """Make the coming update do nothing, by removing its gradients."""
+    params = [param for param in parameters_of(optimizer) if param.grad is not None]
+    if loss_scale(trainer) is not None and unscales_in_step(optimizer) and params:
+        params[0].grad.fill_(torch.nan)  # type: ignore[union-attr]  # then the scaler skips the step
+    else:
+        for param in params:
+            param.grad = None

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,29 @@ def summarize(tensors: Sequence[Tensor], max_samples: int | None, *, scale: floa
         )
         for i, tensor in enumerate(tensors)
     ]
+
+
+def merge(summaries: Sequence[Summary]) -> Summary:
+    """Return the summary of all their values together. Its statistics are exact, and its quantiles are interpolated."""
+    nonfinite = sum(one.nonfinite for one in summaries)
+    filled = [one for one in summaries if one.count] or summaries[:1]
+    if len(filled) == 1:
+        return replace(filled[0], nonfinite=nonfinite)
+    curves = list(map(_curve, filled))
+    points = np.concatenate([edges for edges, _ in curves])
+    points = np.unique([np.nextafter(points, -np.inf), points])  # many values may be equal, as a ReLU's zeros are
+    below, count = np.sum([np.interp(points, *curve) for curve in curves], axis=0), sum(one.count for one in filled)
+    above = np.searchsorted(below, np.multiply(_LEVELS, count)).clip(1, len(points) - 1)
+    sides = np.stack([above - 1, above], axis=1).ravel()
+    low, high = min(one.minimum for one in filled), max(one.maximum for one in filled)
+    total, squares = sum(one.total for one in filled), sum(one.squares for one in filled)
+    return Summary(count, nonfinite, low, high, total, squares, points[sides], below[sides])
+
+
+def _curve(summary: Summary) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return rising edges from the minimum to the maximum, and how many values are under each."""
+    edges = np.concatenate([[summary.minimum], summary.edges.clip(summary.minimum, summary.maximum), [summary.maximum]])
+    return np.sort(edges), np.sort(np.concatenate([[0], summary.below, [summary.count]]))
 
 
 def _real_numel(tensor: Tensor) -> int:

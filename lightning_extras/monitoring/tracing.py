@@ -1,8 +1,7 @@
 """Find the module in which NaN or infinity first appears. A faulty step is replayed, so healthy ones need no hooks."""
 
-import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +10,12 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_extras._compat.loop import without_callbacks_and_logging
-from lightning_extras._compat.metric_states import set_states
 from lightning_extras._utils import random_state
-from lightning_extras._utils.nests import tensors_in
+from lightning_extras._utils.nests import copy_nest, tensors_in
 from lightning_extras._utils.ranks import local_shard
+from lightning_extras._utils.rollback import Rollback
 from lightning_extras.config.patterns import clean_name, unwrap
 
 
@@ -152,27 +150,40 @@ def can_replay(module: LightningModule) -> bool:
     return module.automatic_optimization and "dataloader_iter" not in inspect.signature(module.training_step).parameters
 
 
-def locate(trainer: Trainer, module: LightningModule, recordings: list[RecordedBatch]) -> str | None:
+def locate(trainer: Trainer, recordings: list[RecordedBatch], parts_of: Callable[[Any], list[Any]]) -> str | None:
     """Return where NaN or infinity first appears in these batches, unscaled. Every rank must call this."""
-    tracer = Tracer(module)
+    tracer = Tracer(trainer.lightning_module)
     try:
-        with (
-            _state_preserved(module),
-            without_callbacks_and_logging(trainer),
-            torch.compiler.set_stance("force_eager"),
-            torch.enable_grad(),
-        ):
-            for recording in recordings:
-                random_state.restore(recording.random, module.device)
-                arguments = (recording.batch, recording.index)[: _positional_count(module.training_step)]
-                with trainer.precision_plugin.train_step_context():
-                    output = module.training_step(*arguments)
-                loss = output.get("loss") if isinstance(output, Mapping) else output
-                if loss is not None:
-                    tracer.backward(loss)
+        replay(trainer, recordings, parts_of, tracer.backward)
     finally:
         tracer.remove()
     return tracer.finding
+
+
+def replay(
+    trainer: Trainer,
+    recordings: list[RecordedBatch],
+    parts_of: Callable[[Any], list[Any]],
+    backward: Callable[[Tensor], None] | None = None,
+) -> None:
+    """Run the batches through `training_step`, uncompiled and without any effect on the run."""
+    module = trainer.lightning_module
+    with (
+        _state_preserved(module, [recording.batch for recording in recordings]),
+        without_callbacks_and_logging(trainer),
+        torch.compiler.set_stance("force_eager"),
+        torch.set_grad_enabled(backward is not None),
+    ):
+        for recording in recordings:
+            random_state.restore(recording.random, module.device)
+            for part in parts_of(copy_nest(lambda leaf: leaf, recording.batch)):  # a step may pop its items
+                arguments = (part, recording.index)[: _positional_count(module.training_step)]
+                with trainer.precision_plugin.train_step_context():
+                    output = module.training_step(*arguments)
+                loss = output.get("loss") if isinstance(output, Mapping) else output
+                if loss is not None and backward is not None:
+                    backward(loss)
+                del output, loss  # the next part needs the memory
 
 
 def _positional_count(step: Any) -> int:
@@ -181,20 +192,14 @@ def _positional_count(step: Any) -> int:
 
 
 @contextmanager
-def _state_preserved(module: LightningModule) -> Iterator[None]:
-    """Leave gradients, buffers, metrics and torch's generators as they were."""
+def _state_preserved(module: LightningModule, batches: list[Any]) -> Iterator[None]:
+    """Leave gradients, buffers, metrics, the batches and the global generators as they were."""
     grads = {param: param.grad for param in module.parameters()}
-    buffers = {buffer: buffer.clone() for buffer in module.buffers()}
-    metrics = [(item, copy.deepcopy(item.metric_state)) for item in module.modules() if isinstance(item, Metric)]
+    mark = Rollback(module).mark((), [*module.buffers(), *tensors_in(batches)])
     module.zero_grad()
     try:
-        with random_state.preserved(module.device, torch_only=True):
-            yield
+        yield
     finally:
-        for metric, state in metrics:
-            set_states(metric, state)
-        with torch.no_grad():
-            for buffer, value in buffers.items():
-                buffer.copy_(value)
+        mark.restore()
         for param, grad in grads.items():
             param.grad = grad

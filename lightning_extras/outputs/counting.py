@@ -1,9 +1,10 @@
 """Tell how many samples a batch has. A list in it may hold the fields of stacked samples, or the samples themselves."""
 
-from collections.abc import Mapping, Sequence, Sized
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextvars import ContextVar
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -14,8 +15,34 @@ from lightning_extras._utils.nests import is_sequence
 from lightning_extras.outputs.lazy import LazyLogits
 from lightning_extras.outputs.structure import fields_of, flatten
 
-# The loaders of the step that is running, and the index of its batch.
-SOURCE: ContextVar[tuple[Sequence[Any], int]] = ContextVar("source_of_batch", default=((), 0))
+
+class Source(NamedTuple):
+    """The loaders of a step, and the index of its batch. `samples` is set while the step has only a part of that."""
+
+    loaders: Sequence[Any] = ()
+    batch_idx: int = 0
+    samples: int | None = None
+
+
+SOURCE = ContextVar("source_of_batch", default=Source())  # noqa: B039  # of the step that is running
+
+
+@contextlib.contextmanager
+def coming_from(source: Source) -> Iterator[None]:
+    """Count the samples in this block as those of a batch from this source."""
+    token = SOURCE.set(source)
+    try:
+        yield
+    finally:
+        SOURCE.reset(token)
+
+
+def flat_loaders(loaders: Any) -> list[Any]:
+    """Return the loaders in the order of Lightning's `dataloader_idx`."""
+    if type(loaders) not in (dict, list, tuple):
+        return [loaders]
+    nested = loaders.values() if isinstance(loaders, dict) else loaders
+    return [loader for one in nested for loader in flat_loaders(one)]
 
 
 def count_samples(batch: Any, *others: Any) -> int | None:
@@ -30,10 +57,10 @@ def count_samples(batch: Any, *others: Any) -> int | None:
     """
     if isinstance(batch, Tensor) and batch.ndim:
         return batch.size(0) or 1
-    loaders, batch_idx = SOURCE.get()
+    loaders, batch_idx, in_part = SOURCE.get()
     stacks = bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
     counts = _counts(batch, stacks=stacks)
-    if len(counts) != 1 and loaders and (size := _size_of_batch(loaders[0], batch_idx)):
+    if len(counts) != 1 and (size := in_part or (_size_of_batch(loaders[0], batch_idx) if loaders else None)):
         counts = {size} if size in counts else {count for count in counts if count < size} or counts
     else:
         size = None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_extras._utils.devices import highest, without_autocast
 from lightning_extras._utils.ranks import full_tensor
+from lightning_extras.outputs.heads import CHUNKS_ON_ALL_RANKS
 from lightning_extras.outputs.lazy import LazyLogits
 from lightning_extras.outputs.linear_head import LinearHead
 
@@ -15,7 +16,6 @@ from lightning_extras.outputs.linear_head import LinearHead
 HEAD_CHUNK = {"cpu": 3 << 21, "other": 1 << 27}
 # Of those, a CPU's thread works on as many as stay in its cache. A GPU's must outlast the launch of its kernels.
 CHUNK = {"cpu": 1 << 18, "other": 1 << 24}
-_CHUNKS_ON_ALL_RANKS = 8
 
 
 def chunk_size(like: Tensor) -> int:
@@ -77,7 +77,7 @@ class HeadPass:
         """Return the rows of each call of the head. There is always one, so that the head gets a gradient."""
         count, features = self.hidden.shape
         if self.info.talks_to_ranks:
-            parts = _CHUNKS_ON_ALL_RANKS
+            parts = CHUNKS_ON_ALL_RANKS
         else:  # with fewer rows than that, the time would go to reading the head's weights
             most = max(HEAD_CHUNK["cpu" if self.hidden.is_cpu else "other"] // self.info.classes, features // 2, 1)
             parts = max(1, -(-count // most))

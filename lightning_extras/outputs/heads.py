@@ -6,7 +6,8 @@ do: they miss a fused optimizer's step, and don't tell which weights a function 
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,11 @@ _HAS_CHANGED = (
     "first. If each call changes it, as with spectral norm, compute its weight once and give a function that uses that."
 )
 _MIXING = 0.01  # of the change in the other rows. Less may be rounding, where a head routes or quantizes its rows.
+
+# The modules whose outputs are being recorded. A head shows them its rows once, and none of its trials or repeats.
+WATCHED: ContextVar[Collection[nn.Module]] = ContextVar("watched_modules", default=())
+CHUNKS_ON_ALL_RANKS = 8
+_SHOWN_AT_ONCE = 1 << 24  # logits
 
 
 class HeadInfo(NamedTuple):
@@ -67,6 +73,8 @@ class Head:
         self._autocast = torch.get_autocast_dtype(self._device) if is_on else None
         if not torch.compiler.is_compiling():  # or else the trial follows outside of the graph
             _ = self._trial
+            if (watched := WATCHED.get()) and any(layer in watched for layer in _layers_of(function) or watched):
+                self._show_all_rows()
 
     @property
     def linear(self) -> nn.Linear | None:
@@ -76,8 +84,17 @@ class Head:
             return None
         return head if type(head.weight) in (nn.Parameter, Tensor) else None
 
+    @torch.no_grad()
+    def _show_all_rows(self) -> None:
+        rows = self._hidden.flatten(0, -2)
+        count = CHUNKS_ON_ALL_RANKS if self.info.talks_to_ranks else len(rows) * self.info.classes // _SHOWN_AT_ONCE + 1
+        with random_state.preserved(self._random_device):
+            for chunk in rows.tensor_split(count):
+                self._function(chunk.clone())
+
     def __call__(self, rows: Tensor) -> Tensor:
         with contextlib.ExitStack() as stack:
+            stack.callback(WATCHED.reset, WATCHED.set(()))
             if self._has_autocast:  # its cache would keep a weight that was converted without a gradient
                 is_on = self._autocast is not None
                 stack.enter_context(torch.autocast(self._device, self._autocast, is_on, cache_enabled=False))
@@ -159,6 +176,11 @@ class Head:
             if random is not None:
                 random_state.restore(random, self._random_device)
             return self.call_or_explain(rows.clone()).clone()  # it may work in place, or reuse its output's memory
+
+
+def _layers_of(head: object) -> list[nn.Module]:
+    """Return the modules of a head, or none if it is a function, which may call any."""
+    return list(head.modules()) if isinstance(head, nn.Module) else []
 
 
 def _sample_of(linear: nn.Linear) -> Tensor:

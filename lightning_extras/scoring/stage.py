@@ -12,7 +12,7 @@ from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather
 from lightning_extras.config.errors import list_some
 from lightning_extras.losses.epoch import share_of_sums
-from lightning_extras.losses.tracker import LossTracker
+from lightning_extras.losses.tracker import BatchLoss, LossTracker
 from lightning_extras.metrics.tracker import MetricTracker
 from lightning_extras.outputs.sums import Means, merge_sums
 from lightning_extras.scoring.names import LogNames
@@ -45,6 +45,7 @@ class StageMetrics:
         self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, by their names without the stage
         self.recent: StageMetrics | None = None  # in training, the metrics since the last logged step
         self.updates: UpdateWeights | None = None  # in training under automatic optimization
+        self.part_losses: list[tuple[object, BatchLoss]] | None = None  # takes them in its place, in a part of a batch
         self._trackers: dict[str, Trackers] = {}  # by the module's path under `root`
         self._paths = {id(root): ""}
         self._restored: dict[str, Any] = {}  # saved states that no tracker has loaded yet
@@ -119,6 +120,8 @@ class StageMetrics:
         marks = [
             mark for one in trackers.values() for mark in (one.losses.sums.mark(), one.means.mark(), one.metrics.mark())
         ]
+        if self.recent is not None:
+            marks.append(self.recent.mark())
 
         def undo() -> None:
             self._trackers, self._restored = dict(trackers), dict(restored)

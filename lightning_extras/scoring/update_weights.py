@@ -59,6 +59,7 @@ class UpdateWeights:
         self._is_sharded = any(map(is_sharded, self._params()))
         self._is_flat = is_instance_of(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy")
         self._is_first_batch, self._repeats_backward = True, False
+        self.follows_terms = False  # whether `history` learns of their counts even without accumulation
         if saved:
             self._allow_repeated_backward()
         self.start_batch(0)
@@ -68,7 +69,7 @@ class UpdateWeights:
         return parameters_of(*children_of(*self._trainer.optimizers))
 
     def start_batch(self, batch_idx: int) -> None:
-        self._batch_idx = batch_idx
+        self._batch_idx, self.counts_batch = batch_idx, True
         self._calls: list[tuple[object, BatchLoss]] = []  # the losses that await a backward pass
         self._is_logged = False
         self._loss: Tensor | None = None  # the sum of the latest such results
@@ -85,10 +86,20 @@ class UpdateWeights:
 
     def add(self, module: object, loss: BatchLoss, total: Tensor | None) -> None:
         """Note a loss, and its detached `total` if that is logged. Several before one backward pass are added up."""
+        if not self.counts_batch:
+            return
         if total is not None:
             self._loss = self._loss + total if self._is_logged and self._loss is not None else total
             self._is_logged = True
         self._calls.append((module, loss))
+
+    def weights_terms_alike(self, module: object, loss: BatchLoss) -> bool:
+        """Return whether such a loss's terms will get one weight, as far as the counts so far can tell."""
+        if self._trainer.accumulate_grad_batches == self._ranks == 1:
+            return True
+        self._calls = [(module, loss)]
+        step = self._take_step_loss(self._counted_modules(self._trainer))
+        return len(step.declared) < 2 or not self.history.kept_apart(step, on_all_ranks=False)
 
     @property
     def has_loss(self) -> bool:
@@ -169,6 +180,8 @@ class UpdateWeights:
     def _kept_apart(self, window: Window, step: StepLoss, *, is_last: bool) -> list[int]:
         """Return the slots of the terms that don't take their batch's weight."""
         if window.length == 1:
+            if self.follows_terms and len(step.declared) > 1:
+                self.history.note(window.findings_later(), is_last=True)
             return [slot for slot, term in step.terms.items() if term.has_weight]
         if self._is_flat:
             message = f"loss: its terms count different positions, which FSDPStrategy can't weight apart. {_BY_BATCH}"

@@ -233,13 +233,17 @@ class Trigger:
         return fires
 
     def fires_after_next_step(self, trainer: Trainer) -> bool:
-        """Return whether the coming optimizer step ends an interval. The end of the run ends an interval of epochs."""
-        step, epoch = trainer.global_step + 1, trainer.current_epoch
+        """Return whether the coming optimizer step ends an interval."""
+        return self.fires_within(trainer, 1, ends_epoch=trainer.is_last_batch)
+
+    def fires_within(self, trainer: Trainer, steps: int, *, ends_epoch: bool) -> bool:
+        """Return whether one of the next `steps` does so. The end of the run ends an interval of epochs."""
+        step, epoch = trainer.global_step + steps, trainer.current_epoch
         if self.every.unit != "epochs":
             return self.fires(step, epoch)
-        if step == trainer.max_steps:
+        if trainer.global_step < trainer.max_steps <= step:
             return self.fires(step, epoch + int(self.every.amount))
-        return trainer.is_last_batch and self.fires(step, epoch + 1)
+        return ends_epoch and self.fires(step, epoch + 1)
 
     def restart(self) -> None:
         """Begin the next interval."""

@@ -35,7 +35,16 @@ HUGE = {
     "a huge number": -(10**5000),
 }
 every_huge_value = pytest.mark.parametrize("value", HUGE.values(), ids=HUGE)
-CALLBACKS = [lx.AutoResume, lx.EMA, lx.HealthMonitor, lx.Histograms, lx.RunLog, lx.StepDecay, lx.SafeCheckpointIO]
+CALLBACKS = [
+    lx.AutoResume,
+    lx.Batching,
+    lx.EMA,
+    lx.HealthMonitor,
+    lx.Histograms,
+    lx.RunLog,
+    lx.StepDecay,
+    lx.SafeCheckpointIO,
+]
 
 
 @pytest.fixture

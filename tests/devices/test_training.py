@@ -106,7 +106,7 @@ def test_a_recipe_and_other_packages_optimizers_train_as_on_the_cpu(like, ranks)
 def test_the_list_of_callbacks_below_is_complete():
     kinds = [getattr(lx, name) for name in lx.__all__]
     found = {kind.__name__ for kind in kinds if isinstance(kind, type) and issubclass(kind, L.Callback)}
-    assert found == {"AutoResume", "EMA", "HealthMonitor", "Histograms", "RunLog", "StepDecay"}
+    assert found == {"AutoResume", "Batching", "EMA", "HealthMonitor", "Histograms", "RunLog", "StepDecay"}
 
 
 @everywhere
@@ -114,7 +114,7 @@ def test_the_list_of_callbacks_below_is_complete():
 def test_callbacks_wait_only_in_the_steps_in_which_they_write(like, ranks, every):
     install(like)
     callbacks = [lx.AutoResume("run", every), lx.Histograms(4), lx.RunLog("run"), lx.StepDecay(every=1)]
-    callbacks.append(lx.EMA(0))
+    callbacks += [lx.EMA(0), lx.Batching(samples_per_update=8 * ranks, micro_batch=3)]
     trainer = make_device_trainer(
         ranks=ranks,
         max_epochs=1,

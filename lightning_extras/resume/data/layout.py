@@ -24,22 +24,24 @@ from lightning_extras.resume.data.position import (
     share_of_rest,
     shares_of,
 )
+from lightning_extras.resume.data.shared_order import has_shared_order
+from lightning_extras.timing.accumulation import batch_size_of
 
 Layout = dict[str, Any]
-DATASET_LENGTH, STREAM_WORKERS = "dataset length", "stream workers"
+DATASET_LENGTH, STREAM_WORKERS, SHARED_ORDER = "dataset length", "stream workers", "order of Batching"
 _PER_LOADER = ("batch size", STREAM_WORKERS, DATASET_LENGTH)
 
 
 def data_layout(trainer: Trainer) -> Layout:
     """Return the settings that decide which samples make up which step."""
     loaders = loop.train_loaders(trainer)
-    sizes = [getattr(getattr(loader, "batch_sampler", loader), "batch_size", None) for loader in loaders]
     is_scheduled = callbacks_of(trainer, GradientAccumulationScheduler)
     return {
         "world size": trainer.world_size,
-        "batch size": [size if type(size) is int else None for size in sizes],
+        "batch size": list(map(batch_size_of, loaders)),
         "batches in an epoch": trainer.num_training_batches,
         "accumulation": None if is_scheduled else trainer.accumulate_grad_batches,
+        SHARED_ORDER: any(map(has_shared_order, loaders)),
         STREAM_WORKERS: [loader.num_workers if kinds.is_stream(loader) else None for loader in loaders],
         DATASET_LENGTH: [kinds.length_of(getattr(loader, "dataset", None)) for loader in loaders],
     }
@@ -65,7 +67,7 @@ def move_to_next_sample(
         changed = {key for key in _PER_LOADER if key in old and old[key][index] != new[key][index]}
         if not positions:
             changed.add("order")
-        if old["world size"] != new["world size"]:
+        if any(old[key] != new[key] for key in ("world size", SHARED_ORDER)):
             changed.add("world size")
         old_size = old["batch size"][index]
         if old_size is None and before != now:
@@ -75,7 +77,8 @@ def move_to_next_sample(
             if kinds.is_stream(loader) and changed == {"batch size"}:
                 found = _rebatch_stream(trainer, loader, position, old_size)
             elif not kinds.is_stream(loader) and changed <= {"batch size", "world size"}:
-                found = _rebatch_indices(trainer, loader, position, old_size, old["world size"])
+                found = _in_shared_order(trainer, loader, position, old_size) if old[SHARED_ORDER] else None
+                found = found or _rebatch_indices(trainer, loader, position, old_size, old["world size"])
         if found is None:
             found = new_position(by_share, position["state"])
             found["sampler_states"] = position["sampler_states_at_start"]
@@ -91,6 +94,19 @@ def move_to_next_sample(
     unit = "samples" if all(old["batch size"]) else "batches"
     warning = f"The epoch's order can't be kept, so up to {affected} {unit} may be skipped or seen twice."
     return new_batch, moved, warning
+
+
+def _in_shared_order(trainer: Trainer, loader: Any, position: Position, old_size: int) -> Position | None:
+    """Return where this layout would have stood by itself, if it has the same order and begins an update there."""
+    if not has_shared_order(loader) or position["order"] is None or position["rebatch_point"] is not None:
+        return None
+    done = samples_done(position, old_size * (position["order"]["ranks"] or 1))
+    batch, rest = divmod(done, loader.batch_sampler.batch_size * loader.sampler.num_replicas)
+    if rest or batch % trainer.accumulate_grad_batches:
+        return None
+    moved = new_position(batch)
+    moved["sampler_seed"], moved["sampler_states"] = position["sampler_seed"], position["sampler_states_at_start"]
+    return moved
 
 
 def _rebatch_indices(

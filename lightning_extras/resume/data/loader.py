@@ -30,6 +30,7 @@ from lightning_extras.resume.data.position import (
 from lightning_extras.resume.data.sampler_states import SamplerStates, can_be_stored
 from lightning_extras.resume.data.seeding import PassKey
 from lightning_extras.resume.data.workers import protected_from_sigterm
+from lightning_extras.timing.accumulation import batch_size_of
 
 _END = object()
 _FIRST_INDICES = 8
@@ -142,6 +143,11 @@ class ResumableLoader:
             "sampler_states": self._samplers.state_dict(),
             "sampler_seed": None if sampler is None else sampler.seed,
         }
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples in a batch of the wrapped loader, if it has a fixed number."""
+        return batch_size_of(self.loader)
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -10,6 +10,7 @@ from lightning_extras.resume.parts.attributes import Attributes
 from lightning_extras.resume.parts.base import Phase, SavePoint, StatePart
 from lightning_extras.resume.parts.callbacks import (
     AveragedWeights,
+    MicroBatchSizes,
     ModelCheckpointProgress,
     SpikeWindows,
     StockCallbacks,
@@ -33,6 +34,7 @@ PARTS: list[type[StatePart]] = [
     Gradients,
     ModelCheckpointProgress,
     SpikeWindows,
+    MicroBatchSizes,
     AveragedWeights,
     StockCallbacks,
     Pruning,

@@ -21,6 +21,7 @@ from lightning_extras._compat.callbacks import (
     spike_window,
 )
 from lightning_extras._compat.packages import is_a
+from lightning_extras.resume.data.shared_order import BatchingBase
 from lightning_extras.resume.parts.base import SavePoint, StatePart
 from lightning_extras.resume.run import Run
 
@@ -107,3 +108,20 @@ class SpikeWindows(StatePart):
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         for callback, window in zip(callbacks_of(self.trainer, SpikeDetection), state, strict=False):
             set_spike_window(callback, window, self.trainer.strategy.root_device)
+
+
+class MicroBatchSizes(StatePart):
+    """What `Batching` has found out on each rank. Its own state in the checkpoint is rank 0's."""
+
+    key = "batching"
+    per_rank = True
+
+    def state_dict(self, save: SavePoint) -> dict[str, Any] | None:
+        return next((callback.state_dict() for callback in self._callbacks()), None)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for callback in self._callbacks():
+            callback.load_state_dict(state)
+
+    def _callbacks(self) -> list[Any]:
+        return callbacks_of(self.trainer, BatchingBase)

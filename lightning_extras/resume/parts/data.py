@@ -1,17 +1,22 @@
 """The position of the train loaders, the layout that it was reached in, and the validation loaders' generators."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_extras._compat import loop
+from lightning_extras._compat.loop import Point
 from lightning_extras._compat.processes import with_workers
 from lightning_extras._utils.random_state import derive_seed
+from lightning_extras.resume.data import shared_order
 from lightning_extras.resume.data.holders import Generators
 from lightning_extras.resume.data.kinds import is_stateful, why_inexact
 from lightning_extras.resume.data.layout import (
     DATASET_LENGTH,
+    SHARED_ORDER,
     STREAM_WORKERS,
     Layout,
     data_layout,
@@ -24,6 +29,7 @@ from lightning_extras.resume.data.position import Position
 from lightning_extras.resume.data.sampler_states import ATTRIBUTES, GENERATORS
 from lightning_extras.resume.parts.base import Phase, SavePoint, StatePart
 from lightning_extras.resume.run import Run
+from lightning_extras.timing.accumulation import data_ranks
 
 
 class TrainData(StatePart):
@@ -43,9 +49,7 @@ class TrainData(StatePart):
         self._is_fetching = self._is_validation_next = False
         self._old_workers: list[int | None] = []  # of each stream, if they finish the resumed epoch in place of the new
         self._first_lengths: list[int | None] | None = None  # which a resume compares, since a hook may grow a dataset
-        # This is not the global rank, since the ranks of one tensor-parallel group must be given the same batches.
-        shares = self.trainer.distributed_sampler_kwargs or {}
-        self._context = Context(shares.get("rank", 0), self.trainer.world_size)
+        self._context = Context(data_ranks(self.trainer)[1], self.trainer.world_size)
 
     def state_dict(self, save: SavePoint) -> dict[str, Any]:
         layout = data_layout(self.trainer)
@@ -69,13 +73,16 @@ class TrainData(StatePart):
         if run.settings.exact:
             # A resume draws too, so that a `train_dataloader` hook gets the random numbers that it got at first.
             drawn = int(torch.randint(2**62, (), device="cpu"))
+            if (update := shared_order.samples_per_update(trainer)) is not None:
+                self._seed = shared_order.common_seed(trainer, self._seed, drawn)
+                run.patches.enter_context(loop.around(trainer, Point.PREPARE_LOADER, partial(self._prepare, update)))
             self._seed = drawn if self._seed is None else self._seed
             run.patches.callback(self._restore_generators)
             run.patches.callback(self._close)
             run.patches.enter_context(loop.train_loaders_replaced(trainer, self._wrap))
         if saved is None and reloads_loaders(trainer):
             return
-        old, new = saved["layout"] if saved else {}, data_layout(trainer)
+        old, new = {SHARED_ORDER: False} | saved["layout"] if saved else {}, data_layout(trainer)
         lengths = new[DATASET_LENGTH]
         if not reloads_loaders(trainer):
             self._first_lengths = lengths
@@ -86,6 +93,11 @@ class TrainData(StatePart):
                 run.notes.append(f"The {DATASET_LENGTH} was {old[DATASET_LENGTH]} and is {lengths}.")
         if saved is not None and not run.is_over:
             self._find_position(old, new)
+
+    def _prepare(self, update: int, prepare: Callable[..., Any], loader: Any, *arguments: Any, **options: Any) -> Any:
+        if self._seed is not None and options.get("mode") == "train":
+            loader = shared_order.with_shared_order(self.trainer, loader, self._seed, update)
+        return prepare(loader, *arguments, **options)
 
     def _find_position(self, old: Layout, new: Layout) -> None:
         """Move to the place in a new layout, and note all that makes the resume inexact."""

@@ -1,0 +1,85 @@
+"""Take back what batches have left behind, for a batch that is tried again or an update that is dropped."""
+
+import random
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._compat.metric_states import mark_metric
+from lightning_extras._utils import random_state
+
+Undo = Callable[[], None]
+
+
+class KeepsSums:
+    """The base of a callback that adds up something of each step, from which a failed attempt must be taken out."""
+
+    def _lx_mark(self) -> Undo:
+        """Return a function that takes back all that is added from now on."""
+        raise NotImplementedError
+
+
+def mark_callbacks(trainer: Trainer) -> list[Undo]:
+    """Return what takes back the sums of each such callback."""
+    return [callback._lx_mark() for callback in callbacks_of(trainer, KeepsSums)]  # noqa: SLF001
+
+
+class Rollback:
+    """Knows what a module's batches change besides the gradients: its running statistics and its metric objects."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
+        self._metrics = [layer for layer in module.modules() if isinstance(layer, Metric)]
+        self._statistics = [
+            (layer, name)
+            for layer in module.modules()
+            for name, _ in layer.named_buffers(recurse=False)
+            if name.startswith("running_") or name == "num_batches_tracked" or name.endswith(("_u", "_v"))
+        ]
+
+    def mark(self, sums: Iterable[Undo], tensors: Iterable[Tensor] = ()) -> "Mark":
+        """Note how things stand. `sums` take back further sums, and `tensors` are others that a step may write into."""
+        statistics = (getattr(layer, name) for layer, name in self._statistics)
+        kept = [tensor for tensor in (*statistics, *tensors) if not nn.parameter.is_lazy(tensor)]
+        return Mark([*sums, *map(mark_metric, self._metrics)], kept, self._module.device)
+
+
+class Mark:
+    """A point to go back to, as often as needed."""
+
+    def __init__(self, sums: list[Undo], tensors: list[Tensor], device: torch.device) -> None:
+        self._sums, self._device = sums, device
+        self._copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
+        self._random = random_state.capture(device, torch_only=True), random.getstate(), np.random.get_state(False)
+
+    def restore(self) -> None:
+        """Take back everything."""
+        self.restore_sums()
+        self.restore_tensors()
+        self.restore_random_state()
+
+    def restore_sums(self) -> None:
+        """Take the later batches out of all that is logged for the epoch."""
+        for undo in self._sums:
+            undo()
+
+    @torch.no_grad()
+    def restore_tensors(self) -> None:
+        """Give the norm layers' statistics and the other tensors their values back."""
+        for tensor, values in self._copies:
+            if (
+                tensor.layout is not torch.strided or 0 not in tensor.stride()
+            ):  # nothing can have written into an expanded one
+                tensor.copy_(values)
+
+    def restore_random_state(self) -> None:
+        """Have the global generators draw the same numbers again."""
+        of_torch, of_python, of_numpy = self._random
+        random_state.restore(of_torch, self._device)
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
