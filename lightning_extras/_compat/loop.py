@@ -50,6 +50,7 @@ class Point(enum.Enum):
     PREDICT_STEP = "strategy.predict_step"
 
     BACKWARD = "strategy.backward"  # all of it, under manual optimization too
+    NO_SYNC = "strategy.block_backward_sync"  # around each batch that only accumulates
     CLIP = "strategy.precision_plugin._clip_gradients"  # with the module's own `configure_gradient_clipping`
     CONVERT_BATCH = "strategy.precision_plugin.convert_input"  # before any hook has seen the batch
     WRAP_IN_DDP = "strategy.configure_ddp"

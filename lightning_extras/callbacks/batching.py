@@ -1,7 +1,7 @@
 """The `Batching` callback."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -68,8 +68,6 @@ class Batching(Callback, BatchingBase):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
-        if len(callbacks_of(trainer, Batching)) > 1:
-            raise ValueError("Batching: the Trainer has several. Give both settings to one, and remove the others.")
         with ExitStack() as patches:
             if self.samples_per_update is not None and stage == "fit":
                 self._take_over_accumulation(trainer, patches)
@@ -180,6 +178,8 @@ class Batching(Callback, BatchingBase):
                 name = type(trainer.strategy).__name__
                 raise ValueError(f"Batching: {name} runs the backward pass by itself. Remove micro_batch.")
             patches.enter_context(allowing_repeated_backward())
+            if is_instance_of(trainer.strategy, "FSDPStrategy"):  # it would accumulate whole gradients, and no shards
+                patches.enter_context(loop.around(trainer, Point.NO_SYNC, lambda _: nullcontext()))
         for scoring in callbacks_of(trainer, ScoringCallback):
             scoring.run_steps_with(lambda *arguments: self._micro_batches(trainer).run_step(*arguments))
 

@@ -168,15 +168,16 @@ def replay(
 ) -> None:
     """Run the batches through `training_step`, uncompiled and without any effect on the run."""
     module = trainer.lightning_module
+    batches = [parts_of(copy_nest(lambda leaf: leaf, one.batch)) for one in recordings]  # a step may pop their items
     with (
-        _state_preserved(module, [recording.batch for recording in recordings]),
+        _state_preserved(module, batches),
         without_callbacks_and_logging(trainer),
         torch.compiler.set_stance("force_eager"),
         torch.set_grad_enabled(backward is not None),
     ):
-        for recording in recordings:
+        for recording, parts in zip(recordings, batches, strict=True):
             random_state.restore(recording.random, module.device)
-            for part in parts_of(copy_nest(lambda leaf: leaf, recording.batch)):  # a step may pop its items
+            for part in parts:
                 arguments = (part, recording.index)[: _positional_count(module.training_step)]
                 with trainer.precision_plugin.train_step_context():
                     output = module.training_step(*arguments)

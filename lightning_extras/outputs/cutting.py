@@ -92,7 +92,10 @@ class Cutter:
         try:
             cuts = {key: self._read(item, samples, f"{place}[{key!r}]", stacks=stacks) for key, item in items.items()}
         except _Misfit:
-            if not may_be_samples:
+            if (
+                not may_be_samples
+                or len({(type(one), getattr(one, "ndim", None)) for one in nest if one is not None}) > 1
+            ):
                 raise
             cuts = {}
         has_fields = any(cuts.values())
