@@ -29,6 +29,7 @@ def parts(device):
         ["large_outputs.py"],
         ["language_model.py", "--precision=bf16-mixed"],
         ["histograms.py"],
+        ["batching.py", "memory"],
         ["checkpoints.py", "saves", "--rounds=1"],
     ]
     return [

@@ -38,12 +38,16 @@ class Turns(L.Callback):
             self.wait()
 
 
+def for_each(runs, setting):
+    return setting if isinstance(setting, list) else [setting] * len(runs)
+
+
 def in_turns(builders, length):
     """Run fits in turns of `length` batches. Return their results, and their seconds a step in each turn.
 
-    Each builder takes a callback for its Trainer, and returns the function that fits.
+    Each builder takes a callback for its Trainer, and returns the function that fits. `length` may be a list.
     """
-    turns = [Turns(length) for _ in builders]
+    turns = list(map(Turns, for_each(builders, length)))
     for turn, following in zip(turns, [*turns[1:], turns[0]], strict=True):
         turn.following = following
 
@@ -63,7 +67,7 @@ def in_turns(builders, length):
 def side_by_side(runs, steps, turn=10, **trainer_options):
     """Train each (module, loader, callbacks) for about `steps` batches, and return its seconds a step in each turn."""
 
-    def build(folder, module, loader, callbacks, own_turn):
+    def build(folder, module, loader, callbacks, steps, own_turn):
         trainer = L.Trainer(
             accelerator="cpu",
             max_epochs=max(1, steps // len(loader)),
@@ -78,7 +82,8 @@ def side_by_side(runs, steps, turn=10, **trainer_options):
         return partial(trainer.fit, module, loader)
 
     with tempfile.TemporaryDirectory() as folder:
-        return in_turns([partial(build, f"{folder}/{index}", *run) for index, run in enumerate(runs)], turn)[1]
+        pairs = enumerate(zip(runs, for_each(runs, steps), strict=True))
+        return in_turns([partial(build, f"{folder}/{index}", *run, own) for index, (run, own) in pairs], turn)[1]
 
 
 def added(own, peer):

@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model with LoRA, on padded batches that are accumulated.
+"""Fine-tune a causal language model with LoRA, on padded batches of which any hardware makes the same updates.
 
 python examples/language_model.py fit --config examples/language_model.yaml
 

@@ -15,7 +15,6 @@ data:
   batch_size: 4
 trainer:
   max_epochs: 1
-  accumulate_grad_batches: 4
   gradient_clip_val: 1.0
   log_every_n_steps: 5
   enable_checkpointing: false  # AutoResume saves instead
@@ -23,5 +22,9 @@ trainer:
     class_path: lightning.pytorch.loggers.TensorBoardLogger
     init_args: {save_dir: runs, name: language_model, version: logs, default_hp_metric: false}
   callbacks:
+    - class_path: lightning_extras.Batching  # the same updates on one, two or four devices, whatever their memory
+      init_args: {samples_per_update: 16, micro_batch: auto}
+    - class_path: lightning_extras.HealthMonitor
+      init_args: {on_spike: skip}
     - class_path: lightning_extras.AutoResume
       init_args: {dirpath: runs/language_model, every: 20 steps, save_frozen: false}

@@ -6,7 +6,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_extras as lx
 from lightning_extras.monitoring import summaries
-from tests.support import make_trainer, resuming
+from tests.support import batching, make_trainer, resuming
 from tests.support.distributions import TENSORS, check_statistics_and_quantiles
 from tests.support.event_files import histograms
 from tests.support.monitored import marked, plant
@@ -114,3 +114,21 @@ def test_a_recurrent_layer_with_dropout_resumes_exactly():
             return super().loss((self.rnn(batch[0])[0], batch[1]))
 
     resuming.assert_exact(model=Recurrent, accelerator="cuda", devices=1)
+
+
+@pytest.mark.in_child
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_a_batch_is_halved_under_a_real_cap_on_memory(where, precision):
+    class Hungry(batching.Penalized):
+        def claim(self, samples):
+            if self.room:
+                torch.empty(samples, self.room, dtype=torch.uint8, device="cuda")
+
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision, "accumulate_grad_batches": 2}
+    whole = batching.fit(Hungry(0, where), **options)
+    torch.cuda.set_per_process_memory_fraction((3 << 28) / torch.cuda.get_device_properties(0).total_memory)
+    with pytest.warns(UserWarning, match="out of memory"):
+        split = batching.fit(model := Hungry(1 << 28, where), lx.Batching(micro_batch="auto"), **options)
+    assert model.sizes[:3] == [8, 4, 2]
+    batching.assert_same_run(split, whole, 1e-4 if precision == "32-true" else 2e-2)

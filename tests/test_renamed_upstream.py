@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 import lightning_extras as lx
-from lightning_extras._compat import callbacks, logged_values, loop, processes
+from lightning_extras._compat import callbacks, logged_values, loop, processes, torch_internals
 from tests.support import ROOT, make_trainer
 from tests.support.regression import Configured, loader, scaler_plugin
 from tests.support.resuming import Plain, Supervised, assert_exact, fit, shuffled, validation
@@ -88,6 +88,21 @@ def test_skipping_and_the_results_of_a_test_stop_at_set_up():
             trainer.fit(Plain(), shuffled(), validation())
     with renamed(make_trainer(), "test_loop._print_results"), pytest.raises(RuntimeError, match="_print_results"):
         make_trainer().test(Supervised("adamw"), validation())
+
+
+@pytest.mark.parametrize("path", loop.BATCHING_NAMES)
+def test_the_size_of_an_update_stops_at_set_up(path):
+    with renamed(make_trainer(), path), pytest.raises(RuntimeError, match=f"Batching.*{message('lightning', path)}"):
+        fit(None, callbacks=lambda: [lx.Batching(8)])
+
+
+@pytest.mark.parametrize("name", torch_internals.GRADIENT_HOOKS)
+def test_micro_batches_stop_at_set_up(name, monkeypatch):
+    """The names are those of a C type, which can't lose them here."""
+    assert hasattr(torch.ones(1), name)
+    monkeypatch.setattr(torch_internals, "GRADIENT_HOOKS", [f"{name}_renamed"])
+    with pytest.raises(RuntimeError, match=f"Batching.*{message('torch', f'{name}_renamed')}"):
+        fit(None, model=Supervised, callbacks=lambda: [lx.Batching(micro_batch=2)])
 
 
 def test_every_private_name_of_the_loops_is_checked():

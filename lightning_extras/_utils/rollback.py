@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_extras._compat.callbacks import callbacks_of
 from lightning_extras._compat.metric_states import mark_metric
 from lightning_extras._utils import random_state
 
@@ -24,9 +23,9 @@ class KeepsSums:
         raise NotImplementedError
 
 
-def mark_callbacks(trainer: Trainer) -> list[Undo]:
+def mark_callbacks(callbacks: Iterable[object]) -> list[Undo]:
     """Return what takes back the sums of each such callback."""
-    return [callback._lx_mark() for callback in callbacks_of(trainer, KeepsSums)]  # noqa: SLF001
+    return [callback._lx_mark() for callback in callbacks if isinstance(callback, KeepsSums)]  # noqa: SLF001
 
 
 class Rollback:

@@ -89,6 +89,7 @@ class HealthMonitor(Callback):
         self._spikes = None
         self._samples = 0  # of this update, on this rank
         self._rollback: Rollback | None = None  # None if no update can be dropped
+        self._scoring: list[ScoringCallback] = []
         self._mark: Mark | None = None  # from before this update's first batch
         self._is_dropping = self._has_dropped = False  # in this update, and in this batch
         self._trigger: Trigger | None = None  # None on a rank that logs nothing
@@ -135,6 +136,7 @@ class HealthMonitor(Callback):
             self._spikes = SpikeCheck(self.spike_sigma, self.spike_window, self.max_skips, saved)
         if self.on_nonfinite == "skip" or self._skips_spikes:
             self._rollback, self._patches = Rollback(pl_module), ExitStack()
+            self._scoring = callbacks_of(trainer, ScoringCallback)
             self._patches.enter_context(loop.around(trainer, Point.CLIP, self._clip))
         if (sharded := any(map(is_sharded, self._names))) or trainer.is_global_zero:
             self._trigger = Trigger(self._every, trainer, "HealthMonitor: every", on_all_ranks=sharded)
@@ -145,9 +147,11 @@ class HealthMonitor(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert self._check is not None
         if self._check.begin_batch(batch, batch_idx) and self._rollback is not None:
-            sums = [scoring.mark() for scoring in callbacks_of(trainer, ScoringCallback)]
+            sums = [scoring.mark() for scoring in self._scoring]
             self._mark, self._samples = self._rollback.mark([*sums, mark_logged_sums(trainer)]), 0
-        if self._spikes is not None:
+        length, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
+        # An epoch's first update shows how many samples its last one lacks.
+        if self._spikes is not None and not length <= batch_idx < batches - length < math.inf:
             self._samples += count_samples(batch) or 1
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -227,7 +231,7 @@ class HealthMonitor(Callback):
         self._mark.restore_tensors()
         if in_a_row == 1:  # if the next one fails too, these random numbers may be the cause
             self._mark.restore_random_state()
-        for scoring in callbacks_of(trainer, ScoringCallback):
+        for scoring in self._scoring:
             scoring.at_batch_end(self._restore_sums)
 
     def _restore_sums(self) -> None:

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_extras._compat.torch_internals import norms_of, unscales_in_step
-from lightning_extras._utils.devices import widest_float
 from lightning_extras._utils.ranks import is_sharded, local_shard
-from lightning_extras.monitoring.gradients import loss_scale, norm
+from lightning_extras.monitoring.gradients import loss_scale
 from lightning_extras.optim.inspection import parameters_of
 
 _ROUNDING = 1e-5  # of the mean: the least deviation, so that the last digits of a steady value are no spike
@@ -22,7 +21,10 @@ _NEGLIGIBLE = 1e-3  # of the usual norm of all gradients: a parameter's that sta
 
 
 class Reading(NamedTuple):
-    """One update, over all ranks. `loss` is None if no backward pass has run since the update before it."""
+    """One update, over all ranks. `loss` is None if no backward pass has run since the update before it.
+
+    `samples` is 0 if they were not counted.
+    """
 
     loss: float | None
     norms: dict[str, float]  # of the gradients, by parameter
@@ -47,29 +49,32 @@ def read_update(
     `losses` are those of its backward passes, which Lightning has divided for the accumulation, and a scaler scaled.
     """
     device, ranks, scale = trainer.strategy.root_device, trainer.world_size, loss_scale(trainer) or 1.0
-    params, dtype = list(dict.fromkeys(parameters_of(optimizer))), widest_float(device)
+    params = [param for param in dict.fromkeys(parameters_of(optimizer)) if ranks > 1 or param.grad is not None]
     zero = torch.zeros((), dtype=torch.float32, device=device)
-    found = _local_norms([zero if param.grad is None else local_shard(param.grad) for param in params])
-    loss = sum(losses[1:], losses[0]) if losses else zero
-    counts = [torch.full_like(zero, count) for count in (len(losses), samples)]
-    row = torch.stack([one.to(device) for one in (loss, *counts, *found)]).to(dtype)
-    if ranks > 1:
-        row[3:].square_()
-        row = trainer.strategy.reduce(row, reduce_op="sum")
-        row[3:].sqrt_()
-    total, passes, all_samples, *norms = row.tolist()
+    squares = _squares([zero if param.grad is None else local_shard(param.grad) for param in params], device)
+    passes, loss = len(losses), sum(losses[1:], losses[0]) if losses else zero
+    if ranks == 1:
+        total, *found = torch.cat([loss.to(device)[None], squares]).tolist()
+    else:
+        head = torch.stack([loss.to(device), zero + passes, zero + samples])
+        total, passes, samples, *found = trainer.strategy.reduce(torch.cat([head, squares]), reduce_op="sum").tolist()
+        found = [square / _copies(param, ranks) for param, square in zip(params, found, strict=True)]
     divisor = scale if unscales_in_step(optimizer) else 1.0
-    by_name = {
-        names.get(param, f"parameter {index}"): value / divisor / math.sqrt(_copies(param, ranks))
-        for index, (param, value) in enumerate(zip(params, norms, strict=True))
+    norms = {
+        names.get(param) or f"parameter {index}": math.sqrt(square) / divisor
+        for index, (param, square) in enumerate(zip(params, found, strict=True))
     }
-    return Reading(total / passes * trainer.accumulate_grad_batches / scale if passes else None, by_name, all_samples)
+    return Reading(total / passes * trainer.accumulate_grad_batches / scale if passes else None, norms, samples)
 
 
-def _local_norms(gradients: list[Tensor]) -> list[Tensor]:
-    if all(gradient.is_cpu or gradient.dtype is torch.float64 for gradient in gradients):
-        return list(map(norm, gradients))
-    return norms_of(gradients, torch.float32)
+def _squares(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """Return the square of each one's norm. On the CPU, a product is the fastest way there."""
+    if not gradients:
+        return torch.zeros(0, device=device)
+    if all(one.is_cpu and one.dtype is torch.float32 and not one.is_sparse for one in gradients):
+        return torch.stack([flat.dot(flat) for flat in map(Tensor.ravel, gradients)]).to(device)
+    dtype = torch.float64 if any(one.dtype is torch.float64 for one in gradients) else torch.float32
+    return torch.stack([norm.to(device) for norm in norms_of(gradients, dtype)]).square()
 
 
 def _copies(param: Any, ranks: int) -> int:
@@ -92,8 +97,7 @@ class SpikeWindow:
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
     usual_norms: dict[str, float] = field(default_factory=dict)  # a running mean for each parameter
-    samples: float = 0.0  # in the latest one
-    skips: int = 0  # the spikes that have followed it
+    skips: int = 0  # the spikes that have followed them
 
     def judge(self, reading: Reading, *, sigma: float, length: int, noise: float = 1.0) -> str | None:
         """Describe the spike, or return None if the update is ordinary. It may be `noise` times as noisy as those."""
@@ -117,7 +121,7 @@ class SpikeWindow:
     def add(self, reading: Reading, *, length: int) -> None:
         """Note an update that was kept."""
         self.losses = self.losses if reading.loss is None else [*self.losses, reading.loss][-length:]
-        self.norms, self.samples = [*self.norms, reading.norm][-length:], reading.samples
+        self.norms = [*self.norms, reading.norm][-length:]
         for name, value in reading.norms.items():
             usual = self.usual_norms.get(name, value)
             self.usual_norms[name] = usual + (value - usual) / len(self.norms)
@@ -133,20 +137,22 @@ class Spike(NamedTuple):
 class SpikeCheck:
     """Judges each update by its own optimizer's window. `saved` is an earlier `state_dict`."""
 
-    def __init__(self, sigma: float, length: int, max_skips: int, saved: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(self, sigma: float, length: int, max_skips: int, saved: Mapping[str, Any]) -> None:
         self._sigma, self._length, self._max_skips = sigma, length, max_skips
-        self._windows = {key: SpikeWindow(**copy.deepcopy(state)) for key, state in saved.items()}
+        self._windows = {key: SpikeWindow(**copy.deepcopy(state)) for key, state in saved.get("windows", {}).items()}
+        self._samples: float = saved.get("samples", 0)  # in a full update
 
-    def state_dict(self) -> dict[str, dict[str, Any]]:
+    def state_dict(self) -> dict[str, Any]:
         """Return the windows as builtins."""
-        return {key: asdict(window) for key, window in self._windows.items()}
+        return {"samples": self._samples, "windows": {key: asdict(window) for key, window in self._windows.items()}}
 
     def check(self, key: str, reading: Reading, *, ends_epoch: bool) -> Spike | None:
         """Return None for an ordinary update of the optimizer that `key` stands for."""
         window = self._windows.setdefault(key, SpikeWindow())
         # An epoch's last update may have few samples. It is noisier for that, and says little about the others.
-        is_short = ends_epoch and 0 < reading.samples < window.samples
-        noise = math.sqrt(window.samples / reading.samples) if is_short else 1.0
+        self._samples = max(self._samples, reading.samples)
+        is_short = ends_epoch and 0 < reading.samples < self._samples
+        noise = math.sqrt(self._samples / reading.samples) if is_short else 1.0
         spike = window.judge(reading, sigma=self._sigma, length=self._length, noise=noise)
         if spike is not None and (window.skips < self._max_skips or not reading.is_finite):
             window.skips += 1

@@ -62,6 +62,12 @@ class MicroBatches:
         self._has_batch_norm = any(is_instance_of(layer, "_BatchNorm") for layer in module.modules())
         # A sharded module holds other tensors at times. The optimizers have the ones that get the gradients.
         self._params: list[Tensor] = [] if is_cut_up else list(module.parameters())
+        self._optimized: list[Tensor] = []
+        hooks = [owner.on_before_zero_grad for owner in (module, *trainer.callbacks)]  # type: ignore[attr-defined]
+        packages = {
+            getattr(hook, "__module__", "").split(".")[0] for hook in (*hooks, module.optimizer_zero_grad) if hook
+        }
+        self._may_clear_early = packages <= {"lightning", "pytorch_lightning"}  # no hook reads the used gradients
         if size is None and (self._in_step_with_ranks or self._is_flat):
             cause = "FSDP and tensor parallelism" if is_cut_up else "SyncBatchNorm"
             raise ValueError(
@@ -79,9 +85,7 @@ class MicroBatches:
         name = running_stage(self._module)
         stage = stage or StageMetrics(self._module, name)  # for a batch that counts nowhere
         if name == "train":
-            self._free_used_gradients(arguments[0])
-            if stage.updates is not None:
-                stage.updates.follows_terms = True
+            self._before_training(stage, arguments[0])
 
         def in_parts(own_step: Callable[..., Any], batch: Any, *arguments: Any) -> Any:
             def whole(part: Any) -> Any:
@@ -149,7 +153,7 @@ class MicroBatches:
 
     def _mark(self, stage: StageMetrics | None, batch: Any) -> Mark:
         """The batch is kept too, since a step may write into it."""
-        sums = mark_callbacks(self._trainer)
+        sums = mark_callbacks(self._trainer.callbacks)  # type: ignore[attr-defined]
         return self._rollback.mark(sums if stage is None else [stage.mark(), *sums], tensors_in(batch))
 
     def _halve(self, name: str, failed: int) -> None:
@@ -171,15 +175,13 @@ class MicroBatches:
         is_even = self._size is None or count != own or leaves_one_alone
         return rows_of_even_parts(samples, count) if is_even else rows_of_parts(samples, size)
 
-    def _free_used_gradients(self, batch_idx: int) -> None:
-        """Lightning clears the last update's gradients only after the step, which would hold them beside its own."""
-        trainer = self._trainer
-        if batch_idx % trainer.accumulate_grad_batches == 0:
-            hooks = [owner.on_before_zero_grad for owner in (self._module, *trainer.callbacks)]  # type: ignore[attr-defined]
-            packages = {hook.__module__.split(".")[0] for hook in (*hooks, self._module.optimizer_zero_grad) if hook}
-            if packages <= {"lightning", "pytorch_lightning"}:  # nothing of the user's looks at them
-                for param in parameters_of(*children_of(*trainer.optimizers)):
-                    param.grad = None
+    def _before_training(self, stage: StageMetrics, batch_idx: int) -> None:
+        if stage.updates is not None:
+            stage.updates.follows_terms = True
+        self._optimized = parameters_of(*children_of(*self._trainer.optimizers))
+        if self._may_clear_early and batch_idx % self._trainer.accumulate_grad_batches == 0:
+            for param in self._optimized:  # Lightning would do so after the step, which needs their memory
+                param.grad = None
 
     def _attempt(
         self, stage: StageMetrics, step: Step, cuttable: Cuttable, rows: list[slice], can_retry: bool
@@ -215,7 +217,7 @@ class MicroBatches:
         can_retry: bool,
     ) -> dict[str, Tensor]:
         """Run each part's forward and backward passes, and return the values of the batch's terms."""
-        params = dict.fromkeys([*self._params, *parameters_of(*children_of(*self._trainer.optimizers))])
+        params = dict.fromkeys([*self._params, *self._optimized])
         gradients = PartGradients(self._trainer, list(params), in_step_with_ranks=self._in_step_with_ranks)
         if self._in_step_with_ranks and normalization_of(self._module) == "batch":
             raise ValueError(

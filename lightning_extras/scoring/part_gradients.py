@@ -22,7 +22,7 @@ from lightning_extras._utils.devices import without_autocast
 from lightning_extras._utils.ranks import gather, local_shard
 from lightning_extras.optim.inspection import scaler_of
 from lightning_extras.outputs.sums import Count, as_number
-from lightning_extras.scoring.part_losses import SUMS, PartLosses, PartTerm, ratio
+from lightning_extras.scoring.part_losses import SUMS, PartLosses, PartTerm, on_host_if_there, ratio
 
 Gradients = dict[Tensor, Tensor]
 
@@ -49,7 +49,7 @@ class PartGradients:
         self._is_flat = is_instance_of(trainer.strategy, "FSDPStrategy")
         # What Lightning's backward pass would begin with. In float16, smaller gradients would vanish.
         dtype = torch.float64 if params[0].dtype is torch.float64 else torch.float32
-        self._start = torch.ones((), dtype=dtype, device=self._device) / trainer.accumulate_grad_batches
+        self._start = torch.full((), 1 / trainer.accumulate_grad_batches, dtype=dtype, device=self._device)
         self._start = self._start if self._scaler is None else self._scaler.scale(self._start)
         self._sums: dict[str, _Sum] = {}  # by the key of the term, or of the first one
         self._current: _Sum | None = None  # the one that is in the parameters' `grad`
@@ -106,11 +106,11 @@ class PartGradients:
                 own.unit = 1.0
             else:
                 self._estimate(own, shared.get(key, 0), progress)
-            start = self._start * ratio(counts.get(key, 0), own.unit)
+            start = self._start if self.is_whole else self._start * ratio(counts.get(key, 0), own.unit)
             roots = [total] if self.is_joint else terms[key].values if key in terms else []
             starts = {root: start for root in roots if root.requires_grad}
-            if key == passes[0] or self._in_step_with_ranks:  # a term with the weight 0 gives its layers zeros
-                starts.setdefault(total, torch.zeros_like(start))
+            if total not in starts and (key == passes[0] or self._in_step_with_ranks):
+                starts[total] = torch.zeros_like(start)  # a term with the weight 0 gives its layers zeros
             with without_autocast(self._device):
                 given = [one.to(root.device, root.dtype) for root, one in starts.items()]
                 torch.autograd.backward(list(starts), given, retain_graph=key != passes[-1])
@@ -133,16 +133,14 @@ class PartGradients:
         counts = [1 if self.is_whole else losses.count(key) if key in values else 0 for key in self._sums]
         params = dict.fromkeys(param for own in self._sums.values() for param in own.gradients)
         keys = [key for key in values if key in self.keys]
-        anchor = torch.empty(0, requires_grad=True)  # this rank may hold no parameter that has a gradient
+        params = params or {torch.empty(0, requires_grad=True): None}  # this rank's shards may all be empty
 
         def gradients(weights: Sequence[Tensor]) -> list[Tensor | None]:
             by_key = dict(zip(keys, weights, strict=True))
             return self._weighted([by_key.get(key) for key in self._sums], counts, list(params))
 
         function: Any = _HandOver
-        return values | dict(
-            zip(keys, function.apply(gradients, [values[key] for key in keys], anchor, *params), strict=True)
-        )
+        return values | dict(zip(keys, function.apply(gradients, [values[key] for key in keys], *params), strict=True))
 
     def _weighted(self, weights: list[Tensor | None], counts: list[Count], params: list[Tensor]) -> list[Tensor | None]:
         """Return the parameters' gradients, given what Lightning's backward pass has brought to each term."""
@@ -151,16 +149,16 @@ class PartGradients:
                 "Batching: micro_batch keeps no graph for second derivatives, which create_graph=True asks for. "
                 "Use smaller batches, with samples_per_update."
             )
-        zero = torch.zeros_like(self._start)
-        given = [zero if weight is None else weight for weight in weights]
+        given: list[Count] = [0.0 if weight is None else weight for weight in weights]
         if self._in_step_with_ranks:  # each rank's weight is its count times a factor that all share
-            table = torch.stack([one + zero for one in (*given, *counts)])
+            table = torch.stack([torch.zeros_like(self._start) + one for one in (*given, *counts)])
             torch.distributed.all_reduce(table)
             given, counts = list(table[: len(given)]), list(table[len(given) :])
         is_last, found = not keeps_graph(), Gradients()
         for own, weight, count in zip(self._sums.values(), given, counts, strict=True):
             gradients = {param: one if is_last else one.clone() for param, one in own.gradients.items()}
-            _multiply(list(gradients.values()), weight / self._start * ratio(own.unit, count))
+            factor = ratio(on_host_if_there(weight), on_host_if_there(self._start))
+            _multiply(list(gradients.values()), factor * ratio(own.unit, on_host_if_there(count)))
             for param, gradient in gradients.items():
                 found[param] = found[param] + gradient if param in found else gradient
             if is_last:
@@ -178,10 +176,10 @@ class _HandOver(torch.autograd.Function):
     """Returns the terms' values. Its backward pass asks a function for the gradients of the parameters."""
 
     @staticmethod
-    def forward(ctx: Any, gradients: Any, values: list[Tensor], anchor: Tensor, *params: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, gradients: Any, values: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients = gradients
         return tuple(value.clone() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.gradients(weights)
+        return None, None, *ctx.gradients(weights)

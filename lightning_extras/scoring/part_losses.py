@@ -27,7 +27,7 @@ def terms_of(loss: BatchLoss) -> dict[str, PartTerm]:
     for key, term in _keyed(loss):
         if term is not None and term.value is not None:
             count = 1 if key == SUMS else loss.samples if term.count is None else term.count
-            count = as_number(count) if isinstance(count, Tensor) and count.is_cpu else count
+            count = on_host_if_there(count)
             count = count.to(term.value.dtype) if isinstance(count, Tensor) else count
             terms.setdefault(key, PartTerm([], count)).values.append(term.value)
     terms.setdefault(BARE, PartTerm([], loss.samples))
@@ -43,6 +43,11 @@ def _keyed(loss: BatchLoss) -> Iterator[tuple[str, BatchTerm | ExtraTerm | None]
 
 def _key_of(place: int, term: BatchTerm | None) -> str:
     return SUMS if term is not None and term.loss.reduction == "sum" else f"term {place}"
+
+
+def on_host_if_there(number: Count) -> Count:
+    """Return a number in a tensor on the CPU as Python's, which computes far faster."""
+    return as_number(number) if isinstance(number, Tensor) and number.is_cpu else number
 
 
 def ratio(numerator: Count, denominator: Count) -> Count:

@@ -20,7 +20,7 @@ import lightning_extras as lx
 from lightning_extras._utils.nests import tensors_in
 from lightning_extras.checkpoints.background import wait_for_saves
 from lightning_extras.checkpoints.nonfinite import FiniteCheck
-from tests.support import ROOT, make_trainer
+from tests.support import ROOT, batching, make_trainer
 from tests.support.accelerator import DEVICE, install, make_device_trainer, on_cpu
 from tests.support.classification import METRICS, Net, data, expected, loader, logged
 from tests.support.disk_faults import FullDisk
@@ -28,7 +28,7 @@ from tests.support.event_files import histograms, scalars
 from tests.support.monitored import marked, plant
 from tests.support.phases import Gan
 from tests.support.recipes import RECIPE, Blocks, unfused
-from tests.support.regression import CONFIG, Configured
+from tests.support.regression import CONFIG, Configured, make_batches
 from tests.support.regression import loader as regression_loader
 from tests.support.resuming import TWO, At, Supervised, assert_same, caught, expect_crash, shuffled
 from tests.support.stateful import Ema
@@ -153,6 +153,40 @@ def test_the_health_monitor_waits_once_a_step_and_finds_the_fault(like, ranks):
     assert waits[2] - waits[1] == (2 if ranks == 1 else 3)  # the planted layer waits too, and so does Lightning's DDP
     if trainer.is_global_zero:
         assert list(scalars("logs")["health/grad_norm"]) == [4]
+
+
+@everywhere
+@pytest.mark.filterwarnings(batching.OUT_OF_MEMORY)
+@pytest.mark.parametrize("kind", [batching.Tagger, batching.Counted])
+def test_batches_in_parts_train_as_on_the_cpu(like, ranks, kind):
+    options = {"data": batching.sentences(32), "accumulate_grad_batches": 2, "use_distributed_sampler": False}
+    options |= {"logger": False, "log_every_n_steps": 50, "max_epochs": 1}
+    expected_model = batching.fit(kind(), **options).lightning_module
+    install(like)
+    make = functools.partial(make_device_trainer, ranks=ranks)
+    for micro_batch in (3, "auto"):
+        trainer = batching.fit(model := kind(3, "backward"), lx.Batching(micro_batch=micro_batch), make=make, **options)
+        torch.testing.assert_close(model.state_dict(), expected_model.state_dict())
+        assert checked_steps(trainer) == 6
+
+
+@everywhere
+def test_a_spike_is_found_with_one_wait_a_step_and_outputs_are_drawn(like, ranks):
+    install(like)
+    waits, batches = [], make_batches(14)
+    batches[12] = batches[12][0], batches[12][1] * 1000
+    model = Configured("adamw")
+    model.log = lambda *_, **__: None
+    model.on_train_batch_end = lambda *_: waits.append(len(DEVICE.waits))
+    callbacks = [lx.HealthMonitor(on_spike="skip", spike_window=24), lx.Histograms(14, activations="net.1")]
+    options = {"max_epochs": 1, "logger": TensorBoardLogger("logs", "", ""), "use_distributed_sampler": False}
+    trainer = make_device_trainer(ranks=ranks, callbacks=callbacks, busy=range(14), **options)
+    with caught() as said:
+        trainer.fit(model, regression_loader(batches))
+    assert waits[3] - waits[2] == (1 if ranks == 1 else 3)  # Lightning's DDP waits twice
+    if trainer.is_global_zero:
+        assert ["spike at step 12" in text for text in said] == [True]
+        assert histograms("logs")["Configured/net/1/output"][14].num == 6 * 8
 
 
 class Everything(Supervised):
