@@ -71,9 +71,7 @@ class Mark:
     def restore_tensors(self) -> None:
         """Give the norm layers' statistics and the other tensors their values back."""
         for tensor, values in self._copies:
-            if (
-                tensor.layout is not torch.strided or 0 not in tensor.stride()
-            ):  # nothing can have written into an expanded one
+            if _may_have_changed(tensor, values):
                 tensor.copy_(values)
 
     def restore_random_state(self) -> None:
@@ -82,3 +80,12 @@ class Mark:
         random_state.restore(of_torch, self._device)
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+def _may_have_changed(tensor: Tensor, values: Tensor) -> bool:
+    """A batch may be expanded, or lie in a file that is mapped only for reading. Neither can be written into."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return True
+    if tensor.is_cpu:
+        return not ((tensor == values) | ((tensor != tensor) & (values != values))).all()
+    return 0 not in tensor.stride()

@@ -52,6 +52,7 @@ class Batching(Callback, BatchingBase):
     _patches: ExitStack | None = None
     _parts: MicroBatches | None = None  # from a run's first step on
     _accumulation: int | None = None  # from when the train loader is built
+    _last_set: int | None = None  # the same, which a second fit finds on the Trainer
     _weight = 1.0  # of the running batch
 
     def __init__(self, samples_per_update: int | None = None, micro_batch: int | str | None = None) -> None:
@@ -100,14 +101,13 @@ class Batching(Callback, BatchingBase):
             raise self._error(f"{type(other).__name__} sets the accumulation too. Remove one of them.")
         if trainer.strategy.handles_gradient_accumulation:
             raise self._error(f"{type(trainer.strategy).__name__} accumulates by itself. Set that in its config.")
-        given = trainer.accumulate_grad_batches
+        given = 1 if trainer.accumulate_grad_batches == self._last_set else trainer.accumulate_grad_batches
 
         def set_up_data(original: Callable[[], None]) -> None:
             original()
             if loaders := loop.built_loaders(trainer, "train"):
                 self._set_accumulation(trainer, loaders, given)
 
-        patches.callback(setattr, trainer, "accumulate_grad_batches", given)
         patches.enter_context(loop.around(trainer, Point.SETUP_DATA, set_up_data))
 
     def _set_accumulation(self, trainer: Trainer, loaders: list[Any], given: int) -> None:
@@ -119,7 +119,7 @@ class Batching(Callback, BatchingBase):
             raise self._error(f"{needs}, and the Trainer has accumulate_grad_batches={given}. Remove the latter.")
         if batches > 1 and not trainer.lightning_module.automatic_optimization:
             raise self._error(f"{needs}, and manual optimization accumulates none. Use larger batches.")
-        trainer.accumulate_grad_batches = self._accumulation = batches
+        trainer.accumulate_grad_batches = self._accumulation = self._last_set = batches
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for optimizer in filter(needs_closure, children_of(*trainer.optimizers)):
@@ -215,4 +215,4 @@ def _read_micro_batch(value: Any) -> int | str | None:
 
 def _is_the_mixins(module: LightningModule, method: str) -> bool:
     owner = next((base for base in type(module).__mro__ if method in vars(base)), object)
-    return is_instance_of(module, "SupervisedMixin") and owner.__module__.startswith("lightning_extras.mixins.")
+    return owner.__module__ in ("lightning_extras.mixins.supervised", "lightning_extras.mixins.loss")

@@ -33,6 +33,7 @@ from lightning_extras.monitoring.gradients import (
 )
 from lightning_extras.monitoring.nonfinite import NonFiniteCheck, drop_update
 from lightning_extras.monitoring.spikes import Reading, SpikeCheck, read_update
+from lightning_extras.optim.combined import phase_of
 from lightning_extras.optim.inspection import children_of, needs_closure
 from lightning_extras.outputs.counting import count_samples
 from lightning_extras.timing.durations import TIMED, parse_duration
@@ -87,6 +88,7 @@ class HealthMonitor(Callback):
             self._patches.close()
         self._check = self._patches = None
         self._spikes = None
+        self._losses: dict[int | None, list[Tensor]] = {}  # of this update, by phase
         self._samples = 0  # of this update, on this rank
         self._rollback: Rollback | None = None  # None if no update can be dropped
         self._scoring: list[ScoringCallback] = []
@@ -150,13 +152,17 @@ class HealthMonitor(Callback):
             sums = [scoring.mark() for scoring in self._scoring]
             self._mark, self._samples = self._rollback.mark([*sums, mark_logged_sums(trainer)]), 0
         length, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
+        if self._losses and pl_module.automatic_optimization and batch_idx % length == 0:
+            self._losses = {}  # those of a turn that has made no update
         # An epoch's first update shows how many samples its last one lacks.
         if self._spikes is not None and not length <= batch_idx < batches - length < math.inf:
             self._samples += count_samples(batch) or 1
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         assert self._check is not None
-        self._check.add_loss(loss)
+        value = self._check.add_loss(loss)
+        if self._spikes is not None:
+            self._losses.setdefault(phase_of(trainer), []).append(value)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:
@@ -171,7 +177,8 @@ class HealthMonitor(Callback):
         key = self._names.get(first, "")  # type: ignore[arg-type]  # it differs for each phase of alternating optimizers
         reading = None
         if self._spikes is not None:
-            reading = read_update(trainer, optimizer, self._names, self._check.losses, self._samples)
+            losses = self._losses.pop(phase_of(trainer), [])
+            reading = read_update(trainer, optimizer, self._names, losses, self._samples)
         is_finite = reading is not None and reading.is_finite
         if (place := self._check.check(trainer, optimizer, is_known_finite=is_finite)) is not None:
             self._skips[key] = self._skips.get(key, 0) + 1

@@ -22,7 +22,7 @@ class NonFiniteCheck:
 
     def __init__(self, module: LightningModule, parts_of: Callable[[Any], list[Any]]) -> None:
         self._module, self._parts_of = module, parts_of
-        self.losses: list[Tensor] = []  # since the last check
+        self._losses: list[Tensor] = []
         self._recordings: list[RecordedBatch] = []
         self._stepped = True
         self._outputs = None if can_replay(module) else OutputWatch(module)
@@ -35,18 +35,19 @@ class NonFiniteCheck:
         if self._outputs is None:
             random = random_state.capture(self._module.device, torch_only=True)
             self._recordings.append(RecordedBatch(batch, index, random))
-        elif not self.losses:
+        elif not self._losses:
             self._outputs.seen.clear()
         return is_first
 
-    def add_loss(self, loss: Tensor) -> None:
-        """Note a loss that the next update depends on."""
-        self.losses.append(local_sum(loss))
+    def add_loss(self, loss: Tensor) -> Tensor:
+        """Note a loss that the next update depends on, and return it as one number without a graph."""
+        self._losses.append(local_sum(loss))
+        return self._losses[-1]
 
     def check(self, trainer: Trainer, optimizer: Optimizer, *, is_known_finite: bool) -> str | None:
         """Return where this update went wrong on any rank, or None if it is finite. Every rank gets the same answer."""
         self._stepped = True
-        sums, self.losses = self.losses, []
+        sums, self._losses = self._losses, []
         if is_known_finite:
             return None
         # A scaler finds its factor through infinite gradients, so they are a fault only once that factor is down to 1.

@@ -57,7 +57,8 @@ def read_update(
         total, *found = torch.cat([loss.to(device)[None], squares]).tolist()
     else:
         head = torch.stack([loss.to(device), zero + passes, zero + samples])
-        total, passes, samples, *found = trainer.strategy.reduce(torch.cat([head, squares]), reduce_op="sum").tolist()
+        torch.distributed.all_reduce(row := torch.cat([head, squares]))
+        total, passes, samples, *found = row.tolist()
         found = [square / _copies(param, ranks) for param, square in zip(params, found, strict=True)]
     divisor = scale if unscales_in_step(optimizer) else 1.0
     norms = {
@@ -116,7 +117,8 @@ class SpikeWindow:
 
     def _most_grown(self, reading: Reading) -> str:
         least = _NEGLIGIBLE * math.hypot(*self.usual_norms.values()) or 1.0
-        return max(reading.norms, key=lambda name: reading.norms[name] / max(self.usual_norms.get(name, 0.0), least))
+        growth = {name: norm / max(self.usual_norms.get(name, 0.0), least) for name, norm in reading.norms.items()}
+        return max(growth, key=growth.__getitem__, default="")
 
     def add(self, reading: Reading, *, length: int) -> None:
         """Note an update that was kept."""

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
@@ -292,3 +293,9 @@ class AlternatingOptimizer(CombinedOptimizer):
             self.stepping = self.position = None
             self._has_loss.pop(position, None)
         self._driver_at[position].after_update()
+
+
+def phase_of(trainer: Trainer) -> int | None:
+    """Return the position of the phase whose gradients are being made, or None if the optimizers take no turns."""
+    optimizer = trainer.optimizers[0] if trainer.optimizers else None
+    return optimizer.position if isinstance(optimizer, AlternatingOptimizer) else None

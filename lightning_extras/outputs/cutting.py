@@ -29,6 +29,10 @@ class _Misfit(ValueError):
     """Something in a nest has no entry for each sample."""
 
 
+class _Doubt(ValueError):
+    """A list may hold the samples, or tensors of all samples."""
+
+
 class Cuttable(NamedTuple):
     """A batch's number of samples, and a function that gives the same nest with a slice of them."""
 
@@ -56,12 +60,14 @@ class Cutter:
         if samples == 1:
             return Cuttable(1, lambda _: batch)
         stacks = bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
+        size, cut = getattr(loaders[0], "batch_size", None) if len(loaders) == 1 else None, None
         try:
-            if not stacks and len(loaders) == 1:
-                self._check_first_axis(batch, samples, getattr(loaders[0], "batch_size", None))
+            if not stacks:
+                self._check_first_axis(batch, samples, size)
             cut = self._read(batch, samples, "batch", stacks=stacks)
-        except _Misfit as misfit:
-            raise ValueError(_CANNOT_CUT.format(misfit)) from None
+        except (_Misfit, _Doubt) as error:
+            if isinstance(error, _Misfit) or size in (None, samples):  # a resume may begin with a short batch
+                raise ValueError(_CANNOT_CUT.format(error)) from None
         return Cuttable(1, lambda _: batch) if cut is None else Cuttable(samples, cut)
 
     def _check_first_axis(self, batch: Any, samples: int, size: int | None) -> None:
@@ -115,8 +121,10 @@ def _looks_like_samples(items: Sequence[Any], place: str) -> bool:
     are_arrays = all(isinstance(item, Tensor | np.ndarray) for item in items)
     if place == "batch":  # as in `(x, y)`
         return not are_arrays and (len(items) > 2 or all(isinstance(item, Mapping) for item in items))
-    if are_arrays and len(items) == 2:
-        raise _Misfit(f"{place} may be its two samples, or two views of both (another batch size would tell)")
+    # Vectors and RGB images are told from views of the batch by their axes.
+    if are_arrays and (len(items) == 2 or (items[0].ndim > 1 and not len(items) == items[0].ndim == 3)):
+        count = len(items)
+        raise _Doubt(f"{place} may hold its {count} samples, or {count} views of them (another batch size would tell)")
     return True
 
 

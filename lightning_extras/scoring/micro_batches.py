@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from lightning_extras._compat.patching import intercept, is_instance_of
 from lightning_extras._utils.messages import warn
-from lightning_extras._utils.nests import tensors_in
 from lightning_extras._utils.ranks import gather_from, is_sharded
 from lightning_extras._utils.rollback import Mark, Rollback, mark_callbacks
 from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.optim.inspection import children_of, parameters_of
 from lightning_extras.outputs.counting import SOURCE
 from lightning_extras.outputs.cutting import Cuttable, Cutter, joined, rows_of_even_parts, rows_of_parts
+from lightning_extras.outputs.structure import flatten
 from lightning_extras.scoring.held_logs import HeldLogs
 from lightning_extras.scoring.part_gradients import PartGradients
 from lightning_extras.scoring.part_losses import PartLosses, terms_of
@@ -154,7 +154,10 @@ class MicroBatches:
     def _mark(self, stage: StageMetrics | None, batch: Any) -> Mark:
         """The batch is kept too, since a step may write into it."""
         sums = mark_callbacks(self._trainer.callbacks)  # type: ignore[attr-defined]
-        return self._rollback.mark(sums if stage is None else [stage.mark(), *sums], tensors_in(batch))
+        leaves: list[Any] = []
+        flatten(batch, leaves)
+        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+        return self._rollback.mark(sums if stage is None else [stage.mark(), *sums], tensors)
 
     def _halve(self, name: str, failed: int) -> None:
         size, trainer = math.ceil(failed / 2), self._trainer
@@ -254,7 +257,7 @@ class MicroBatches:
         logs.start_part(size)
         found = stage.part_losses = []
         try:
-            step(part)
+            returned = step(part)
         finally:
             stage.part_losses = None
         if mark is not None:
@@ -265,6 +268,11 @@ class MicroBatches:
                 f"Return that term from extra_losses, with its count, or use {_SMALLER_BATCHES}."
             )
         loss = next((loss for module, loss in reversed(found) if module is self._module), None)
+        if returned is not (loss and loss.total):
+            raise ValueError(
+                "Batching: micro_batch needs SupervisedMixin's own steps, but something has changed what this one "
+                f"returns. Add to the loss with extra_losses, or use {_SMALLER_BATCHES}."
+            )
         for term in loss.terms if loss is not None else ():
             if term is not None and term.loss.spans_batch:
                 raise ValueError(

@@ -16,7 +16,7 @@ from lightning_extras._compat.patching import is_instance_of
 from lightning_extras._compat.torch_internals import allowing_repeated_backward, multiply_all
 from lightning_extras._utils.ranks import has_peers, is_sharded, local_shard
 from lightning_extras.losses.tracker import BatchLoss
-from lightning_extras.optim.combined import AlternatingOptimizer
+from lightning_extras.optim.combined import phase_of
 from lightning_extras.optim.inspection import children_of, parameters_of, scaler_of
 from lightning_extras.outputs.checks import refuse_if
 from lightning_extras.outputs.sums import Count
@@ -125,7 +125,7 @@ class UpdateWeights:
 
     def weight_batch(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         """Weight the coming backward pass. It serves as `on_before_backward`."""
-        phase, length = _phase(trainer), trainer.accumulate_grad_batches
+        phase, length = phase_of(trainer), trainer.accumulate_grad_batches
         if phase not in self._updates:
             may_be_even = self._ranks == 1 and trainer.strategy.root_device.type == "cpu"
             self._updates[phase] = _Update(EvenWindow(length) if may_be_even else self._empty_window(length))
@@ -148,7 +148,7 @@ class UpdateWeights:
 
     def _empty_window(self, length: int) -> Window:
         """Return this phase's window, which serves for one update after the other."""
-        phase = _phase(self._trainer)
+        phase = phase_of(self._trainer)
         if phase in self._windows and self._windows[phase].length == length:
             self._windows[phase].reset()
         else:
@@ -157,7 +157,7 @@ class UpdateWeights:
 
     def _weight_terms(self, own: OwnGradients, window: Window, step: StepLoss, loss: Tensor, *, is_last: bool) -> None:
         apart = self._kept_apart(window, step, is_last=is_last)
-        if _phase(self._trainer) is not None and (apart or own.slots) and (scaler := scaler_of(self._trainer)):
+        if phase_of(self._trainer) is not None and (apart or own.slots) and (scaler := scaler_of(self._trainer)):
             own.follow_scale(scaler.get_scale())
         values = {slot: step.terms[slot].values if slot in step.terms else [] for slot in apart}
         if is_last:  # all counts are known, so one pass can give each term its weight
@@ -279,7 +279,7 @@ class UpdateWeights:
 
     def correct_gradients(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """Turn the accumulated gradients into their mean. It serves as `on_before_optimizer_step`."""
-        update = self._updates.pop(_phase(trainer), None)
+        update = self._updates.pop(phase_of(trainer), None)
         if update is None:
             return
         if update.loss_dtype is not None:  # the last batch may have had no backward pass
@@ -296,8 +296,3 @@ class UpdateWeights:
         if not factor.is_cpu or factor != 1:
             params = dict.fromkeys(parameters_of(optimizer))
             multiply_all([local_shard(param.grad) for param in params if param.grad is not None], factor)
-
-
-def _phase(trainer: Trainer) -> int | None:
-    optimizer = trainer.optimizers[0]
-    return optimizer.position if isinstance(optimizer, AlternatingOptimizer) else None

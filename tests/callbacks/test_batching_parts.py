@@ -11,9 +11,10 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -153,6 +154,15 @@ def test_a_failed_attempt_leaves_no_sums_statistics_random_state_or_change_to_th
         return fit(model, batching := auto(), shrink, fix, **options)
 
     assert_same_run(run(2, None), run(99, 2), tolerance=0)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.in_child
+def test_a_batch_that_can_not_be_written_into_is_taken_again():
+    x, y = sentences(8).tensors
+    np.save("words.npy", x.numpy())
+    batch = torch.from_numpy(np.load("words.npy", mmap_mode="r")), y[:1].expand(8, -1)
+    assert_same_run(*(fit(*run, data=DataLoader([batch], None)) for run in ((Tagger(2), auto()), (Tagger(),))))
 
 
 def test_a_failure_in_a_later_part_of_an_updates_later_batch():
@@ -399,9 +409,27 @@ def test_the_older_fsdp():
 
 
 @pytest.mark.two_ranks
+def test_tensor_parallelism():
+    class Parallel(Penalized):
+        def configure_model(self):
+            plan = {"body.1": ColwiseParallel(), "body.2": RowwiseParallel()}
+            parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
+
+    def run(*callbacks):
+        strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+        model = Parallel(layers=lambda: [nn.Linear(6, 8), nn.Linear(8, 6)])
+        return fit(model, *callbacks, make=ddp, strategy=strategy, max_epochs=1)
+
+    assert_same_run(run(lx.Batching(samples_per_update=8, micro_batch=3)), run())
+
+
+@pytest.mark.two_ranks
 def test_ranks_that_would_wait_for_each_other_are_refused():
     with pytest.raises(ValueError, match="static_graph"):
         fit(Tagger(), auto(), make=ddp, strategy=DDPStrategy(static_graph=True))
+    with pytest.raises(ValueError, match="micro_batch is 'auto', but with SyncBatchNorm"):
+        model = Tagger(layers=lambda: [nn.SyncBatchNorm(6)])
+        ddp(callbacks=auto()).validate(model, DataLoader(sentences(), 8))
 
 
 @pytest.mark.parametrize("method", ["training_step", "validation_step", "compute_loss"])
@@ -417,6 +445,9 @@ def test_what_else_can_not_be_taken_in_parts():
         make_trainer(max_steps=1, callbacks=lx.Batching(micro_batch=2)).fit(Configured("sgd"), loader())
     with pytest.raises(ValueError, match="would change the loss 'dice', which looks across"):
         fit(Tagger(loss={"name": "dice", "class_dim": -1, "ignore_index": -100, "from_logits": True}), auto())
+    (model := Tagger()).training_step = lambda batch, batch_idx: Tagger.training_step(model, batch).sqrt()
+    with pytest.raises(ValueError, match="something has changed what this one returns"):
+        fit(model, auto())
     second_order = type("Own", (Tagger,), {"backward": lambda self, loss: loss.backward(create_graph=True)})
     with pytest.raises(RuntimeError, match="no graph for second derivatives"), caught():
         fit(second_order(), auto())

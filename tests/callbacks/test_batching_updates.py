@@ -119,7 +119,7 @@ def test_each_update_is_the_mean_over_its_samples_in_the_loaders_order(make):
     trainer.fit(model, DataLoader(data, 4))
     make_trainer(max_epochs=1).fit(plain, DataLoader(data, 12))
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
-    assert (trainer.global_step, trainer.accumulate_grad_batches) == (3, 1)
+    assert (trainer.global_step, trainer.accumulate_grad_batches) == (3, 3)
 
 
 def test_each_epoch_has_each_sample_once_in_an_order_that_follows_the_seed():
@@ -181,6 +181,13 @@ def test_a_reloaded_loader_may_have_another_batch_size():
     trainer = make_trainer(max_epochs=2, reload_dataloaders_every_n_epochs=1, callbacks=lx.Batching(12))
     trainer.fit(model := Growing())
     torch.testing.assert_close(model.state_dict(), fit(Tagger(), data=sentences(24), size=12).model.state_dict())
+
+
+def test_a_second_fit_may_have_another_batch_size():
+    trainer = fit(Tagger(), lx.Batching(12), size=4, max_epochs=1)
+    trainer.fit_loop.max_epochs, trainer.reload_dataloaders_every_n_epochs = 2, 1
+    trainer.fit(Tagger(), DataLoader(sentences(), 6))
+    assert (trainer.global_step, trainer.accumulate_grad_batches) == (4, 2)
 
 
 def test_phases_and_swa_follow_it():

@@ -142,21 +142,28 @@ def test_random_numbers_that_cause_a_fault_do_not_come_back_for_ever():
     assert list(fit(Unlucky(), batches())[1]) == [12, 13]
 
 
+class Turns(lx.AlternatingMixin, L.LightningModule):
+    """One phase's loss is far above the other's. At step 40, `jumps` has a higher loss, but its usual gradient."""
+
+    def __init__(self, phases, same_batch=False, jumps=None):
+        super().__init__()
+        self.small, self.large, self.jumps = nn.Linear(4, 1), nn.Linear(4, 1), jumps
+        self.set_optimizer({name: {"name": "sgd", "lr": 1e-7, "params": f"{name}.*"} for name in ("small", "large")})
+        self.set_phases(phases, same_batch=same_batch)
+
+    def phase_loss(self, phase, batch):
+        loss = (getattr(self, phase)(batch[0]) - batch[1]).square().mean() * (1e4 if phase == "large" else 1)
+        return loss + 100 * (phase == self.jumps and self.trainer.fit_loop.batch_idx == 80)
+
+
 def test_each_phase_has_its_own_window():
-    class Turns(lx.AlternatingMixin, L.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.small, self.large = nn.Linear(4, 1), nn.Linear(4, 1)
-            self.set_optimizer(
-                {name: {"name": "sgd", "lr": 1e-7, "params": f"{name}.*"} for name in ("small", "large")}
-            )
-            self.set_phases(["small"] * 4 + ["large"])
-
-        def phase_loss(self, phase, batch):
-            return (getattr(self, phase)(batch[0]) - batch[1]).square().mean() * (1e4 if phase == "large" else 1)
-
-    _, said = fit(Turns(), batches(110, spoilt=[100, 104], factor=5), monitor={"spike_window": 32})
+    torch.manual_seed(0)
+    model, monitor = Turns(["small"] * 4 + ["large"]), {"spike_window": 32}
+    _, said = fit(model, batches(110, spoilt=[100, 104], factor=5), monitor=monitor)
     assert [(step, re.search(r"'(\w+)\.", text)[1]) for step, text in said.items()] == [(100, "small"), (104, "large")]
+    model = Turns(["large", "small"], same_batch=True, jumps="small")
+    _, said = fit(model, batches(84), monitor=monitor, accumulate_grad_batches=2)
+    assert list(said) == [40] and "'small." in said[40]
 
 
 def test_under_manual_optimization():

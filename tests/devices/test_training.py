@@ -159,13 +159,14 @@ def test_the_health_monitor_waits_once_a_step_and_finds_the_fault(like, ranks):
 @pytest.mark.filterwarnings(batching.OUT_OF_MEMORY)
 @pytest.mark.parametrize("kind", [batching.Tagger, batching.Counted])
 def test_batches_in_parts_train_as_on_the_cpu(like, ranks, kind):
+    """Memory runs out in the forward pass, since an error in a backward pass aborts the simulation."""
     options = {"data": batching.sentences(32), "accumulate_grad_batches": 2, "use_distributed_sampler": False}
     options |= {"logger": False, "log_every_n_steps": 50, "max_epochs": 1}
     expected_model = batching.fit(kind(), **options).lightning_module
     install(like)
     make = functools.partial(make_device_trainer, ranks=ranks)
     for micro_batch in (3, "auto"):
-        trainer = batching.fit(model := kind(3, "backward"), lx.Batching(micro_batch=micro_batch), make=make, **options)
+        trainer = batching.fit(model := kind(3), lx.Batching(micro_batch=micro_batch), make=make, **options)
         torch.testing.assert_close(model.state_dict(), expected_model.state_dict())
         assert checked_steps(trainer) == 6
 

@@ -126,9 +126,12 @@ def test_what_can_not_be_cut_is_refused_at_once(collate, cause, size):
         parts_of(DataLoader(range(8), 4, collate_fn=collate), size)
 
 
-def test_two_views_of_two_samples_are_ambiguous():
-    with pytest.raises(ValueError, match=r"batch\[0\] may be its two samples, or two views of both"):
+def test_as_many_views_as_samples_are_refused_and_a_short_batch_of_them_stays_whole():
+    with pytest.raises(ValueError, match=r"batch\[0\] may hold its 2 samples, or 2 views of them"):
         parts_of(DataLoader(range(4), 2, collate_fn=COLLATES["views"]), 1)
+    with pytest.raises(ValueError, match="may hold its 4 samples, or 4 views"):
+        parts_of(DataLoader(range(4), 4, collate_fn=lambda some: {"views": [rows(some)] * 4}), 1)
+    assert parts_of(DataLoader(range(2), 4, collate_fn=COLLATES["views"]), 1) == [repr(COLLATES["views"]([0, 1]))]
 
 
 @pytest.mark.parametrize("name", ["tuple", "two alike", "named", "samples", "pairs"])
