@@ -16,20 +16,17 @@ from lightning_extras._compat.patching import intercept, is_instance_of
 from lightning_extras._utils.messages import warn
 from lightning_extras._utils.ranks import gather_from, is_sharded
 from lightning_extras._utils.rollback import Mark, Rollback, mark_callbacks
-from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.optim.inspection import children_of, parameters_of
 from lightning_extras.outputs.counting import SOURCE
 from lightning_extras.outputs.cutting import Cuttable, Cutter, joined, rows_of_even_parts, rows_of_parts
 from lightning_extras.outputs.structure import flatten
-from lightning_extras.scoring.held_logs import HeldLogs
 from lightning_extras.scoring.part_gradients import PartGradients
-from lightning_extras.scoring.part_losses import PartLosses, terms_of
+from lightning_extras.scoring.parted_step import SMALLER_BATCHES, PartedStep, UnevenTerms
 from lightning_extras.scoring.settings import normalization_of, running_stage
-from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, run_step
+from lightning_extras.scoring.stage import StageMetrics, run_step
 
 Step = Callable[[Any], Any]
 STEP_NAMES = {"train": "training_step", "val": "validation_step", "test": "test_step"}
-_SMALLER_BATCHES = "smaller batches, with samples_per_update"
 
 
 @dataclass
@@ -40,10 +37,6 @@ class Findings:
     evaluation_size: int | None = None
     has_several_terms: bool = False
     has_uneven_terms: bool = False  # whether their counts have been out of proportion among a batch's parts
-
-
-class _UnevenTerms(Exception):
-    """The terms have shared a gradient, but their counts have turned out to need one each."""
 
 
 class MicroBatches:
@@ -77,7 +70,7 @@ class MicroBatches:
         if getattr(trainer.model, "static_graph", False) is True:
             raise ValueError(
                 "Batching: micro_batch runs several backward passes in a step, which DDP's static_graph=True doesn't "
-                f"allow. Turn that off, or use {_SMALLER_BATCHES}."
+                f"allow. Turn that off, or use {SMALLER_BATCHES}."
             )
 
     def run_step(self, stage: StageMetrics | None, step: Callable[..., Any], batch: Any, *arguments: Any) -> Any:
@@ -132,13 +125,13 @@ class MicroBatches:
         if len(rows) == 1 and self._size is not None:
             return whole(batch)
         may_share = name == "train" and findings.has_several_terms and not findings.has_uneven_terms
-        if self._size is not None and not may_share:
+        if self._size is not None and (self._in_step_with_ranks or not may_share):  # nothing calls for a second attempt
             return attempt(cuttable, rows, False)
         mark = self._mark(stage, batch)
         while True:
             try:
                 return attempt(cuttable, rows, True)
-            except _UnevenTerms:
+            except UnevenTerms:
                 findings.has_uneven_terms = True
             except (RuntimeError, ValueError, MemoryError) as error:
                 if self._size is not None or rows[0].stop == 1 or not is_out_of_memory(error):
@@ -179,6 +172,11 @@ class MicroBatches:
         return rows_of_even_parts(samples, count) if is_even else rows_of_parts(samples, size)
 
     def _before_training(self, stage: StageMetrics, batch_idx: int) -> None:
+        if self._in_step_with_ranks and normalization_of(self._module) == "batch":
+            raise ValueError(
+                "Batching: micro_batch can't weigh the ranks alike, as normalize='batch' asks, where FSDP or "
+                "SyncBatchNorm mixes their gradients part by part. Use set_loss(..., normalize='update')."
+            )
         if stage.updates is not None:
             stage.updates.follows_terms = True
         self._optimized = parameters_of(*children_of(*self._trainer.optimizers))
@@ -187,98 +185,16 @@ class MicroBatches:
                 param.grad = None
 
     def _attempt(
-        self, stage: StageMetrics, step: Step, cuttable: Cuttable, rows: list[slice], can_retry: bool
+        self, stage: StageMetrics, step: Step, batch: Cuttable, rows: list[slice], can_retry: bool
     ) -> Tensor | None:
-        """Run all parts, and return the batch's loss."""
-        losses, logs = PartLosses(), HeldLogs()
-        with intercept(self._module, "log", logs.hold):
-            if stage.stage == "train":
-                values = self._train(stage, step, cuttable, rows, losses, logs, can_retry=can_retry)
-            else:
-                for part, size in _parts(cuttable, rows):
-                    if (loss := self._score(stage, step, part, size, logs)) is not None and size:
-                        losses.add(loss, terms_of(loss))
-                values = losses.values()
-        logs.release(self._module.log)
-        if not values:
-            return None
-        loss = losses.as_one_batch(values)
-        value = stage.step_values[STEP_LOSS] = loss.total.detach()
-        if stage.updates is not None and loss.total.requires_grad:
-            stage.updates.add(self._module, loss, value)
-        return loss.total
-
-    def _train(
-        self,
-        stage: StageMetrics,
-        step: Step,
-        cuttable: Cuttable,
-        rows: list[slice],
-        losses: PartLosses,
-        logs: HeldLogs,
-        *,
-        can_retry: bool,
-    ) -> dict[str, Tensor]:
-        """Run each part's forward and backward passes, and return the values of the batch's terms."""
-        params = dict.fromkeys([*self._params, *self._optimized])
-        gradients = PartGradients(self._trainer, list(params), in_step_with_ranks=self._in_step_with_ranks)
-        if self._in_step_with_ranks and normalization_of(self._module) == "batch":
-            raise ValueError(
-                "Batching: micro_batch can't weigh the ranks alike, as normalize='batch' asks, where FSDP or "
-                "SyncBatchNorm mixes their gradients part by part. Use set_loss(..., normalize='update')."
-            )
-        done, gradients.is_whole = 0, len(rows) == 1
-        with gradients.collecting():
-            for part, size in _parts(cuttable, rows):
-                done += size
-                if (loss := self._score(stage, step, part, size, logs)) is None:
-                    continue
-                terms = terms_of(loss) if size else {}
-                if not losses:
-                    gradients.is_joint = self._may_share_gradient(stage, loss, can_retry=can_retry)
-                if size:
-                    losses.add(loss, terms)
-                gradients.add(loss.total, terms, done / cuttable.samples)
-                del loss, terms  # the next part needs the memory
-        self._findings.has_several_terms |= len(gradients.keys) > 1
-        if gradients.is_joint and not losses.are_in_proportion(gradients.keys):
-            raise _UnevenTerms
-        return gradients.attach(losses)
-
-    def _may_share_gradient(self, stage: StageMetrics, loss: BatchLoss, *, can_retry: bool) -> bool:
-        """Return whether to try one backward pass for all terms. That is right if their counts are in proportion."""
-        if not can_retry or self._findings.has_uneven_terms or self._in_step_with_ranks:
-            return False
-        return stage.updates is None or stage.updates.weights_terms_alike(self._module, loss)
-
-    def _score(self, stage: StageMetrics, step: Step, part: Any, size: int, logs: HeldLogs) -> BatchLoss | None:
-        """Run the step on one part, and return its loss. A part of size 0 only keeps this rank in step with others."""
-        mark = None if size else self._mark(stage, None)
-        logs.start_part(size)
-        found = stage.part_losses = []
-        try:
-            returned = step(part)
-        finally:
-            stage.part_losses = None
-        if mark is not None:
-            mark.restore_sums()
-        if any(module is not self._module and loss.total.requires_grad for module, loss in found):
-            raise ValueError(
-                "Batching: micro_batch can't weight a loss that a submodule computes with its own compute_loss. "
-                f"Return that term from extra_losses, with its count, or use {_SMALLER_BATCHES}."
-            )
-        loss = next((loss for module, loss in reversed(found) if module is self._module), None)
-        if returned is not (loss and loss.total):
-            raise ValueError(
-                "Batching: micro_batch needs SupervisedMixin's own steps, but something has changed what this one "
-                f"returns. Add to the loss with extra_losses, or use {_SMALLER_BATCHES}."
-            )
-        for term in loss.terms if loss is not None else ():
-            if term is not None and term.loss.spans_batch:
-                raise ValueError(
-                    f"Batching: micro_batch would change the loss {term.loss.name!r}, which looks across the samples "
-                    "of a batch. Take it for each sample (see its `axis`), or remove micro_batch."
-                )
+        parted, findings = PartedStep(stage, step, partial(self._mark, stage, None)), self._findings
+        if stage.stage != "train":
+            return parted.evaluate(_parts(batch, rows))
+        params = list(dict.fromkeys([*self._params, *self._optimized]))
+        gradients = PartGradients(self._trainer, params, len(rows), in_step_with_ranks=self._in_step_with_ranks)
+        may_share = can_retry and not findings.has_uneven_terms
+        loss = parted.train(_parts(batch, rows), batch.samples, gradients, may_share=may_share)
+        findings.has_several_terms |= len(gradients.keys) > 1
         return loss
 
 

@@ -43,7 +43,7 @@ class PartGradients:
     the same passes, and may differ only in their counts.
     """
 
-    def __init__(self, trainer: Trainer, params: Sequence[Tensor], *, in_step_with_ranks: bool) -> None:
+    def __init__(self, trainer: Trainer, params: Sequence[Tensor], parts: int, *, in_step_with_ranks: bool) -> None:
         self._params, self._in_step_with_ranks = params, in_step_with_ranks
         self._device, self._scaler = trainer.strategy.root_device, scaler_of(trainer)
         self._is_flat = is_instance_of(trainer.strategy, "FSDPStrategy")
@@ -55,7 +55,7 @@ class PartGradients:
         self._current: _Sum | None = None  # the one that is in the parameters' `grad`
         self.keys: list[str] = []  # of all terms that have had a gradient
         self.is_joint = False  # whether they share one gradient. Set it before the first part.
-        self.is_whole = False  # whether the batch has one part, so that no count matters
+        self._is_whole = parts == 1  # then no count matters
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
@@ -88,7 +88,7 @@ class PartGradients:
     def add(self, total: Tensor, terms: Mapping[str, PartTerm], progress: float) -> None:
         """Run the backward passes of a part, after which the share `progress` of the batch is done."""
         keys = [key for key, term in terms.items() if any(value.requires_grad for value in term.values)]
-        counts = shared = {key: 1 if self.is_whole else term.count for key, term in terms.items()}
+        counts = shared = {key: 1 if self._is_whole else term.count for key, term in terms.items()}
         if self._in_step_with_ranks:
             ranks = gather((keys, {key: as_number(count) for key, count in counts.items()}, progress))
             keys, progress = sorted({key for own, _, _ in ranks for key in own}), ranks[0][2]
@@ -106,7 +106,7 @@ class PartGradients:
                 own.unit = 1.0
             else:
                 self._estimate(own, shared.get(key, 0), progress)
-            start = self._start if self.is_whole else self._start * ratio(counts.get(key, 0), own.unit)
+            start = self._start if self._is_whole else self._start * ratio(counts.get(key, 0), own.unit)
             roots = [total] if self.is_joint else terms[key].values if key in terms else []
             starts = {root: start for root in roots if root.requires_grad}
             if total not in starts and (key == passes[0] or self._in_step_with_ranks):
@@ -130,7 +130,7 @@ class PartGradients:
         values = losses.values()
         if not self._sums:
             return values
-        counts = [1 if self.is_whole else losses.count(key) if key in values else 0 for key in self._sums]
+        counts = [1 if self._is_whole else losses.count(key) if key in values else 0 for key in self._sums]
         params = dict.fromkeys(param for own in self._sums.values() for param in own.gradients)
         keys = [key for key in values if key in self.keys]
         params = params or {torch.empty(0, requires_grad=True): None}  # this rank's shards may all be empty

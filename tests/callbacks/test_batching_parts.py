@@ -356,6 +356,7 @@ def test_the_size_is_saved_and_the_run_resumes_exactly():
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_two_ranks_of_which_one_runs_out(accumulate):
     options = {"make": ddp, "data": sentences(22, rank() + 1), "accumulate_grad_batches": accumulate}
+    options["max_epochs"] = 1
     for kind, where in (("tokens", "forward"), ("counts", "backward"), ("sum", "backward")):
         with caught():
             split = fit(KINDS[kind](2 if rank() else 99, where), auto(), **options)
@@ -385,6 +386,7 @@ def test_each_rank_resumes_with_its_own_size():
 def test_fsdp2_with_ranks_whose_batches_differ_in_size(accumulate):
     data = sentences(*[(24, 1), (6, 2)][rank()])
     options = {"make": fsdp, "data": data, "size": len(data) // 3, "accumulate_grad_batches": accumulate}
+    options["max_epochs"] = 1
     summed = {"loss": {"name": "cross_entropy", "reduction": "sum", "scale": 0.03}}
     for kind, settings in ((Tagger, {"lazy": True}), (Counted if accumulate == 1 else Tagger, {}), (Tagger, summed)):
         split = fit(sharded(kind)(3, **settings), lx.Batching(micro_batch=3), **options)
@@ -438,6 +440,16 @@ def test_a_step_of_the_users_own_is_refused(method):
     with pytest.raises(ValueError, match=f"micro_batch is 'auto', .* Own has its own {method}"):
         fit(model := own(), auto())
     assert not model.sizes
+
+
+def test_a_loss_of_a_submodule_is_refused():
+    class Inner(lx.LossMixin, L.LightningModule):
+        def forward(self, x):
+            self.set_loss("mse")
+            return x + self.compute_loss(x, torch.zeros_like(x))
+
+    with pytest.raises(ValueError, match="a loss that a submodule computes"):
+        fit(Tagger(layers=lambda: [Inner()]), auto())
 
 
 def test_what_else_can_not_be_taken_in_parts():

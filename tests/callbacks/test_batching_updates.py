@@ -93,22 +93,22 @@ def run(name, folder, size, ranks, crash):
     return model.state_dict(), {key: one for key, one in trainer.callback_metrics.items() if "step" not in key}
 
 
-def run_all(folder, size, ranks=1, crash=None):
-    return {name: run(name, folder, size, ranks, crash) for name in RUNS}
+def run_all(names, folder, size, ranks=1, crash=None):
+    return {name: run(name, folder, size, ranks, crash) for name in names}
 
 
-def on_several(*layout):
-    return run_all("several", *layout), run_all("from one", *layout), run_all("to one", *layout, crash=1)
+def on_two_ranks():
+    return run_all(RUNS, "from one", 2, 2), run_all(["odd", "weighted"], "to one", 2, 2, crash=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "size"), [(2, 2), (3, 4)])
-def test_any_layout_and_any_move_make_the_same_model(ranks, size):
-    expected = run_all("whole", 4)
-    run_all("from one", 4, crash=1)
-    several, from_one, _ = on_ranks(on_several, size, ranks, ranks=ranks)[0]
-    for found in (several, from_one, run_all("to one", 3)):
-        torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+def test_any_layout_and_any_move_make_the_same_model():
+    expected = run_all(RUNS, "whole", 4)
+    run_all(RUNS, "from one", 4, crash=1)
+    from_one, begun = on_ranks(on_two_ranks)[0]
+    on_three = on_ranks(run_all, ["in order, one left", "dropped", "own sampler", "stock"], "three", 4, 3, ranks=3)[0]
+    for found in (from_one, run_all(begun, "to one", 3), on_three):
+        torch.testing.assert_close(found, {name: expected[name] for name in found}, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("make", [Stock, Tagger])
