@@ -29,17 +29,19 @@ def joined(batches, count):
 def time_steps(steps):
     small = make_batches(200)
     callbacks = {
-        "nothing": [],
-        "micro_batch='auto'": [lx.Batching(micro_batch="auto")],
-        "HealthMonitor()": [lx.HealthMonitor()],
-        "HealthMonitor(on_spike='skip')": [lx.HealthMonitor(on_spike="skip")],
+        "nothing": list,
+        "micro_batch='auto'": lambda: [lx.Batching(micro_batch="auto")],
+        "HealthMonitor()": lambda: [lx.HealthMonitor()],
+        "on_spike='skip'": lambda: [lx.HealthMonitor(on_spike="skip")],
     }
-    # Turns of 50 steps, so that each has one of the monitor's logging steps.
-    runs = [(WithMixins(WIDTH), Epoch(small), own) for own in callbacks.values()]
-    seconds = dict(zip(callbacks, side_by_side(runs, steps, turn=50), strict=True))
-    for name in list(callbacks)[1:]:
-        print(f"{name} adds {added(seconds[name], seconds['nothing'])} to a step without a callback")
-    print(f"on_spike='skip' adds {added(*[seconds[name] for name in list(callbacks)[:1:-1]])} to HealthMonitor()")
+    # Where a run's weights lie in memory makes it some percent faster or slower, so each setting has three runs.
+    runs = [(WithMixins(WIDTH), Epoch(small), make()) for make in [*callbacks.values()] * 3]
+    found = side_by_side(runs, steps, turn=50)  # each turn has one of the monitor's logging steps
+    seconds = {
+        name: [*map(sum, zip(*found[index :: len(callbacks)], strict=True))] for index, name in enumerate(callbacks)
+    }
+    for name, peer in [*((name, "nothing") for name in list(callbacks)[1:]), ("on_spike='skip'", "HealthMonitor()")]:
+        print(f"{name} adds {added(seconds[name], seconds[peer])} to {peer}")
 
 
 def time_parts(steps):
@@ -83,7 +85,7 @@ def measure_memory():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", nargs="?", choices=["steps", "parts", "memory"], help="the default is all")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--device", default="cpu", type=torch.device, help="for the memory")
     parser.add_argument(OPTION, nargs=2, type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -96,7 +98,7 @@ def main():
     if arguments.what in (None, "steps"):
         time_steps(arguments.steps)
     if arguments.what in (None, "parts"):
-        time_parts(arguments.steps // 4)
+        time_parts(arguments.steps // 2)
     if arguments.what in (None, "memory"):
         measure_memory()
 

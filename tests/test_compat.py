@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.fabric.strategies.launchers import subprocess_script
@@ -25,6 +26,7 @@ from torchmetrics import MeanSquaredError, PearsonCorrCoef, SpearmanCorrCoef, Su
 
 from lightning_extras._compat import callbacks, logged_values, loop, metric_states, patching, processes, torch_internals
 from lightning_extras._compat.loop import Point
+from lightning_extras._compat.numpy_state import NumpyState
 from tests.support import make_trainer
 from tests.support.ranks import rank
 from tests.support.resuming import At, Plain, Records, assert_same, shuffled, validation
@@ -492,3 +494,13 @@ def test_share_of_states(kind):
         states.append(metric_states.compact_state(metric))
     metric_states.load_metric_state(merged := kind(), metric_states.share_of_states(merged, states, range(2)))
     torch.testing.assert_close(merged.compute(), kind()(pairs[:, 0].flatten(), pairs[:, 1].flatten()))
+
+
+def test_numpys_state_is_read_again_after_any_draw():
+    read, rng = NumpyState(), np.random.default_rng(0)
+    draws = [lambda: None, np.random.rand, np.random.randn, lambda: np.random.rand(312), lambda: np.random.seed(1)]
+    for choice in rng.integers(len(draws), size=300):
+        draws[choice]()
+        np.testing.assert_equal(read(), np.random.get_state(legacy=False))
+    np.random.seed(0)
+    assert read() is read()

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_extras._compat.metric_states import mark_metric
+from lightning_extras._compat.numpy_state import NumpyState
 from lightning_extras._utils import random_state
 
 Undo = Callable[[], None]
@@ -32,7 +34,7 @@ class Rollback:
     """Knows what a module's batches change besides the gradients: its running statistics and its metric objects."""
 
     def __init__(self, module: LightningModule) -> None:
-        self._module = module
+        self._module, self._numpy_state = module, NumpyState()
         self._metrics = [layer for layer in module.modules() if isinstance(layer, Metric)]
         self._statistics = [
             (layer, name)
@@ -45,16 +47,19 @@ class Rollback:
         """Note how things stand. `sums` take back further sums, and `tensors` are others that a step may write into."""
         statistics = (getattr(layer, name) for layer, name in self._statistics)
         kept = [tensor for tensor in (*statistics, *tensors) if not nn.parameter.is_lazy(tensor)]
-        return Mark([*sums, *map(mark_metric, self._metrics)], kept, self._module.device)
+        device = self._module.device
+        generators = random_state.capture(device, torch_only=True), random.getstate(), self._numpy_state()
+        return Mark([*sums, *map(mark_metric, self._metrics)], kept, generators, device)
 
 
 class Mark:
     """A point to go back to, as often as needed."""
 
-    def __init__(self, sums: list[Undo], tensors: list[Tensor], device: torch.device) -> None:
-        self._sums, self._device = sums, device
+    def __init__(
+        self, sums: list[Undo], tensors: list[Tensor], generators: tuple[Any, ...], device: torch.device
+    ) -> None:
+        self._sums, self._random, self._device = sums, generators, device
         self._copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
-        self._random = random_state.capture(device, torch_only=True), random.getstate(), np.random.get_state(False)
 
     def restore(self) -> None:
         """Take back everything."""

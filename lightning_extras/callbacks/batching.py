@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, Stochasti
 from torch import Tensor
 
 from lightning_extras._compat import loop
-from lightning_extras._compat.callbacks import callbacks_of
+from lightning_extras._compat.callbacks import STEP_HOOKS, callbacks_of, without_idle_hooks
 from lightning_extras._compat.loop import Point
 from lightning_extras._compat.packages import Callback
 from lightning_extras._compat.patching import is_instance_of, require_names
@@ -70,6 +70,7 @@ class Batching(Callback, BatchingBase):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
         with ExitStack() as patches:
+            patches.enter_context(without_idle_hooks(self))
             if self.samples_per_update is not None and stage == "fit":
                 self._take_over_accumulation(trainer, patches)
             if self.micro_batch is not None:
@@ -89,7 +90,7 @@ class Batching(Callback, BatchingBase):
         self._weight = 1.0
 
     def __getstate__(self) -> dict[str, Any]:
-        of_one_run = ("_patches", "_parts", "_accumulation")
+        of_one_run = ("_patches", "_parts", "_accumulation", *STEP_HOOKS)
         return {name: value for name, value in vars(self).items() if name not in of_one_run}
 
     # The samples in an update

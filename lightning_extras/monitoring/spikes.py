@@ -1,6 +1,7 @@
 """Tell a spike of the loss or of the gradient's norm from ordinary noise, by the updates that came before it."""
 
 import copy
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,6 +16,7 @@ from lightning_extras._compat.torch_internals import norms_of, unscales_in_step
 from lightning_extras._utils.ranks import is_sharded, local_shard
 from lightning_extras.monitoring.gradients import loss_scale
 from lightning_extras.optim.inspection import parameters_of
+from lightning_extras.outputs.sums import as_number
 
 _ROUNDING = 1e-5  # of the mean: the least deviation, so that the last digits of a steady value are no spike
 _NEGLIGIBLE = 1e-3  # of the usual norm of all gradients: a parameter's that stays below this has not grown
@@ -50,14 +52,15 @@ def read_update(
     """
     device, ranks, scale = trainer.strategy.root_device, trainer.world_size, loss_scale(trainer) or 1.0
     params = [param for param in dict.fromkeys(parameters_of(optimizer)) if ranks > 1 or param.grad is not None]
-    zero = torch.zeros((), dtype=torch.float32, device=device)
-    squares = _squares([zero if param.grad is None else local_shard(param.grad) for param in params], device)
-    passes, loss = len(losses), sum(losses[1:], losses[0]) if losses else zero
-    if ranks == 1:
-        total, *found = torch.cat([loss.to(device)[None], squares]).tolist()
+    number = functools.partial(torch.full, (), dtype=torch.float32, device=device)
+    squares = _squares([number(0) if param.grad is None else local_shard(param.grad) for param in params])
+    passes, loss = len(losses), sum(losses[1:], losses[0]) if losses else number(0)
+    if ranks == 1 and device.type == "cpu":
+        total, *found = map(as_number, (loss, *squares))
     else:
-        head = torch.stack([loss.to(device), zero + passes, zero + samples])
-        torch.distributed.all_reduce(row := torch.cat([head, squares]))
+        row = torch.stack([one.to(device) for one in (loss, number(passes), number(samples), *squares)])
+        if ranks > 1:
+            torch.distributed.all_reduce(row)
         total, passes, samples, *found = row.tolist()
         found = [square / _copies(param, ranks) for param, square in zip(params, found, strict=True)]
     divisor = scale if unscales_in_step(optimizer) else 1.0
@@ -68,14 +71,12 @@ def read_update(
     return Reading(total / passes * trainer.accumulate_grad_batches / scale if passes else None, norms, samples)
 
 
-def _squares(gradients: list[Tensor], device: torch.device) -> Tensor:
+def _squares(gradients: list[Tensor]) -> Sequence[Tensor]:
     """Return the square of each one's norm. On the CPU, a product is the fastest way there."""
-    if not gradients:
-        return torch.zeros(0, device=device)
     if all(one.is_cpu and one.dtype is torch.float32 and not one.is_sparse for one in gradients):
-        return torch.stack([flat.dot(flat) for flat in map(Tensor.ravel, gradients)]).to(device)
+        return [flat.dot(flat) for flat in map(Tensor.ravel, gradients)]
     dtype = torch.float64 if any(one.dtype is torch.float64 for one in gradients) else torch.float32
-    return torch.stack([norm.to(device) for norm in norms_of(gradients, dtype)]).square()
+    return torch.stack([norm.to(gradients[0].device) for norm in norms_of(gradients, dtype)]).square().unbind()
 
 
 def _copies(param: Any, ranks: int) -> int:

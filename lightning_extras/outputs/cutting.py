@@ -51,9 +51,24 @@ class Cutter:
     def __init__(self) -> None:
         self._holds_samples: dict[str, bool] = {}  # by a list's place in the batch
         self._is_first = True
+        self._shapes: list[Any] | None = None  # of the latest batch that was nothing but tensors of all samples
 
     def read(self, batch: Any) -> Cuttable:
         """Find the samples in a batch, or raise. The parts are views, in containers of their own."""
+        is_flat = type(batch) in (tuple, list) and all(type(one) is Tensor and not one.is_nested for one in batch)
+        shapes = [one.shape for one in batch] if is_flat else None
+        if not shapes or shapes != self._shapes:
+            cuttable = self._read_batch(batch)
+            are_fields = not self._holds_samples.get("batch", True) and cuttable.samples > 1
+            if not (shapes and are_fields and all(shape[:1] == (cuttable.samples,) for shape in shapes)):
+                return cuttable
+            self._shapes = shapes
+        samples = shapes[0][0]
+        return Cuttable(
+            samples, lambda rows: type(batch)(batch if rows == slice(0, samples) else (one[rows] for one in batch))
+        )
+
+    def _read_batch(self, batch: Any) -> Cuttable:
         loaders, samples = SOURCE.get().loaders, count_samples(batch)
         if samples is None:
             raise ValueError(_CANNOT_CUT.format("its samples can't be counted"))

@@ -8,6 +8,7 @@ theirs, and the hand-over corrects that. Terms whose counts are not in proportio
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,7 +50,7 @@ class PartGradients:
         self._is_flat = is_instance_of(trainer.strategy, "FSDPStrategy")
         # What Lightning's backward pass would begin with. In float16, smaller gradients would vanish.
         dtype = torch.float64 if params[0].dtype is torch.float64 else torch.float32
-        self._start = torch.full((), 1 / trainer.accumulate_grad_batches, dtype=dtype, device=self._device)
+        self._start = _share(trainer.accumulate_grad_batches, dtype, self._device)
         self._start = self._start if self._scaler is None else self._scaler.scale(self._start)
         self._sums: dict[str, _Sum] = {}  # by the key of the term, or of the first one
         self._current: _Sum | None = None  # the one that is in the parameters' `grad`
@@ -166,6 +167,11 @@ class PartGradients:
         return [found.get(param) for param in params]
 
 
+@functools.lru_cache(8)
+def _share(batches: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), 1 / batches, dtype=dtype, device=device)
+
+
 def _multiply(gradients: list[Tensor], factor: Count) -> None:
     if gradients and ((isinstance(factor, Tensor) and not factor.is_cpu) or as_number(factor) != 1):
         factor = factor if isinstance(factor, Tensor) else torch.tensor(factor, dtype=torch.float64, device="cpu")
@@ -178,7 +184,7 @@ class _HandOver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradients: Any, values: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients = gradients
-        return tuple(value.clone() for value in values)
+        return tuple(value.detach() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:

@@ -444,12 +444,16 @@ def test_a_step_of_the_users_own_is_refused(method):
 
 def test_a_loss_of_a_submodule_is_refused():
     class Inner(lx.LossMixin, L.LightningModule):
-        def forward(self, x):
-            self.set_loss("mse")
-            return x + self.compute_loss(x, torch.zeros_like(x))
+        pass
 
+    class Outer(Tagger):
+        def terms(self, squares, x):
+            return {"inner": self.inner.compute_loss(squares, torch.zeros_like(squares))}
+
+    (model := Outer()).inner = Inner()
+    model.inner.set_loss("mse")
     with pytest.raises(ValueError, match="a loss that a submodule computes"):
-        fit(Tagger(layers=lambda: [Inner()]), auto())
+        fit(model, auto())
 
 
 def test_what_else_can_not_be_taken_in_parts():
