@@ -8,11 +8,16 @@ from pathlib import Path
 import lightning as L
 import pytest
 import pytorch_lightning as pl
+import torch
+from lightning.pytorch.cli import LightningCLI as UnifiedCLI
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_extras as lx
 from tests.support import ROOT, make_trainer, run_python
+from tests.support.batching import OUT_OF_MEMORY
+from tests.support.event_files import histograms
 from tests.support.resuming import TWO, Crash, assert_same, layers, shuffled, validation
 
 PUBLIC_CALLBACKS = [name for name in lx.__all__ if isinstance(kind := getattr(lx, name), type)]
@@ -92,6 +97,55 @@ def test_its_cli_takes_each_callback_and_the_plugin(no_arguments):
     trainer = LightningCLI(Standalone, args=arguments, run=False, seed_everything_default=0).trainer
     assert {type(callback).__name__ for callback in trainer.callbacks} >= {*PUBLIC_CALLBACKS, "EMA", "AutoResume"}
     assert isinstance(trainer.strategy.checkpoint_io, lx.SafeCheckpointIO)
+
+
+BATCHING = """
+trainer:
+  accelerator: cpu
+  max_epochs: 2
+  enable_checkpointing: false
+  enable_progress_bar: false
+  callbacks:
+    - class_path: lightning_extras.Batching
+      init_args: {samples_per_update: 12, micro_batch: SIZE}
+    - class_path: lightning_extras.HealthMonitor
+      init_args: {on_spike: skip, spike_sigma: 7.5, spike_window: 4}
+    - class_path: lightning_extras.Histograms
+      init_args: {activations: [net.*]}
+    - class_path: lightning_extras.AutoResume
+      init_args: {dirpath: run}
+"""
+
+
+@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning", OUT_OF_MEMORY)
+@pytest.mark.parametrize("size", ["auto", "2"])
+@pytest.mark.parametrize(("package", "cli"), [(L, UnifiedCLI), (pl, LightningCLI)], ids=["lightning", "standalone"])
+def test_parts_update_sizes_spikes_and_outputs_from_a_yaml(no_arguments, package, cli, size):
+    x = torch.ones(48, 2).index_fill(0, torch.tensor(30), 1000)
+
+    class Line(lx.SupervisedMixin, package.LightningModule):
+        def __init__(self, room: int = 2):
+            super().__init__()
+            self.room, self.net = room, torch.nn.Sequential(torch.nn.Linear(2, 1))
+            self.initialize(self.net, "zeros")
+            self.set_optimizer({"name": "sgd", "lr": 0.01})
+            self.set_loss("mse")
+
+        def forward(self, x):
+            if len(x) > self.room:
+                raise torch.OutOfMemoryError
+            return self.net(x)
+
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(x, x[:, :1]), 4)
+
+    Path("config.yaml").write_text(BATCHING.replace("SIZE", size))
+    with pytest.warns(UserWarning) as said:
+        run = cli(Line, args=["fit", "--config=config.yaml"], seed_everything_default=0)
+    assert sum("a spike at step" in str(one.message) for one in said) == 2
+    make_trainer(package, max_steps=6).fit(clean := Line(12), DataLoader(TensorDataset(x[:12], x[:12, :1]), 12))
+    torch.testing.assert_close(run.model.state_dict(), clean.state_dict())
+    assert histograms(run.trainer.log_dir)["Line/net/0/output"][4].num == 12
 
 
 def test_no_class_of_lightnings_is_tested_for_with_isinstance():

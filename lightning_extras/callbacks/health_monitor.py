@@ -223,7 +223,7 @@ class HealthMonitor(Callback):
         """Return how many of the optimizer's updates in a row are dropped with this one, or 0 if it is kept."""
         assert self._spikes is not None
         if not reading.is_finite and (loss_scale(trainer) or 1) > 1:
-            return 0  # the scaler drops it
+            reading = reading.without_overflows()  # a scaler has those by design, but the loss may be a spike
         spike = self._spikes.check(key, reading, ends_epoch=trainer.is_last_batch)
         if spike is not None and trainer.is_global_zero:
             accepted = f"After {self.max_skips} dropped updates in a row (max_skips), this level counts as normal."

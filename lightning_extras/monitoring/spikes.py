@@ -1,4 +1,7 @@
-"""Tell a spike of the loss or of the gradient's norm from ordinary noise, by the updates that came before it."""
+"""Tell a spike of the loss or of the gradient's norm from ordinary noise, by the updates that came before it.
+
+OLMo-core and Levanter use the same rule.
+"""
 
 import copy
 import functools
@@ -40,6 +43,11 @@ class Reading(NamedTuple):
     @property
     def is_finite(self) -> bool:
         return math.isfinite((self.loss or 0.0) + self.norm)
+
+    def without_overflows(self) -> "Reading":
+        """Return the same with NaN in place of infinity, which is above no limit."""
+        norms = {name: norm if math.isfinite(norm) else math.nan for name, norm in self.norms.items()}
+        return Reading(math.nan if self.loss == math.inf else self.loss, norms, self.samples)
 
 
 @torch.no_grad()
@@ -119,7 +127,7 @@ class SpikeWindow:
     def _most_grown(self, reading: Reading) -> str:
         least = _NEGLIGIBLE * math.hypot(*self.usual_norms.values()) or 1.0
         growth = {name: norm / max(self.usual_norms.get(name, 0.0), least) for name, norm in reading.norms.items()}
-        return max(growth, key=growth.__getitem__, default="")
+        return max(growth, key=lambda name: math.inf if math.isnan(growth[name]) else growth[name], default="")
 
     def add(self, reading: Reading, *, length: int) -> None:
         """Note an update that was kept."""

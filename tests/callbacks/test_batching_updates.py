@@ -2,22 +2,19 @@
 
 import os
 from functools import partial
-from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, StochasticWeightAveraging
-from lightning.pytorch.cli import LightningCLI
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, RandomSampler, Sampler, TensorDataset, WeightedRandomSampler
 
 import lightning_extras as lx
 from tests.support import make_trainer
-from tests.support.batching import OUT_OF_MEMORY, Tagger, assert_same_run, fit, sentences, sharded
+from tests.support.batching import Tagger, assert_same_run, fit, sentences, sharded
 from tests.support.children import on_ranks
-from tests.support.event_files import histograms
 from tests.support.monitored import Manual
 from tests.support.phases import Gan
 from tests.support.ranks import fsdp
@@ -160,6 +157,15 @@ def test_it_resumes_exactly(stream):
     assert trainer.global_step == 9
 
 
+def test_check_resume_agrees():
+    def train(callbacks):
+        L.seed_everything(0, verbose=False)
+        data, batching = DataLoader(sentences(), 4, shuffle=True), lx.Batching(8, micro_batch=3)
+        make_trainer(max_epochs=2, callbacks=[batching, *callbacks]).fit(Tagger(), data)
+
+    lx.check_resume(train, steps=[2])
+
+
 def test_added_or_removed_in_an_epoch_it_goes_on_at_the_next_sample():
     seen = []
     note = partial(LambdaCallback, on_train_batch_start=lambda _, __, batch, ___: seen.extend(batch[0][:, 0].tolist()))
@@ -254,33 +260,3 @@ def test_what_does_not_fit_is_refused_before_the_first_step(samples, options, me
 def test_a_size_of_zero():
     with pytest.raises(ValueError, match="Batching: samples_per_update: 0 is too small. Use 1 or more"):
         lx.Batching(samples_per_update=0)
-
-
-class FromYaml(Tagger):
-    def __init__(self):
-        super().__init__(room=2)
-
-    def train_dataloader(self):
-        return DataLoader(sentences(24), 4)
-
-
-@pytest.mark.filterwarnings(OUT_OF_MEMORY, "ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
-@pytest.mark.parametrize("micro_batch", ["auto", "2"])
-def test_from_a_cli_yaml(no_arguments, micro_batch):
-    Path("config.yaml").write_text(f"""
-trainer:
-  accelerator: cpu
-  max_epochs: 2
-  enable_checkpointing: false
-  enable_progress_bar: false
-  callbacks:
-    - class_path: lightning_extras.Batching
-      init_args: {{samples_per_update: 12, micro_batch: {micro_batch}}}
-    - class_path: lightning_extras.HealthMonitor
-      init_args: {{on_spike: skip, spike_sigma: 7.5, spike_window: 64}}
-    - class_path: lightning_extras.Histograms
-      init_args: {{activations: [body.*, head]}}
-""")
-    cli = LightningCLI(FromYaml, args=["fit", "--config=config.yaml"], seed_everything_default=0)
-    torch.testing.assert_close(cli.model.state_dict(), fit(Tagger(), data=sentences(24), size=12).model.state_dict())
-    assert histograms(cli.trainer.log_dir)["FromYaml/head/output"][4].num == 12 * 6 * 16

@@ -68,6 +68,14 @@ def test_the_run_is_the_one_that_never_had_that_update(optimizer, accumulate, sc
     torch.testing.assert_close(outcome(watched), outcome(clean), rtol=0, atol=1e-5 if optimizer == "adam" else 0)
 
 
+def test_a_scalers_overflow_is_no_spike_unless_the_loss_is_one():
+    data, model = batches(spoilt=[20], factor=3000), Line()
+    model.net[0].weight.register_hook(lambda grad: grad * (torch.inf if model.global_step == 12 else 1))
+    trainer, said = fit(model, data, plugins=scaler_plugin(256.0))
+    assert list(said) == [20] and trainer.precision_plugin.scaler.get_scale() == 64
+    assert trainer.callback_metrics["train_loss"] < 10
+
+
 def test_the_rule_by_hand():
     model, seen = Line(noisy=False), []
 

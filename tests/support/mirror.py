@@ -21,7 +21,6 @@ RENAMED = {
 _RESUMES = ("", "_last", "_processes", "_ranks", "_recipes", "_records", "_shards", "_trackers")
 SHARE = [f"tests/callbacks/test_auto_resume{name}.py" for name in _RESUMES]
 SHARE += ["tests/callbacks/test_ema.py", "tests/callbacks/test_resume_check.py", "tests/test_cli.py"]
-SHARE += ["tests/callbacks/test_batching_updates.py"]
 
 
 def copy_project(folder):
