@@ -113,7 +113,7 @@ class PartGradients:
             if total not in starts and (key == passes[0] or self._in_step_with_ranks):
                 starts[total] = torch.zeros_like(start)  # a term with the weight 0 gives its layers zeros
             with without_autocast(self._device):
-                given = [one.to(root.device, root.dtype) for root, one in starts.items()]
+                given = [one.to(root.device, root.dtype, copy=True) for root, one in starts.items()]
                 torch.autograd.backward(list(starts), given, retain_graph=key != passes[-1])
 
     def _estimate(self, own: _Sum, count: Count, progress: float) -> None:
