@@ -45,21 +45,26 @@ class Rollback:
 
     def mark(self, sums: Iterable[Undo], tensors: Iterable[Tensor] = ()) -> "Mark":
         """Note how things stand. `sums` take back further sums, and `tensors` are others that a step may write into."""
-        statistics = (getattr(layer, name) for layer, name in self._statistics)
-        kept = [tensor for tensor in (*statistics, *tensors) if not nn.parameter.is_lazy(tensor)]
         device = self._module.device
         generators = random_state.capture(device, torch_only=True), random.getstate(), self._numpy_state()
-        return Mark([*sums, *map(mark_metric, self._metrics)], kept, generators, device)
+        return Mark([*sums, *map(mark_metric, self._metrics)], self._statistics, tensors, generators, device)
 
 
 class Mark:
     """A point to go back to, as often as needed."""
 
     def __init__(
-        self, sums: list[Undo], tensors: list[Tensor], generators: tuple[Any, ...], device: torch.device
+        self,
+        sums: list[Undo],
+        buffers: list[tuple[nn.Module, str]],
+        tensors: Iterable[Tensor],
+        generators: tuple[Any, ...],
+        device: torch.device,
     ) -> None:
         self._sums, self._random, self._device = sums, generators, device
-        self._copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
+        self._buffers = {place: buffer for place in buffers if (buffer := getattr(*place, None)) is not None}
+        kept = (tensor for tensor in (*self._buffers.values(), *tensors) if not nn.parameter.is_lazy(tensor))
+        self._copies = [(tensor, tensor.detach().clone()) for tensor in kept]
 
     def restore(self) -> None:
         """Take back everything."""
@@ -75,6 +80,8 @@ class Mark:
     @torch.no_grad()
     def restore_tensors(self) -> None:
         """Give the norm layers' statistics and the other tensors their values back."""
+        for (layer, name), buffer in self._buffers.items():
+            setattr(layer, name, buffer)  # a layer may have assigned a new one
         for tensor, values in self._copies:
             if _may_have_changed(tensor, values):
                 tensor.copy_(values)

@@ -60,7 +60,7 @@ def count_samples(batch: Any, *others: Any) -> int | None:
     loaders, batch_idx, in_part = SOURCE.get()
     stacks = bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
     counts = _counts(batch, stacks=stacks)
-    if len(counts) != 1 and (size := in_part or (_size_of_batch(loaders[0], batch_idx) if loaders else None)):
+    if len(counts) != 1 and (size := in_part or (size_of_batch(loaders[0], batch_idx) if loaders else None)):
         counts = {size} if size in counts else {count for count in counts if count < size} or counts
     else:
         size = None
@@ -80,7 +80,8 @@ def count_samples(batch: Any, *others: Any) -> int | None:
     return max(counts.pop(), 1) if len(counts) == 1 else None
 
 
-def _size_of_batch(loader: Any, batch_idx: int) -> int | None:
+def size_of_batch(loader: Any, batch_idx: int) -> int | None:
+    """Return how many samples a loader has put into a batch, or None if it doesn't tell."""
     batches = getattr(loader, "batch_sampler", None)
     size = getattr(batches, "batch_size", None)
     if isinstance(sizes := getattr(batches, "batch_sizes", None), list) and batch_idx < len(sizes):

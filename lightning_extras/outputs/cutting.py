@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import partial
 from numbers import Number
 from operator import itemgetter
 from pathlib import PurePath
@@ -14,8 +15,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
-from lightning_extras._utils.nests import is_sequence, tensors_in
-from lightning_extras.outputs.counting import SOURCE, count_samples
+from lightning_extras._utils.nests import copy_nest, is_sequence, tensors_in
+from lightning_extras.outputs.counting import SOURCE, count_samples, size_of_batch
 from lightning_extras.outputs.structure import fields_of
 
 _Cut = Callable[[slice], Any]
@@ -64,9 +65,8 @@ class Cutter:
                 return cuttable
             self._shapes = shapes
         samples = shapes[0][0]
-        return Cuttable(
-            samples, lambda rows: type(batch)(batch if rows == slice(0, samples) else (one[rows] for one in batch))
-        )
+        whole = slice(0, samples)
+        return Cuttable(samples, lambda rows: type(batch)(batch if rows == whole else (one[rows] for one in batch)))
 
     def _read_batch(self, batch: Any) -> Cuttable:
         loaders, samples = SOURCE.get().loaders, count_samples(batch)
@@ -88,9 +88,10 @@ class Cutter:
     def _check_first_axis(self, batch: Any, samples: int, size: int | None) -> None:
         """Refuse tensors that agree on a first axis of something else, such as time steps or all tokens."""
         is_first, self._is_first = self._is_first, False
-        if size is None or size == samples:
+        loaders, batch_idx, _ = SOURCE.get()
+        if size is None or samples in (size, size_of_batch(loaders[0], batch_idx)):
             return
-        if samples > size or (is_first and all(tensor.shape[1:2] == (size,) for tensor in tensors_in(batch))):
+        if samples > size or (is_first and {tensor.shape[1:2] for tensor in tensors_in(batch)} == {(size,)}):
             raise _Misfit(f"its first axis has {samples} entries, and its loader's batch_size is {size}")
 
     def _read(self, nest: Any, samples: int, place: str, *, stacks: bool) -> _Cut | None:
@@ -108,27 +109,30 @@ class Cutter:
         is_list = is_sequence(nest) and fields_of(nest) is None
         may_be_samples = is_list and len(nest) == samples
         if may_be_samples and self._holds_samples.get(place):
-            return nest.__getitem__  # type: ignore[no-any-return]
+            return partial(_some_samples, nest)
         known = dict(self._holds_samples) if may_be_samples else self._holds_samples
         try:
             cuts = {key: self._read(item, samples, f"{place}[{key!r}]", stacks=stacks) for key, item in items.items()}
         except _Misfit:
-            if (
-                not may_be_samples
-                or len({(type(one), getattr(one, "ndim", None)) for one in nest if one is not None}) > 1
-            ):
+            kinds = {(type(one), getattr(one, "ndim", None)) for one in items.values() if one is not None}
+            if not may_be_samples or len(kinds) > 1:
                 raise
             cuts = {}
         has_fields = any(cuts.values())
         if may_be_samples and (not cuts or place not in known):
             if not has_fields or (not stacks and _looks_like_samples(nest, place)):
                 self._holds_samples = known | {place: True}
-                return nest.__getitem__  # type: ignore[no-any-return]
+                return partial(_some_samples, nest)
         elif is_list:
             self._holds_samples[place] = False
         if not has_fields:
             return None
         return lambda rows: _rebuilt(nest, {key: cut(rows) if cut else items[key] for key, cut in cuts.items()})
+
+
+def _some_samples(samples: Sequence[Any], rows: slice) -> Any:
+    """Give each attempt containers of its own, since a step may change a sample's."""
+    return copy_nest(lambda leaf: leaf, samples[rows])
 
 
 def _looks_like_samples(items: Sequence[Any], place: str) -> bool:

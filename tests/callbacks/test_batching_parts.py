@@ -132,12 +132,14 @@ class Noisy(Tagger):
     def __init__(self, *arguments):
         super().__init__(*arguments, layers=lambda: [nn.BatchNorm1d(6), nn.Dropout(0.3)])
         self.seen = torchmetrics.SumMetric()
+        self.register_buffer("running_rows", torch.zeros(()))
 
     def unpack_batch(self, batch):
         return batch.pop(0).add_(1).remainder_(WORDS), batch[0]
 
     def terms(self, squares, y):
         self.seen.update(len(y))
+        self.running_rows = self.running_rows + len(y)
         if self.training:
             self.log("seen", self.seen, on_step=False, on_epoch=True)
             self.log("noise", random.random() + np.random.rand(), on_epoch=True)

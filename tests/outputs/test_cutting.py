@@ -97,6 +97,26 @@ def test_a_part_is_the_batch_of_its_samples(name, size, count):
     assert parts_of(DataLoader(range(count), size, collate_fn=COLLATES[name]), 2) == expected
 
 
+def test_a_short_first_batch_is_not_taken_for_time_steps():
+    for name in ("two alike", "dataclass"):
+        expected = [repr(COLLATES[name](some)) for some in ([0, 1], [2])]
+        assert parts_of(DataLoader(range(3), 4, collate_fn=COLLATES[name]), 2) == expected
+
+
+def test_a_step_that_changes_its_samples_gets_them_anew():
+    class Changing(Listening):
+        def unpack_batch(self, batch):
+            found = super().unpack_batch([sample.pop("id") for sample in batch])
+            if len(batch) > 2:
+                raise torch.OutOfMemoryError
+            return found
+
+    trainer, model = make_trainer(callbacks=lx.Batching(micro_batch="auto")), Changing()
+    with pytest.warns(UserWarning, match="out of memory"):
+        trainer.validate(model, DataLoader(range(4), 4, collate_fn=COLLATES["samples"]), verbose=False)
+    assert model.parts == ["[0, 1, 2, 3]", "[0, 1]", "[2, 3]"]
+
+
 def test_the_default_collates_lists_are_fields_but_for_texts():
     samples = [([rows([index], 2)[0]] * 2, f"text {index}") for index in range(4)]
     assert parts_of(DataLoader(samples, 2), 1) == [repr(default_collate([sample])) for sample in samples]

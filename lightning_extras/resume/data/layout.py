@@ -98,13 +98,14 @@ def move_to_next_sample(
 
 def _in_shared_order(trainer: Trainer, loader: Any, position: Position, old_size: int) -> Position | None:
     """Return where this layout would have stood by itself, if it has the same order and begins an update there."""
-    if not has_shared_order(loader) or position["order"] is None or position["rebatch_point"] is not None:
+    if not has_shared_order(loader) or (order := position["order"]) is None or position["rebatch_point"] is not None:
         return None
-    done = samples_done(position, old_size * (position["order"]["ranks"] or 1))
+    done = samples_done(position, old_size * (order["ranks"] or 1))
     batch, rest = divmod(done, loader.batch_sampler.batch_size * loader.sampler.num_replicas)
     if rest or batch % trainer.accumulate_grad_batches:
         return None
     moved = new_position(batch)
+    moved["order"] = {**order, "ranks": loader.sampler.num_replicas}  # for a save before the next batch
     moved["sampler_seed"], moved["sampler_states"] = position["sampler_seed"], position["sampler_states_at_start"]
     return moved
 
