@@ -22,7 +22,7 @@ from lightning_extras._utils.rollback import Undo
 from lightning_extras.checkpoints.reading import SUMS_KEY, TERMS_KEY, VERSION
 from lightning_extras.optim.inspection import children_of, needs_closure
 from lightning_extras.outputs import checks
-from lightning_extras.outputs.counting import SOURCE, Source, flat_loaders
+from lightning_extras.outputs.counting import Source, coming_from, flat_loaders
 from lightning_extras.scoring.repeats import index_of_repeat, with_last_sample_alone
 from lightning_extras.scoring.settings import ScoredModule, metrics_of
 from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, TargetCheck, run_step
@@ -125,11 +125,8 @@ class ScoringCallback(HiddenCallback):
             run.has_stepped = True
             hooks = (updates.weight_batch, updates.correct_gradients) if updates.start_step() else (None, None)
             self.on_before_backward, self.on_before_optimizer_step = hooks
-        token = SOURCE.set(run.source)
-        try:
+        with coming_from(run.source):
             return run.run_step(stage, *arguments, **keywords)
-        finally:
-            SOURCE.reset(token)
 
     def _convert_batch(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         if self._run.current is None:  # a step may call it too

@@ -17,7 +17,7 @@ from lightning_extras.outputs.head_pass import expect_ranks
 from lightning_extras.outputs.lazy import lazy_logits_in
 from lightning_extras.outputs.structure import OutputBatch, PerOutput, Specs, Weights, specs_in
 from lightning_extras.scoring.settings import losses_of, read_stages, replace_stages, running_stage
-from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics, stage_in_step
+from lightning_extras.scoring.stage import StageMetrics, stage_in_step
 from lightning_extras.scoring.unrounded import is_narrow
 
 
@@ -137,9 +137,5 @@ class LossMixin(ScoringMixin):
         if loss is None:
             return None
         if stage is not None:
-            value = stage.step_values[STEP_LOSS] = loss.total.detach()
-            if stage.part_losses is not None:
-                stage.part_losses.append((self, loss))
-            elif stage.updates is not None and loss.total.requires_grad:
-                stage.updates.add(self, loss, value)
+            stage.add_loss(self, loss)
         return loss.total

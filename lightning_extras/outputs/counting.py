@@ -23,6 +23,11 @@ class Source(NamedTuple):
     batch_idx: int = 0
     samples: int | None = None
 
+    @property
+    def stacks(self) -> bool:
+        """Whether the loaders stack their samples, so that a list of tensors holds fields."""
+        return bool(self.loaders) and all(getattr(one, "collate_fn", None) is default_collate for one in self.loaders)
+
 
 SOURCE = ContextVar("source_of_batch", default=Source())  # noqa: B039  # of the step that is running
 
@@ -57,8 +62,8 @@ def count_samples(batch: Any, *others: Any) -> int | None:
     """
     if isinstance(batch, Tensor) and batch.ndim:
         return batch.size(0) or 1
-    loaders, batch_idx, in_part = SOURCE.get()
-    stacks = bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
+    loaders, batch_idx, in_part = source = SOURCE.get()
+    stacks = source.stacks
     counts = _counts(batch, stacks=stacks)
     if len(counts) != 1 and (size := in_part or (size_of_batch(loaders[0], batch_idx) if loaders else None)):
         counts = {size} if size in counts else {count for count in counts if count < size} or counts

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import default_collate
 
 from lightning_extras._utils.nests import copy_nest, is_sequence, tensors_in
 from lightning_extras.outputs.counting import SOURCE, count_samples, size_of_batch
@@ -69,12 +68,12 @@ class Cutter:
         return Cuttable(samples, lambda rows: type(batch)(batch if rows == whole else (one[rows] for one in batch)))
 
     def _read_batch(self, batch: Any) -> Cuttable:
-        loaders, samples = SOURCE.get().loaders, count_samples(batch)
+        source, samples = SOURCE.get(), count_samples(batch)
         if samples is None:
             raise ValueError(_CANNOT_CUT.format("its samples can't be counted"))
         if samples == 1:
             return Cuttable(1, lambda _: batch)
-        stacks = bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
+        loaders, stacks = source.loaders, source.stacks
         size, cut = getattr(loaders[0], "batch_size", None) if len(loaders) == 1 else None, None
         try:
             if not stacks:

@@ -29,6 +29,11 @@ def as_number(value: Count) -> float:
     return cast(float, value.tolist()) if isinstance(value, Tensor) else value
 
 
+def on_host_if_there(number: Count) -> Count:
+    """Return a number in a tensor on the CPU as Python's, which computes far faster. One on a device stays there."""
+    return as_number(number) if isinstance(number, Tensor) and number.is_cpu else number
+
+
 def merge_sums(ranks: Iterable[Mapping[Any, Pair]]) -> dict[Any, Pair]:
     """Add up sums by name. A rank may lack a name."""
     merged: dict[Any, Pair] = {}

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -46,7 +47,7 @@ class MicroBatches:
         self._trainer, self._size, self._findings = trainer, size, findings
         module = self._module = trainer.lightning_module
         self._rollback = Rollback(module)
-        self._cutters: dict[tuple[str, int], Cutter] = {}  # by stage and loader
+        self._cutters = defaultdict[tuple[str, int], Cutter](Cutter)  # by stage and loader
         self._is_flat = is_instance_of(trainer.strategy, "FSDPStrategy")
         is_cut_up = self._is_flat or any(is_instance_of(layer, "FSDPModule") for layer in module.modules())
         is_cut_up = is_cut_up or any(map(is_sharded, module.parameters()))
@@ -106,7 +107,7 @@ class MicroBatches:
 
     def parts_of(self, batch: Any) -> list[Any]:
         """Return the parts in which a training batch is taken now. Every rank must call it."""
-        cuttable = self._cutters.setdefault(("train", 0), Cutter()).read(batch)
+        cuttable = self._cutters["train", 0].read(batch)
         return [part for part, _ in _parts(cuttable, self._rows("train", cuttable.samples))]
 
     def _take(
@@ -119,7 +120,7 @@ class MicroBatches:
         stage: StageMetrics | None,
     ) -> Any:
         """Make attempts at a batch until one succeeds. Only that one leaves anything behind."""
-        cutter = self._cutters.setdefault((name, arguments[1] if len(arguments) > 1 else 0), Cutter())
+        cutter = self._cutters[name, arguments[1] if len(arguments) > 1 else 0]
         cuttable, findings = cutter.read(batch), self._findings
         rows = self._rows(name, cuttable.samples)
         if len(rows) == 1 and self._size is not None:

@@ -22,8 +22,8 @@ from lightning_extras._compat.torch_internals import keeps_graph, multiply_all, 
 from lightning_extras._utils.devices import without_autocast
 from lightning_extras._utils.ranks import gather, local_shard
 from lightning_extras.optim.inspection import scaler_of
-from lightning_extras.outputs.sums import Count, as_number
-from lightning_extras.scoring.part_losses import SUMS, PartLosses, PartTerm, on_host_if_there, ratio
+from lightning_extras.outputs.sums import Count, as_number, on_host_if_there
+from lightning_extras.scoring.part_losses import SUMS, PartLosses, PartTerm, ratio
 
 Gradients = dict[Tensor, Tensor]
 

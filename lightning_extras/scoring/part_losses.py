@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_extras.losses.terms import ExtraTerm
 from lightning_extras.losses.tracker import BatchLoss, BatchTerm
-from lightning_extras.outputs.sums import Count, as_number
+from lightning_extras.outputs.sums import Count, on_host_if_there
 
 # A key stands for the same term in all parts and on all ranks. All sums share one, and so do all means over samples.
 SUMS, BARE = "sums", "bare"
@@ -38,16 +38,15 @@ def _keyed(loss: BatchLoss) -> Iterator[tuple[str, BatchTerm | ExtraTerm | None]
     for place, term in enumerate(loss.terms):
         yield _key_of(place, term), term
     for extra in loss.extras:
-        yield BARE if extra.count is None else f"extra {extra.key}", extra
+        yield _key_of_extra(extra), extra
 
 
 def _key_of(place: int, term: BatchTerm | None) -> str:
     return SUMS if term is not None and term.loss.reduction == "sum" else f"term {place}"
 
 
-def on_host_if_there(number: Count) -> Count:
-    """Return a number in a tensor on the CPU as Python's, which computes far faster."""
-    return as_number(number) if isinstance(number, Tensor) and number.is_cpu else number
+def _key_of_extra(extra: ExtraTerm) -> str:
+    return BARE if extra.count is None else f"extra {extra.key}"
 
 
 def ratio(numerator: Count, denominator: Count) -> Count:
@@ -75,8 +74,7 @@ class PartLosses:
         for place, term in enumerate(loss.terms):
             self._terms[place] = self._terms.get(place) or (term and BatchTerm(term.loss))
         for extra in loss.extras:
-            key = BARE if extra.count is None else f"extra {extra.key}"
-            self._extras.setdefault(key, extra._replace(value=extra.value.detach()))
+            self._extras.setdefault(_key_of_extra(extra), extra._replace(value=extra.value.detach()))
         self._samples += loss.samples
 
     def count(self, key: str) -> Count:

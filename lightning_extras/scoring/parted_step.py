@@ -12,7 +12,7 @@ from lightning_extras.losses.tracker import BatchLoss
 from lightning_extras.scoring.held_logs import HeldLogs
 from lightning_extras.scoring.part_gradients import PartGradients
 from lightning_extras.scoring.part_losses import PartLosses, terms_of
-from lightning_extras.scoring.stage import STEP_LOSS, StageMetrics
+from lightning_extras.scoring.stage import StageMetrics
 
 SMALLER_BATCHES = "smaller batches, with samples_per_update"
 Parts = Iterable[tuple[Any, int]]  # each with its samples. One with 0 only keeps this rank in step with the others.
@@ -60,10 +60,8 @@ class PartedStep:
         self._logs.release(self._module.log)
         if not values:
             return None
-        loss, stage = self._losses.as_one_batch(values), self._stage
-        value = stage.step_values[STEP_LOSS] = loss.total.detach()
-        if stage.updates is not None and loss.total.requires_grad:
-            stage.updates.add(self._module, loss, value)
+        loss = self._losses.as_one_batch(values)
+        self._stage.add_loss(self._module, loss)
         return loss.total
 
     def _score(self, part: Any, size: int) -> BatchLoss | None:

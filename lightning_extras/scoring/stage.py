@@ -45,7 +45,7 @@ class StageMetrics:
         self.step_values: dict[str, Tensor] = {}  # the latest batch's losses, by their names without the stage
         self.recent: StageMetrics | None = None  # in training, the metrics since the last logged step
         self.updates: UpdateWeights | None = None  # in training under automatic optimization
-        self.part_losses: list[tuple[object, BatchLoss]] | None = None  # takes them in its place, in a part of a batch
+        self.part_losses: list[tuple[object, BatchLoss]] | None = None  # while a step has a part of a batch
         self._trackers: dict[str, Trackers] = {}  # by the module's path under `root`
         self._paths = {id(root): ""}
         self._restored: dict[str, Any] = {}  # saved states that no tracker has loaded yet
@@ -75,6 +75,14 @@ class StageMetrics:
         state = self._restored.pop(f"{path}:metrics", {})
         trackers.metrics.load_share(state.get("ranks", [state]), state.get("own", range(1)), self.root.device)
         return trackers
+
+    def add_loss(self, module: object, loss: BatchLoss) -> None:
+        """Offer a module's loss to the step's log and to the update's weights, or hold it if it is only a part's."""
+        value = self.step_values[STEP_LOSS] = loss.total.detach()
+        if self.part_losses is not None:
+            self.part_losses.append((module, loss))
+        elif self.updates is not None and loss.total.requires_grad:
+            self.updates.add(module, loss, value)
 
     def compute(self, *, for_step: bool = False) -> dict[str, Tensor]:
         """Return the values over all ranks, or `for_step` only the metrics. Every rank must call it."""

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_extras._utils.devices import to_host_later, widest_float
-from lightning_extras.outputs.sums import Count, as_number
+from lightning_extras.outputs.sums import Count, as_number, on_host_if_there
 
 # A slot stands for the same term in all batches and on all ranks. These are the window's own: the batches' sizes, the
 # steps that have several terms, and the terms that are means over samples, sums, or means over batches.
@@ -118,8 +118,7 @@ class Window:
         cells: list[tuple[int, int, int]] = []
 
         def place_of(number: Count) -> int:
-            is_known = isinstance(number, Tensor) and number.is_cpu
-            numbers.append(as_number(number) if is_known else number)
+            numbers.append(on_host_if_there(number))
             return len(numbers) - 1
 
         def put(row: int, slot: int, one: int, other: int = 1) -> None:

@@ -75,7 +75,8 @@ class TrainData(StatePart):
             drawn = int(torch.randint(2**62, (), device="cpu"))
             if (update := shared_order.samples_per_update(trainer)) is not None:
                 self._seed = shared_order.common_seed(trainer, self._seed, drawn)
-                run.patches.enter_context(loop.around(trainer, Point.PREPARE_LOADER, partial(self._prepare, update)))
+                share = partial(shared_order.with_shared_order, trainer, seed=self._seed, update=update)
+                run.patches.enter_context(loop.around(trainer, Point.PREPARE_LOADER, partial(_prepare_loader, share)))
             self._seed = drawn if self._seed is None else self._seed
             run.patches.callback(self._restore_generators)
             run.patches.callback(self._close)
@@ -93,11 +94,6 @@ class TrainData(StatePart):
                 run.notes.append(f"The {DATASET_LENGTH} was {old[DATASET_LENGTH]} and is {lengths}.")
         if saved is not None and not run.is_over:
             self._find_position(old, new)
-
-    def _prepare(self, update: int, prepare: Callable[..., Any], loader: Any, *arguments: Any, **options: Any) -> Any:
-        if self._seed is not None and options.get("mode") == "train":
-            loader = shared_order.with_shared_order(self.trainer, loader, self._seed, update)
-        return prepare(loader, *arguments, **options)
 
     def _find_position(self, old: Layout, new: Layout) -> None:
         """Move to the place in a new layout, and note all that makes the resume inexact."""
@@ -203,6 +199,12 @@ class TrainData(StatePart):
     def _restore_generators(self) -> None:
         for generator, (_, state) in self._context.generators.items():
             generator.set_state(state)
+
+
+def _prepare_loader(
+    share: Callable[[Any], Any], prepare: Callable[..., Any], loader: Any, *arguments: Any, **options: Any
+) -> Any:
+    return prepare(share(loader) if options.get("mode") == "train" else loader, *arguments, **options)
 
 
 class ValidationGenerators(StatePart):
